@@ -1,0 +1,3 @@
+from ovbisect.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The errors that reach users. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OvbisectError(Exception):
+    """The run could not reach a verdict. The command exits with 3."""
+
+
+class InputError(OvbisectError):
+    """A file or an option is wrong. The command exits with 2."""
+
+
+def choices(wrong: str, known: Iterable[str], most: int = 12) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    names = list(known)
+    by_lower = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(wrong.lower(), by_lower, n=1)
+    listed = ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+    hint = f"Did you mean {by_lower[close[0]]}? " if close else ""
+    return f"{hint}Choose from: {listed or 'none'}."

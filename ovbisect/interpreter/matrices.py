@@ -1,0 +1,60 @@
+"""Matrix products and attention."""
+
+import numpy as np
+
+from ovbisect.interpreter.normalisation import softmax_along
+from ovbisect.interpreter.registry import Flow, Rounds, define, shrinkage
+from ovbisect.model.graph import Node
+from ovbisect.numerics.rounding import Array
+
+_EXACT_IN_FLOAT = 2.0**53
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b`. NumPy has no fast integer product, so floats stand in where they are exact."""
+    if a.dtype.kind == "f" or not a.size or not b.size:
+        return a @ b
+    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+    if np.abs(wide_a).max() * np.abs(wide_b).max() * a.shape[-1] < _EXACT_IN_FLOAT:
+        return np.asarray(wide_a @ wide_b).astype(np.int64)
+    return a @ b
+
+
+def _operands(node: Node, a: Array, b: Array) -> tuple[Array, Array]:
+    return (
+        a.swapaxes(-1, -2) if node.attributes["transpose_a"] and a.ndim > 1 else a,
+        b.swapaxes(-1, -2) if node.attributes["transpose_b"] and b.ndim > 1 else b,
+    )
+
+
+@define(
+    "MatMul",
+    flow=Flow.BILINEAR,
+    rounds=Rounds.SUM,
+    terms=lambda node, inputs, result: _operands(node, *inputs)[0].shape[-1],
+)
+def mat_mul(node: Node, a: Array, b: Array) -> Array:
+    return product(*_operands(node, a, b))
+
+
+@define("Einsum", flow=Flow.MIXES, rounds=Rounds.SUM, terms=shrinkage)
+def einsum(node: Node, *operands: Array) -> Array:
+    return np.einsum(node.attributes["equation"].replace(" ", ""), *operands, optimize=len(operands) > 1)
+
+
+@define(
+    "ScaledDotProductAttention",
+    flow=Flow.MIXES,
+    rounds=Rounds.SUM,
+    terms=lambda node, inputs, result: inputs[1].shape[-2] + inputs[1].shape[-1],
+    supports=lambda node: len(node.inputs) <= 5,
+)
+def attention(
+    node: Node, query: Array, key: Array, value: Array, mask: Array | None = None, scale: Array | None = None
+) -> Array:
+    scores = query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale.item())
+    if node.attributes["causal"]:
+        mask = np.tri(*scores.shape[-2:], dtype=bool)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype.kind == "b" else scores + mask
+    return softmax_along(scores, -1) @ value

@@ -1,0 +1,204 @@
+"""How much error a correct device may make in a segment.
+
+Each tensor is carried three ways through the segment, in one pass:
+
+- exactly, in float64;
+- in a few *noisy* copies, with rounding-sized noise after each op. At an op that steps (a quantiser,
+  Floor, a comparison) they rejoin the exact value, so that they measure smooth noise alone;
+- as *slack*: how far each element can move because a step's input lies within noise of a boundary.
+  It is zero for all other elements, so a small fault everywhere stays visible beside a few flips.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ovbisect.interpreter import slack as slacks
+from ovbisect.interpreter.registry import Flow, Op, Rounds, Unsupported
+from ovbisect.interpreter.run import apply, constant, op_of, walk
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import HUGE, Error, measure, norm
+from ovbisect.numerics.rounding import FORMATS, Array, round_to
+
+_COPIES = 3
+# Roundings in a long sum add up like a random walk; kernels that sum in lanes stay well below that.
+_TERMS_PER_UNIT = 64
+_AMPLIFIES = 10
+
+
+@dataclass(frozen=True)
+class Noise:
+    exact: Array
+    level: Error
+    """The worst of the noisy copies."""
+    slack: Array | None
+    ties: tuple[int, ...]
+    """The stepping nodes with an input on a boundary, each after the node that rounded that input."""
+    amplifiers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Value:
+    exact: Array
+    noisy: Sequence[Array] = ()
+    slack: Array | None = None
+    spread: float = 0.0
+
+    def copy(self, which: int) -> Array:
+        return self.noisy[which] if self.noisy else self.exact
+
+
+@dataclass
+class Simulation:
+    graph: Graph
+    precision: str
+    pins: Mapping[Port, Array] = field(default_factory=dict)
+    unrounded: Collection[int] = ()
+    """Quantisers that only clamp."""
+    compressed: Collection[int] = ()
+    """Constants that lost digits when they were saved in 16 bits."""
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._ties: list[int] = []
+        self._amplifiers: list[int] = []
+
+    def size(self, output: Port, feeds: Mapping[Port, Callable[[], Array]]) -> Noise:
+        """Raises Unsupported if the interpreter can't run the segment."""
+        with np.errstate(all="ignore"):
+            ((_, value),) = walk(self.graph, [output], feeds, lambda port: _Value(feeds[port]()), self._step)
+            slack = value.slack
+            # Noise can push an input out of an op's domain, as for the root of a variance near zero.
+            undefined = sum(np.isfinite(copy) != np.isfinite(value.exact) for copy in value.noisy)
+            if np.any(undefined):
+                slack = np.where(undefined, np.inf, 0 if slack is None else slack)
+        errors = [measure(copy, value.exact, median=True) for copy in value.noisy] or [Error()]
+        level = Error(*(max(getattr(error, name) for error in errors) for name in ("rel_l2", "peak", "median")))
+        return Noise(value.exact, level, slack, tuple(dict.fromkeys(self._ties)), tuple(dict.fromkeys(self._amplifiers)))
+
+    def _step(self, index: int, inputs: list[_Value]) -> list[_Value]:
+        node = self.graph.nodes[index]
+        if node.op == "Constant":
+            return [self._constant(index)]
+        op, exact_inputs = op_of(node), [value.exact for value in inputs]
+        options = {"rounded": False} if index in self.unrounded else {}
+        results = apply(node, exact_inputs, **options)
+        ports = self.graph.ports(index)
+        if op.flow is Flow.SHAPE or ports[0] in self.pins:
+            pinned = zip(ports, results, strict=True)
+            return [_Value(np.resize(self.pins[p], r.shape).astype(r.dtype) if p in self.pins else r) for p, r in pinned]
+
+        def compute(values: Sequence[Array]) -> list[Array]:
+            return apply(node, values, **options)
+
+        steps = op.steps(node) and not options
+        doubts = self._doubts(node, op, inputs) if steps else [value.slack for value in inputs]
+        slack = slacks.propagate(node, op, compute, exact_inputs, doubts, results, self._random)
+        if steps and any(s is not None for s in slack):
+            self._ties += [*(p.node for p, value in zip(node.inputs, inputs, strict=True) if value.noisy), index]
+        copies = self._copies(node, op, compute, inputs, results, rejoin=steps and node.op not in _PIECEWISE_SMOOTH)
+        values = [_Value(r, c, s, _spread(r, c)) for r, c, s in zip(results, copies, slack, strict=True)]
+        inherited = max([self._sigma(node), *(value.spread for value in inputs)])
+        if values[0].spread > _AMPLIFIES * inherited:
+            self._amplifiers.append(index)
+        return values
+
+    def _constant(self, index: int) -> _Value:
+        exact = constant(self.graph, index)
+        if index not in self.compressed:
+            return _Value(exact)
+        wide, number_format = exact.astype(np.float64), FORMATS[self.graph.nodes[index].outputs[0].element]
+        # The original lay within half a step. The margin is applied later, so this is scaled down by most of it.
+        reach = np.maximum(np.abs(wide), number_format.smallest_normal) * number_format.unit_roundoff / 2
+        noisy = [wide + reach * self._random.choice([-1.0, 1.0], wide.shape) for _ in range(_COPIES)]
+        return _Value(exact, noisy, spread=number_format.unit_roundoff)
+
+    def _sigma(self, node: Node) -> float:
+        """A graph that asks for f64 is held to it; the floor still excuses f32's own rounding."""
+        return tolerances.op_noise("f64" if node.outputs[0].element == "f64" else self.precision)
+
+    def _doubts(self, node: Node, op: Op, inputs: Sequence[_Value]) -> list[Array | None]:
+        """How far from its exact value a correct device may hold each input of a step."""
+        doubts = []
+        for position, value in enumerate(inputs):
+            doubt = value.slack
+            if value.noisy:
+                seen = np.nan_to_num(np.max([np.abs(copy - value.exact) for copy in value.noisy], axis=0), posinf=0)
+                # A few copies can all land close by chance, so no noisy element gets less than a typical one.
+                typical = np.median(seen[seen > 0]) if seen.any() else 0
+                least = np.maximum(typical, self._sigma(node) * np.abs(np.nan_to_num(value.exact, posinf=0, neginf=0)))
+                doubt = slacks.add(doubt, tolerances.NOISE_MARGIN * np.where(seen > 0, np.maximum(seen, least), 0))
+            if position == 0 and op.rounds is not Rounds.NEVER and value.exact.dtype.kind == "f":
+                # A quantiser rounds as it scales and shifts its input, before it steps.
+                offset = np.abs(inputs[1].exact) if node.op == "FakeQuantize" else 0
+                doubt = slacks.add(doubt, self._sigma(node) * (np.abs(value.exact) + offset))
+            doubts.append(doubt)
+        return doubts
+
+    def _copies(
+        self,
+        node: Node,
+        op: Op,
+        compute: Callable[[Sequence[Array]], list[Array]],
+        inputs: Sequence[_Value],
+        results: Sequence[Array],
+        rejoin: bool,
+    ) -> list[list[Array]]:
+        """The noisy copies of each output."""
+        floats = [elements.is_float(tensor.element) for tensor in node.outputs]
+        inherits = not rejoin and any(value.noisy for value in inputs)
+        if not any(floats) or not (inherits or op.rounds is not Rounds.NEVER):
+            return [[] for _ in results]
+        sigma = self._sigma(node)
+        terms = op.terms(node, [value.exact for value in inputs], results[0])
+        gain = max(1.0, math.sqrt(terms / _TERMS_PER_UNIT))
+        rounds_argument = not op.steps(node) and op.rounds in (Rounds.ARGUMENT, Rounds.NEAR_ONE, Rounds.SUM)
+        copies: list[list[Array]] = [[] for _ in results]
+        for which in range(_COPIES):
+            arguments = [value.copy(which) for value in inputs]
+            if rounds_argument and arguments[0].dtype.kind == "f" and node.op != "Range":
+                arguments[0] = self._shaken(arguments[0], sigma * np.abs(arguments[0], dtype=np.float64))
+            noisy = compute(arguments) if inherits or rounds_argument else results
+            for kept, is_float, copy, exact in zip(copies, floats, noisy, results, strict=True):
+                if copy.shape != exact.shape:
+                    raise Unsupported(f"rounding decides the shape of {node.layer.name}")
+                if is_float:
+                    if op.steps(node):
+                        # Keep the smooth part of the change, and leave the jumps to the slack.
+                        copy = np.where(np.abs(copy - exact) <= np.abs(arguments[0] - inputs[0].exact) * 2, copy, exact)
+                    kept.append(self._shaken(copy, sigma * gain * self._magnitude(node, op, exact)))
+        return copies
+
+    def _magnitude(self, node: Node, op: Op, result: Array) -> Array | float:
+        """What the op's own rounding is relative to."""
+        size = np.abs(result)
+        if op.rounds is Rounds.NEVER:
+            return 0.0
+        if op.rounds is Rounds.IF_INEXACT:
+            precision = "f64" if node.outputs[0].element == "f64" else self.precision
+            return np.where(round_to(result, precision) == result, 0, size) if precision != "f64" else size
+        if op.rounds is Rounds.NEAR_ONE:
+            return size + 0.25
+        if op.rounds is Rounds.SUM:
+            ordinary = size[size < HUGE]
+            return size + norm(ordinary) / math.sqrt(max(ordinary.size, 1))
+        return size
+
+    def _shaken(self, values: Array, reach: Array | float) -> Array:
+        if not np.any(reach):
+            return values
+        wide = values.astype(np.float64, copy=False)
+        shaken = wide + reach * self._random.standard_normal(values.shape, np.float32)
+        return np.where(np.abs(wide) < HUGE, shaken, wide)
+
+
+# Steps whose output also follows the input between the jumps.
+_PIECEWISE_SMOOTH = ("Mod", "FloorMod", "TopK")
+
+
+def _spread(exact: Array, copies: Sequence[Array]) -> float:
+    return measure(copies[0], exact).rel_l2 if copies else 0.0

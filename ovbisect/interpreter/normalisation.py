@@ -1,0 +1,93 @@
+"""Softmax and the normalisations."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovbisect.interpreter.registry import Flow, Rounds, axes_of, define
+from ovbisect.model.graph import Node
+from ovbisect.numerics.rounding import Array
+
+
+def _axis_length(node: Node, inputs: Sequence[Array], result: Array) -> float:
+    return result.shape[node.attributes["axis"]]
+
+
+def _per_sample(node: Node, inputs: Sequence[Array], result: Array) -> float:
+    return result.size / max(result.shape[0], 1)
+
+
+def _per_channel(values: Array, rank: int) -> Array:
+    return values.reshape(-1, *[1] * (rank - 2))
+
+
+def softmax_along(x: Array, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+@define("Softmax", flow=Flow.MIXES, rounds=Rounds.ARGUMENT, terms=_axis_length)
+def softmax(node: Node, x: Array) -> Array:
+    return softmax_along(x, node.attributes["axis"])
+
+
+@define("LogSoftmax", flow=Flow.MIXES, rounds=Rounds.NEAR_ONE, terms=_axis_length)
+def log_softmax(node: Node, x: Array) -> Array:
+    axis = node.attributes["axis"]
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _mvn_axes(node: Node, inputs: Sequence[Array]) -> tuple[int, ...]:
+    if len(inputs) > 1:
+        return axes_of(inputs[1], inputs[0].ndim)
+    default = range(1 if node.attributes["across_channels"] else 2, inputs[0].ndim)
+    return tuple(node.attributes.get("reduction_axes") or default)
+
+
+@define(
+    "MVN",
+    flow=Flow.MIXES,
+    rounds=Rounds.SUM,
+    terms=lambda node, inputs, result: np.prod([result.shape[axis] for axis in _mvn_axes(node, inputs)]),
+)
+def mvn(node: Node, *inputs: Array) -> Array:
+    axes, epsilon = _mvn_axes(node, inputs), node.attributes["eps"]
+    centred = inputs[0] - inputs[0].mean(axes, keepdims=True)
+    if not node.attributes["normalize_variance"]:
+        return centred
+    variance = np.square(centred).mean(axes, keepdims=True)
+    if node.attributes.get("eps_mode", "inside_sqrt").lower() == "inside_sqrt":
+        return centred / np.sqrt(variance + epsilon)
+    return centred / (np.sqrt(variance) + epsilon)
+
+
+@define("BatchNormInference", flow=Flow.ELEMENTWISE, rounds=Rounds.SUM, supports=lambda node: node.version >= 5)
+def batch_norm(node: Node, x: Array, *statistics: Array) -> Array:
+    gamma, beta, mean, variance = (_per_channel(values, x.ndim) for values in statistics)
+    return (x - mean) / np.sqrt(variance + node.attributes["epsilon"]) * gamma + beta
+
+
+@define("GroupNormalization", flow=Flow.MIXES, rounds=Rounds.SUM, terms=_per_sample)
+def group_norm(node: Node, x: Array, scale: Array, bias: Array) -> Array:
+    groups = x.reshape(len(x), node.attributes["num_groups"], -1)
+    normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + node.attributes["epsilon"])
+    return normal.reshape(x.shape) * _per_channel(scale, x.ndim) + _per_channel(bias, x.ndim)
+
+
+@define("NormalizeL2", flow=Flow.MIXES, rounds=Rounds.ARGUMENT, terms=_per_sample)
+def normalize_l2(node: Node, x: Array, axes: Array) -> Array:
+    if not axes.size:
+        return x != 0
+    squares, epsilon = np.square(x).sum(axes_of(axes, x.ndim), keepdims=True), node.attributes["eps"]
+    return x / np.sqrt(squares + epsilon if node.attributes["eps_mode"] == "add" else np.maximum(squares, epsilon))
+
+
+# The specification and the plugins centre a window of even size differently.
+@define("LRN", flow=Flow.MIXES, rounds=Rounds.ARGUMENT, supports=lambda node: node.attributes["size"] % 2 == 1)
+def lrn(node: Node, x: Array, axes: Array) -> Array:
+    size, along, sums = node.attributes["size"], axes_of(axes, x.ndim), np.square(x)
+    for axis in along:
+        padded = np.pad(sums, [(size // 2,) * 2 if a == axis else (0, 0) for a in range(x.ndim)])
+        sums = np.lib.stride_tricks.sliding_window_view(padded, size, axis).sum(-1)
+    return x / (node.attributes["bias"] + node.attributes["alpha"] / size ** len(along) * sums) ** node.attributes["beta"]

@@ -1,0 +1,99 @@
+"""How far an op's outputs can move when each input element may be off by its own slack."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ovbisect.interpreter.conversions import undefined_conversions
+from ovbisect.interpreter.indexing import top_k_ties
+from ovbisect.interpreter.registry import Flow, Op, Unsupported
+from ovbisect.model.graph import Node
+from ovbisect.numerics.rounding import Array
+
+Slack = Array | None
+Compute = Callable[[Sequence[Array]], list[Array]]
+
+_RANDOM_TRIALS = 2
+_MIXING_MARGIN = 2.0
+# Stands in for an infinite slack, where a product with zero must stay zero.
+_BOUNDLESS = 1e150
+
+
+def add(first: Slack, second: Slack) -> Slack:
+    return second if first is None else first if second is None else first + second
+
+
+def propagate(
+    node: Node,
+    op: Op,
+    compute: Compute,
+    inputs: Sequence[Array],
+    slacks: Sequence[Slack],
+    results: Sequence[Array],
+    random: np.random.Generator,
+) -> list[Slack]:
+    """The slack of each output, or None where it is zero."""
+    doubtful = {at: np.minimum(slack, _BOUNDLESS) for at, slack in enumerate(slacks) if slack is not None}
+    moved: list[Slack] = [None] * len(results)
+    try:
+        if doubtful and op.flow is Flow.BILINEAR:
+            moved = [_bilinear(compute, inputs, doubtful)]
+        else:
+            for at, slack in doubtful.items():
+                reach = _reach(op.flow, compute, inputs, at, slack, results, random)
+                moved = [add(total, part) for total, part in zip(moved, reach, strict=True)]
+    except Unsupported as error:
+        raise Unsupported(f"a tie decides a shape or an index at {node.layer.name}") from error
+
+    if node.op == "TopK":
+        tied = top_k_ties(node, inputs[0], inputs[1], doubtful.get(0, np.zeros(())))
+        moved[1] = np.where(tied, np.inf, 0)
+    elif node.op in ("Equal", "NotEqual") and doubtful:
+        # Equality holds at one point, which the ends of the range miss.
+        moved = [(np.abs(inputs[0].astype(np.float64) - inputs[1]) <= sum(doubtful.values())) * (sum(doubtful.values()) > 0) * 1.0]
+    elif node.op in ("Convert", "ConvertLike") and (outside := undefined_conversions(node, inputs[0])) is not None:
+        moved = [add(moved[0], np.where(outside, np.inf, 0))]
+    return [slack if slack is not None and slack.any() else None for slack in moved]
+
+
+def _bilinear(compute: Compute, inputs: Sequence[Array], doubtful: dict[int, Array]) -> Array:
+    """The worst case: every doubtful element pushes the same way."""
+    bounds = [np.abs(x.astype(np.float64)) + doubtful.get(at, 0) if at < 2 else x for at, x in enumerate(inputs)]
+    parts = (compute([*bounds[:at], slack, *bounds[at + 1 :]])[0] for at, slack in doubtful.items())
+    return np.asarray(sum(np.abs(part.astype(np.float64)) for part in parts))
+
+
+def _reach(
+    flow: Flow,
+    compute: Compute,
+    inputs: Sequence[Array],
+    at: int,
+    slack: Array,
+    results: Sequence[Array],
+    random: np.random.Generator,
+) -> list[Array]:
+    """The largest change of each output element when input `at` goes to the ends of its range."""
+    signs: list[Array | float] = [1.0, -1.0]
+    if flow is Flow.MIXES:
+        signs += [random.choice([-1.0, 1.0], inputs[at].shape) for _ in range(_RANDOM_TRIALS)]
+    reach = [np.zeros(result.shape) for result in results]
+    for sign in signs:
+        changed = compute([*inputs[:at], _shifted(inputs[at], sign * slack), *inputs[at + 1 :]])
+        for which, (new, old) in enumerate(zip(changed, results, strict=True)):
+            if new.shape != old.shape:
+                raise Unsupported("the shape changed")
+            same = (new == old) | ((new != new) & (old != old))
+            distance = np.nan_to_num(np.abs(new.astype(np.float64) - old), nan=np.inf, posinf=np.inf)
+            reach[which] = np.maximum(reach[which], np.where(same, 0, distance))
+    if flow is Flow.MIXES:
+        # Changes can cancel in a few trials, so each element that they reach gets the largest seen.
+        return [np.where(part > 0, _MIXING_MARGIN * part.max(initial=0), 0) for part in reach]
+    return reach
+
+
+def _shifted(values: Array, shift: Array) -> Array:
+    if values.dtype.kind == "f":
+        return values.astype(np.float64) + shift
+    least, most = (0, 1) if values.dtype.kind == "b" else (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
+    shifted = np.clip(np.rint(values + shift), max(least, -(2.0**62)), min(most, 2.0**62)).astype(values.dtype)
+    return np.where(shift == 0, values, shifted)

@@ -1,0 +1,1 @@
+"""The plain types that carry everything: Graph, Probe and Record; and a model's inputs."""

@@ -1,0 +1,182 @@
+"""A model as plain data, exported by the worker that read the user's file."""
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ovbisect.model.stored import Stored
+from ovbisect.numerics.rounding import Array
+
+# Ops whose outputs are not a function of their inputs alone. OpenVINO's names, then ONNX's.
+RANDOM_OPS = frozenset(
+    {"RandomUniform", "Multinomial", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli"}
+)
+STATE_OPS = frozenset({"ReadValue", "Assign"})
+
+
+class Port(NamedTuple):
+    """A tensor's address. Many tensors have no name."""
+
+    node: int
+    output: int = 0
+
+
+class Dimension(NamedTuple):
+    """A size from `least` to `most`, which is -1 if unbounded. Dimensions with one `symbol` are equal."""
+
+    least: int
+    most: int
+    symbol: str = ""
+
+    @property
+    def is_static(self) -> bool:
+        return self.least == self.most
+
+    def admits(self, size: int) -> bool:
+        return self.least <= size and (self.most < 0 or size <= self.most)
+
+    def __str__(self) -> str:
+        if self.is_static:
+            return str(self.least)
+        if self.most < 0:
+            return f"{self.least}.." if self.least else "?"
+        return f"{self.least}..{self.most}"
+
+
+class Tensor(NamedTuple):
+    element: str
+    shape: tuple[Dimension, ...] | None
+    """None if even the rank is unknown."""
+    names: tuple[str, ...] = ()
+
+
+class Layer(NamedTuple):
+    """A node of the user's own file. OpenVINO may read it as several nodes."""
+
+    position: int
+    name: str
+    op: str
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    version: int
+    layer: Layer
+    inputs: tuple[Port, ...]
+    outputs: tuple[Tensor, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    value: Stored | None = None
+    """A Constant's data."""
+
+    @property
+    def is_source(self) -> bool:
+        return self.op in ("Parameter", "Constant")
+
+
+class Cone(NamedTuple):
+    """What it takes to compute some tensors."""
+
+    nodes: tuple[int, ...]
+    """In topological order, constants included."""
+    inputs: tuple[Port, ...]
+    """The tensors to feed: model inputs, and cuts."""
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    """In topological order."""
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    fetch_weights: Callable[[], object] = lambda: None
+    """Makes the files of the big constants exist. Most hunts never need them."""
+
+    def tensor(self, port: Port) -> Tensor:
+        return self.nodes[port.node].outputs[port.output]
+
+    def ports(self, node: int) -> list[Port]:
+        return [Port(node, output) for output in range(len(self.nodes[node].outputs))]
+
+    def constant(self, node: int) -> Array:
+        value = self.nodes[node].value
+        assert value is not None, "not a constant"
+        if value.path is not None:
+            self.fetch_weights()
+        return value.load()
+
+    @cached_property
+    def consumers(self) -> dict[Port, list[int]]:
+        found: dict[Port, list[int]] = {port: [] for index in range(len(self.nodes)) for port in self.ports(index)}
+        for index, node in enumerate(self.nodes):
+            for port in dict.fromkeys(node.inputs):
+                found[port].append(index)
+        return found
+
+    @cached_property
+    def fixed(self) -> frozenset[int]:
+        """The constants, and the nodes computed from constants alone."""
+        found: set[int] = set()
+        for index, node in enumerate(self.nodes):
+            varies = node.op == "Parameter" or node.op in RANDOM_OPS or node.op in STATE_OPS
+            if not varies and all(port.node in found for port in node.inputs):
+                found.add(index)
+        return frozenset(found)
+
+    def cone(self, outputs: Iterable[Port], cuts: Container[Port] = ()) -> Cone:
+        """Walk back from `outputs` to the cuts. An output that is also a cut is still computed."""
+        nodes: set[int] = set()
+        inputs: set[Port] = set()
+        pending = list(outputs)
+        while pending:
+            port = pending.pop()
+            if self.nodes[port.node].op == "Parameter":
+                inputs.add(port)
+            elif port.node not in nodes:
+                nodes.add(port.node)
+                for source in self.nodes[port.node].inputs:
+                    if source in cuts:
+                        inputs.add(source)
+                    else:
+                        pending.append(source)
+        return Cone(tuple(sorted(nodes)), tuple(sorted(inputs)))
+
+    def downstream(self, start: Iterable[int], cuts: Container[Port] = ()) -> set[int]:
+        """The nodes of `start`, and all that depend on them other than through a cut."""
+        found = set(start)
+        for index in range(min(found, default=len(self.nodes)), len(self.nodes)):
+            if any(port.node in found and port not in cuts for port in self.nodes[index].inputs):
+                found.add(index)
+        return found
+
+    def layers(self, nodes: Iterable[int]) -> tuple[Layer, ...]:
+        """The user's layers that these nodes belong to, in order, without constants and inputs."""
+        return tuple(sorted({self.nodes[index].layer for index in nodes if not self.nodes[index].is_source}))
+
+    def to_json(self) -> dict[str, Any]:
+        nodes = [
+            [n.op, n.version, n.layer, n.inputs, n.outputs, n.attributes, n.value and n.value.to_json()]
+            for n in self.nodes
+        ]
+        return {"nodes": nodes, "inputs": self.inputs, "outputs": self.outputs}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Graph":
+        nodes = [
+            Node(
+                op,
+                version,
+                Layer(*layer),
+                tuple(Port(*port) for port in inputs),
+                tuple(
+                    Tensor(element, None if shape is None else tuple(Dimension(*d) for d in shape), tuple(names))
+                    for element, shape, names in outputs
+                ),
+                attributes,
+                value and Stored.from_json(value),
+            )
+            for op, version, layer, inputs, outputs, attributes, value in fields["nodes"]
+        ]
+        inputs, outputs = ({name: Port(*port) for name, port in fields[key].items()} for key in ("inputs", "outputs"))
+        return Graph(nodes, inputs, outputs)

@@ -1,0 +1,138 @@
+"""Which tensor of the reference's graph stands for which of the target's."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from ovbisect.errors import InputError
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Layer, Node, Port
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Maps from the target's side to the reference's."""
+
+    ports: dict[Port, Port]
+    outputs: dict[str, Port]
+    by_position: tuple[str, ...] = ()
+    """The inputs and outputs that no name paired."""
+
+
+def identity(graph: Graph) -> Pairing:
+    return Pairing({port: port for port in graph.consumers}, dict(graph.outputs))
+
+
+def pair(target: Graph, reference: Graph, same_file: bool) -> Pairing:
+    """Pair inner tensors by exact name, and inputs and outputs by name or else by position."""
+    inputs, placed_inputs = _pair_ends(target, reference, "inputs")
+    outputs, placed_outputs = _pair_ends(target, reference, "outputs")
+    needed = set(reference.cone(outputs.values()).inputs) - set(inputs.values())
+    if needed and not same_file:
+        names = ", ".join(name for name, port in reference.inputs.items() if port in needed)
+        raise InputError(
+            f"The reference model needs inputs that the model lacks: {names}. "
+            "Give a reference model with the same inputs."
+        )
+
+    ports = {target.inputs[name]: port for name, port in inputs.items()}
+    for name, port in outputs.items():
+        ports.setdefault(target.outputs[name], port)
+    taken = set(ports.values())
+    named = _by_name(reference)
+    by_layer = _by_layer_name(reference) if _is_openvino(reference) else {}
+    own_layers = {port: key for key, port in _by_layer_name(target).items()}
+    for port in target.consumers:
+        node, tensor = target.nodes[port.node], target.tensor(port)
+        if port in ports or node.is_source:
+            continue
+        # A tensor has several names where the frontend dropped no-ops; the first is its producer's.
+        match = min((named[name] for name in tensor.names if name in named), default=None)
+        if match is None and port in own_layers:
+            match = by_layer.get(own_layers[port])
+        if match is None or match in taken or reference.nodes[match.node].is_source:
+            continue
+        if {tensor.element, reference.tensor(match).element} <= elements.CARRIED.keys():
+            ports[port] = match
+            taken.add(match)
+    return Pairing(ports, outputs, () if same_file else (*placed_inputs, *placed_outputs))
+
+
+def _is_openvino(graph: Graph) -> bool:
+    return any(node.version for node in graph.nodes)
+
+
+def _by_name(graph: Graph) -> dict[str, Port]:
+    return {name: port for port in graph.consumers for name in graph.tensor(port).names}
+
+
+def _by_layer_name(graph: Graph) -> dict[tuple[str, str, int], Port]:
+    """Outputs by their node's name and op, for IRs that name few tensors."""
+    counts = Counter(node.layer.name for node in graph.nodes)
+    return {
+        (node.layer.name, node.op, port.output): port
+        for index, node in enumerate(graph.nodes)
+        if counts[node.layer.name] == 1
+        for port in graph.ports(index)
+    }
+
+
+def _pair_ends(target: Graph, reference: Graph, kind: str) -> tuple[dict[str, Port], list[str]]:
+    ours: dict[str, Port] = getattr(target, kind)
+    theirs: dict[str, Port] = dict(getattr(reference, kind))
+    paired = {name: theirs.pop(name) for name in ours if name in theirs}
+    for name in [name for name in ours if name not in paired]:
+        aliases = {name, *target.tensor(ours[name]).names}
+        match = next((k for k, port in theirs.items() if aliases & {k, *reference.tensor(port).names}), None)
+        if match is not None:
+            paired[name] = theirs.pop(match)
+    left = [name for name in ours if name not in paired]
+    if kind == "inputs" and len(left) != len(theirs):
+        # OpenVINO drops the inputs that nothing reads.
+        theirs = {k: p for k, p in theirs.items() if reference.consumers[p] or p in reference.outputs.values()}
+    if len(left) == len(theirs):
+        paired.update(zip(left, theirs.values(), strict=True))
+        return paired, left
+    if left and kind == "outputs":
+        raise InputError(
+            f"The reference model has no output for {', '.join(left)}; it has {', '.join(reference.outputs)}. "
+            "Give a reference model with the same outputs."
+        )
+    return paired, []
+
+
+def with_source_names(graph: Graph, source: Graph) -> Graph:
+    """OpenVINO's graph of an ONNX file, with that file's own names for layers, inputs and outputs."""
+    pairing = pair(graph, source, same_file=True)
+    named = _by_name(source)
+    layers: dict[int, Layer] = {}
+    for index in reversed(range(len(graph.nodes))):
+        ports = graph.ports(index)
+        matches = [named[name] for port in ports for name in graph.tensor(port).names if name in named]
+        makers = [match.node for match in matches if not source.nodes[match.node].is_source]
+        users = [user for port in ports for user in graph.consumers[port]]
+        if makers:
+            layers[index] = source.nodes[min(makers)].layer
+        elif users:
+            # An unnamed node is a step of the layer that uses it.
+            layers[index] = min(layers[user] for user in users)
+        else:
+            layers[index] = graph.nodes[index].layer._replace(position=len(source.nodes) + index)
+    nodes = [replace(node, layer=layers[index]) for index, node in enumerate(graph.nodes)]
+
+    inputs = {}
+    input_names = {port: name for name, port in source.inputs.items()}
+    for name, port in graph.inputs.items():
+        if port in pairing.ports:
+            name = input_names[pairing.ports[port]]
+            nodes[port.node] = _with_symbols(nodes[port.node], source.nodes[pairing.ports[port].node])
+        inputs[name] = port
+    names = source.outputs if len(source.outputs) == len(graph.outputs) else graph.outputs
+    return Graph(nodes, inputs, dict(zip(names, graph.outputs.values(), strict=True)), graph.fetch_weights)
+
+
+def _with_symbols(parameter: Node, source: Node) -> Node:
+    tensor, declared = parameter.outputs[0], source.outputs[0].shape
+    if tensor.shape is None or declared is None or len(declared) != len(tensor.shape):
+        return parameter
+    shape = tuple(ours._replace(symbol=theirs.symbol) for ours, theirs in zip(tensor.shape, declared, strict=True))
+    return replace(parameter, outputs=(tensor._replace(shape=shape),))

@@ -1,0 +1,129 @@
+"""An experiment as data, and what a runtime answers."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ovbisect.model.graph import Port
+from ovbisect.model.stored import Stored
+
+Tensors = Mapping[Port, Stored]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Compute `outputs`, once for each call.
+
+    A call feeds the model's inputs and any inner tensors at which the model is cut; all calls feed
+    the same tensors. The nodes that run are those between the fed tensors and the outputs. A tensor
+    can be both: its consumers read what is fed, and the Record holds what its producer computed.
+    """
+
+    outputs: tuple[Port, ...]
+    calls: tuple[Tensors, ...]
+    whole: bool = False
+    """Keep the model's own outputs and its state, so that `outputs` are taps."""
+    constants: Tensors = field(default_factory=dict)
+    """Cuts that the compiler sees as constants."""
+    pins: Tensors = field(default_factory=dict)
+    """Tensors replaced by these values, repeated to fill whatever shape they have."""
+    nudges: Tensors = field(default_factory=dict)
+    """Tensors multiplied by these values, repeated likewise."""
+    properties: Mapping[str, str] = field(default_factory=dict)
+    static: bool = False
+    """Compile for the shapes that are fed, not for those declared."""
+    shapes_only: bool = False
+    """Record each output's shape in place of its values."""
+
+    @property
+    def cuts(self) -> set[Port]:
+        return {*self.calls[0], *self.constants}
+
+    def key(self) -> Hashable:
+        maps = (*self.calls, self.constants, self.pins, self.nudges, self.properties)
+        return (frozenset(self.outputs), self.whole, self.static, self.shapes_only, *(frozenset(m.items()) for m in maps))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "calls": [tensors_to_json(call) for call in self.calls],
+            **{name: tensors_to_json(getattr(self, name)) for name in _TENSOR_FIELDS},
+        }
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Probe":
+        return Probe(
+            **{
+                **fields,
+                "outputs": tuple(Port(*port) for port in fields["outputs"]),
+                "calls": tuple(tensors_from_json(call) for call in fields["calls"]),
+                **{name: tensors_from_json(fields[name]) for name in _TENSOR_FIELDS},
+            }
+        )
+
+
+_TENSOR_FIELDS = ("constants", "pins", "nudges")
+
+
+class Executed(NamedTuple):
+    """A node of the device's execution graph."""
+
+    kind: str
+    nodes: tuple[int, ...]
+    """The Graph's nodes that were fused into it."""
+    writes: int | None
+    """The node whose output it writes to memory, if the Graph has that node."""
+    precision: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """The tensors of a run, by call."""
+
+    calls: tuple[Tensors, ...]
+    executed: tuple[Executed, ...] = ()
+    precision: str = "f32"
+    """What the compiled model really uses, whatever was asked for."""
+
+    @property
+    def last(self) -> Tensors:
+        return self.calls[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for call in self.calls for tensor in call.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "calls": [tensors_to_json(call) for call in self.calls]}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Record":
+        """The Record takes over its files, which last as long as any of its tensors is held."""
+        calls = tuple({p: t.owned() for p, t in tensors_from_json(call).items()} for call in fields["calls"])
+        executed = tuple(Executed(kind, tuple(nodes), *rest) for kind, nodes, *rest in fields["executed"])
+        return Record(calls, executed, fields["precision"])
+
+
+Stage = Literal["read", "build", "compile", "infer"]
+
+
+@dataclass(frozen=True)
+class Unrunnable:
+    """Why a runtime gave no Record. It never counts as good."""
+
+    how: Literal["threw", "died", "hung"]
+    stage: Stage
+    reason: str
+
+    def __str__(self) -> str:
+        during = {"read": "reading", "build": "cutting", "compile": "compiling", "infer": "running"}[self.stage]
+        verb = {"threw": "failed", "died": "died", "hung": "hung"}[self.how]
+        return f"{verb} while {during} the model: {self.reason}"
+
+
+def tensors_to_json(tensors: Tensors) -> list[Any]:
+    return [[port, tensor.to_json()] for port, tensor in tensors.items()]
+
+
+def tensors_from_json(entries: list[Any]) -> dict[Port, Stored]:
+    return {Port(*port): Stored.from_json(tensor) for port, tensor in entries}

@@ -1,0 +1,68 @@
+"""Tensors that pass between processes: small ones inline, big ones as memory-mapped files."""
+
+import base64
+import contextlib
+import os
+import uuid
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovbisect.model import elements
+from ovbisect.numerics.rounding import Array
+
+INLINE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor's bytes lie. It takes no memory until loaded."""
+
+    element: str
+    shape: tuple[int, ...]
+    data: bytes = b""
+    path: str | None = None
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return elements.byte_size(self.element, self.shape)
+
+    def load(self) -> Array:
+        """A read-only array, mapped if the tensor is in a file."""
+        if self.path is None or not self.nbytes:
+            raw = np.frombuffer(self.data, np.uint8)
+        else:
+            raw = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,)))
+        return elements.decode(raw, self.element, self.shape)
+
+    def owned(self) -> "Stored":
+        """Delete the file once this object is dropped."""
+        if self.path is not None:
+            weakref.finalize(self, _remove, self.path)
+        return self
+
+    def to_json(self) -> list[Any]:
+        return [self.element, self.shape, base64.b64encode(self.data).decode(), self.path, self.offset]
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "Stored":
+        element, shape, data, path, offset = fields
+        return Stored(element, tuple(shape), base64.b64decode(data), path, offset)
+
+
+def store(array: Array, folder: Path) -> Stored:
+    element, shape = elements.name_of(array.dtype), tuple(array.shape)
+    if array.nbytes <= INLINE_BYTES:
+        return Stored(element, shape, array.tobytes())
+    path = folder / f"{uuid.uuid4().hex}.tensor"
+    path.write_bytes(np.ascontiguousarray(array).data.cast("B"))
+    return Stored(element, shape, path=str(path))
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,1 @@
+"""Measuring differences, and the limits that judge them."""

@@ -1,0 +1,140 @@
+"""How far one tensor is from another. No thresholds live here."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovbisect.numerics.rounding import FORMATS, Array
+
+# Attention masks use anything from -10000 to -inf. Beyond this size only the place matters.
+HUGE = 1e30
+_SMALLEST_SENTINEL = 9e3
+_SENTINEL_GAP = 100.0
+
+
+@dataclass(frozen=True)
+class Error:
+    """A difference, relative to the expected tensor's size."""
+
+    rel_l2: float = 0.0
+    peak: float = 0.0
+    """The largest error over the RMS, or over that element's own size if it is larger."""
+    median: float = 0.0
+    """The median error over the RMS; 0 unless asked for."""
+    mismatches: int = 0
+    """Unequal integers, and NaN, Inf or mask values in different places."""
+    same_shape: bool = True
+
+    @property
+    def is_zero(self) -> bool:
+        return self.same_shape and not self.mismatches and self.peak == 0
+
+    @property
+    def size(self) -> float:
+        """One figure to rank by. A mismatch that the norm can't see counts as total."""
+        return self.rel_l2 if self.rel_l2 or not self.mismatches else 1.0
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """Two flat float64 tensors, with the elements that must not enter a norm set apart."""
+
+    gap: Array
+    """The absolute differences; 0 where either side is NaN, Inf or a huge mask value."""
+    expected: Array
+    ordinary: Array | None
+    """The elements that count towards norms, or None for all."""
+    mismatched: Array | None
+
+    def counted(self, values: Array) -> Array:
+        return values if self.ordinary is None else values[self.ordinary]
+
+    @property
+    def rms(self) -> float:
+        values = self.counted(self.expected)
+        return norm(values) / math.sqrt(max(values.size, 1))
+
+
+def norm(values: Array) -> float:
+    with np.errstate(over="ignore"):
+        # einsum stays on this thread; BLAS would wake a pool that competes with the runtimes.
+        square = float(np.einsum("i,i->", values, values))
+    if math.isinf(square) and math.isfinite(top := float(np.abs(values).max())):
+        return top * norm(values / top)
+    return math.sqrt(square)
+
+
+def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
+    """Subtract tensors of one shape. `precision` tells how large a mask value the target can hold."""
+    got, want = actual.reshape(-1), expected.reshape(-1)
+    wide = want.astype(np.float64, copy=False)
+    if got.dtype.kind != "f" and want.dtype.kind != "f":
+        unequal = got != want
+        # Integers beyond 2^53 can differ and still be equal as floats.
+        gap = np.maximum(np.abs(got.astype(np.float64) - wide), unequal)
+        return Aligned(gap, wide, None, unequal)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.abs(np.subtract(got, wide, dtype=np.float64))
+    if not gap.size or (max(-wide.min(), wide.max()) < _SMALLEST_SENTINEL and np.isfinite(gap.max())):
+        return Aligned(gap, wide, None, None)
+
+    got = got.astype(np.float64)
+    masked = wide <= -HUGE
+    special = masked | ~np.isfinite(wide) | ~np.isfinite(got)
+    agree = (got == wide) | (np.isnan(got) & np.isnan(wide))
+    agree |= masked & (got <= -min(HUGE, FORMATS[precision].largest / 2))
+    gap[special] = 0
+    wide = np.where(special, 0, wide)
+    return Aligned(gap, wide, ~special & ~_sentinels(np.abs(wide)), special & ~agree)
+
+
+def _sentinels(magnitude: Array) -> Array:
+    """Mask values such as -1e9: a cluster far above all the rest, which would swamp a norm."""
+    cluster = magnitude >= max(_SMALLEST_SENTINEL, magnitude.max() / _SENTINEL_GAP)
+    if cluster.any() and not cluster.all() and magnitude[~cluster].max() * _SENTINEL_GAP <= magnitude[cluster].min():
+        return cluster
+    return np.zeros_like(cluster)
+
+
+def measure(
+    actual: Array, expected: Array, precision: str = "f32", excused: Array | None = None, median: bool = False
+) -> Error:
+    """The error of `actual`, less what is `excused` for each element."""
+    if actual.shape != expected.shape:
+        return Error(math.inf, math.inf, math.inf, same_shape=False)
+    if np.array_equal(actual, expected):
+        return Error()
+    pair = align(actual, expected, precision)
+    gap, mismatched = pair.gap, pair.mismatched
+    if excused is not None:
+        slack = np.broadcast_to(excused, actual.shape).reshape(-1)
+        if mismatched is not None:
+            mismatched = mismatched & ~(np.isinf(slack) | ((gap > 0) & (gap <= slack)))
+        gap = np.maximum(gap - slack, 0)
+    mismatches = 0 if mismatched is None else int(np.count_nonzero(mismatched))
+    # Devices flush subnormal f32 numbers to zero.
+    if gap.max() <= FORMATS["f32"].smallest_normal:
+        return Error(mismatches=mismatches)
+
+    counted = pair.counted(gap)
+    root = math.sqrt(max(counted.size, 1))
+    error_rms = norm(counted) / root
+    # Against an all-zero tensor any error is total.
+    scale = pair.rms or error_rms or 1.0
+    return Error(
+        rel_l2=error_rms / scale,
+        peak=float((gap / np.maximum(np.abs(pair.expected), scale)).max()),
+        median=float(np.median(counted)) / scale if median and counted.size else 0.0,
+        mismatches=mismatches,
+    )
+
+
+def is_blank(values: Array) -> bool:
+    """Whether a tensor is empty, all NaN or one repeated value, so that agreeing on it shows little."""
+    if values.size == 0:
+        return True
+    first = values.flat[0]
+    if first != first:
+        return bool(np.isnan(values).all())
+    return values.size > 1 and bool(values.flat[-1] == first and (values == first).all())

@@ -1,0 +1,40 @@
+"""Floating-point formats, and rounding to them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Format(NamedTuple):
+    unit_roundoff: float
+    largest: float
+    smallest_normal: float
+
+
+FORMATS = {
+    "f64": Format(2.0**-53, 1.7976931348623157e308, 2.0**-1022),
+    "f32": Format(2.0**-24, 3.4028234663852886e38, 2.0**-126),
+    "f16": Format(2.0**-11, 65504.0, 2.0**-14),
+    "bf16": Format(2.0**-8, 3.3895313892515355e38, 2.0**-126),
+}
+
+
+def lossiest(precisions: Iterable[str]) -> str:
+    """The coarsest float format named, and at best f32: no device computes in f64."""
+    return max(("f32", *(p for p in precisions if p in FORMATS)), key=lambda p: FORMATS[p].unit_roundoff)
+
+
+def round_to(values: Array, precision: str) -> Array:
+    """Round to nearest even in `precision`, and return float64."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if precision == "bf16":
+            single = np.asarray(values, np.float32)
+            bits = single.view(np.uint32).astype(np.uint64)
+            nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).astype(np.uint32)
+            return np.where(np.isnan(single), np.nan, np.asarray(nearest).view(np.float32)).astype(np.float64)
+        narrow = {"f64": np.float64, "f32": np.float32, "f16": np.float16}[precision]
+        return np.asarray(values).astype(narrow).astype(np.float64)

@@ -1,0 +1,104 @@
+"""The full tolerance statistics of one tensor, for reports."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ovbisect.numerics.metrics import align, measure, norm
+from ovbisect.numerics.rounding import FORMATS, Array
+
+DEFAULT_RTOL = 1e-3
+_PERCENTILES = (50, 90, 99, 99.9)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A target tensor against the reference's. Figures that don't exist, as for unequal shapes, are None."""
+
+    shape: tuple[int, ...]
+    reference_shape: tuple[int, ...]
+    nan: int
+    inf: int
+    reference_nan: int
+    reference_inf: int
+    rel_l2: float | None = None
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    percentiles: dict[str, float] = field(default_factory=dict)
+    cosine: float | None = None
+    sqnr_db: float | None = None
+    max_ulps: float | None = None
+    median_ulps: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    outside_limits: float = 1.0
+    """The share of elements with |error| > atol + rtol * |reference|, or with a misplaced NaN or Inf."""
+    worst_index: tuple[int, ...] | None = None
+    worst_value: float | None = None
+    worst_reference_value: float | None = None
+    passing_atol: float | None = None
+    """The smallest atol that passes with `rtol`."""
+    passing_rtol: float | None = None
+    """The smallest rtol that passes with `atol`."""
+
+
+def describe(
+    actual: Array, expected: Array, precision: str = "f32", rtol: float | None = None, atol: float | None = None
+) -> Statistics:
+    """With no `atol` it is rtol times the reference's RMS; with only an `atol`, rtol is 0."""
+    counts = [int(test(t).sum()) for t in (actual, expected) for test in (np.isnan, np.isinf)]
+    known = Statistics(actual.shape, expected.shape, counts[0], counts[1], counts[2], counts[3])
+    if actual.shape != expected.shape:
+        return known
+    if not actual.size:
+        return replace(known, outside_limits=0.0)
+
+    pair = align(actual, expected, precision)
+    gap, magnitude = pair.gap, np.abs(pair.expected)
+    is_float = actual.dtype.kind == "f" or expected.dtype.kind == "f"
+    if rtol is None:
+        rtol = DEFAULT_RTOL if atol is None and is_float else 0.0
+    if atol is None:
+        atol = rtol * pair.rms
+    outside = gap > atol + rtol * magnitude
+    misplaced = pair.mismatched if is_float and pair.mismatched is not None and pair.mismatched.any() else None
+    if misplaced is not None:
+        outside |= misplaced
+    worst = int(np.argmax(gap if misplaced is None else misplaced))
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        needed_rtol = float(np.where(gap > atol, (gap - atol) / magnitude, 0).max())
+        ulps = gap / _spacing(magnitude, precision) if is_float else gap
+    rel_l2 = measure(actual, expected, precision).rel_l2
+    return replace(
+        known,
+        rel_l2=rel_l2,
+        max_abs=float(gap.max()),
+        mean_abs=float(gap.mean()),
+        percentiles={f"p{p:g}": float(v) for p, v in zip(_PERCENTILES, np.percentile(gap, _PERCENTILES), strict=True)},
+        cosine=_cosine(pair.counted(actual.reshape(-1)).astype(np.float64), pair.counted(pair.expected)),
+        sqnr_db=-20 * math.log10(rel_l2) + 0.0 if rel_l2 else math.inf,
+        max_ulps=float(ulps.max()),
+        median_ulps=float(np.median(ulps)),
+        rtol=rtol,
+        atol=atol,
+        outside_limits=float(outside.mean()),
+        worst_index=tuple(int(i) for i in np.unravel_index(worst, actual.shape)) if actual.ndim else (),
+        worst_value=actual.flat[worst].item(),
+        worst_reference_value=expected.flat[worst].item(),
+        passing_atol=None if misplaced is not None else max(0.0, float((gap - rtol * magnitude).max())),
+        passing_rtol=None if misplaced is not None or math.isinf(needed_rtol) else needed_rtol,
+    )
+
+
+def _spacing(magnitude: Array, precision: str) -> Array:
+    """The distance between neighbouring numbers of the format, at each magnitude."""
+    number_format = FORMATS[precision]
+    return np.ldexp(number_format.unit_roundoff, np.frexp(np.maximum(magnitude, number_format.smallest_normal))[1])
+
+
+def _cosine(first: Array, second: Array) -> float | None:
+    first_norm, second_norm = norm(first), norm(second)
+    if not first_norm or not second_norm:
+        return None
+    return float(np.clip(np.einsum("i,i->", first / first_norm, second / second_norm), -1, 1))

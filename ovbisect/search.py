@@ -1,0 +1,68 @@
+"""Bisection and delta debugging over a predicate. Nothing here knows of models."""
+
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class Outcome(Enum):
+    GOOD = "good"
+    BAD = "bad"
+    UNRUNNABLE = "unrunnable"
+
+
+class Boundary(NamedTuple):
+    """A good position and a later bad one. Those between them, if any, could not be run."""
+
+    good: int
+    bad: int
+
+
+def first_bad(size: int, test: Callable[[int], Outcome], patience: int = 8) -> Boundary:
+    """Find where positions turn bad, given that 0 is good and `size` is bad.
+
+    Invariant: the lower end was seen or given to be good, and the upper end bad. An unrunnable
+    position is neither, so its nearest neighbour is tried instead, at most `patience` times in all.
+    """
+    good, bad = 0, size
+    unrunnable: set[int] = set()
+    while len(unrunnable) <= patience:
+        middle = (good + bad) // 2
+        near = range(max(good + 1, middle - patience - 1), min(bad, middle + patience + 2))
+        untried = [position for position in near if position not in unrunnable]
+        if not untried:
+            break
+        position = min(untried, key=lambda candidate: abs(candidate - middle))
+        outcome = test(position)
+        if outcome is Outcome.GOOD:
+            good = position
+        elif outcome is Outcome.BAD:
+            bad = position
+        else:
+            unrunnable.add(position)
+    return Boundary(good, bad)
+
+
+def minimise(items: Sequence[Item], test: Callable[[tuple[Item, ...]], Outcome]) -> tuple[Item, ...]:
+    """Shrink a bad sequence until dropping any one item makes it no longer bad.
+
+    Invariant: the sequence in hand is bad. Runs of items are dropped, long ones first. No subset is
+    tested twice, so a flaky predicate can't make the search loop, and the empty one never is.
+    """
+    rejected: set[tuple[Item, ...]] = {()}
+    kept = tuple(items)
+    run = max(1, len(kept) // 2)
+    while True:
+        before, start = len(kept), 0
+        while start < len(kept):
+            candidate = kept[:start] + kept[start + run :]
+            if candidate not in rejected and test(candidate) is Outcome.BAD:
+                kept = candidate
+            else:
+                rejected.add(candidate)
+                start += run
+        if run == 1 and len(kept) == before:
+            return kept
+        run = max(1, min(run, len(kept)) // 2)
