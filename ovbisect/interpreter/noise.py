@@ -167,7 +167,7 @@ class Simulation:
                 if copy.shape != exact.shape:
                     raise Unsupported(f"rounding decides the shape of {node.layer.name}")
                 if is_float:
-                    if op.steps(node):
+                    if node.op in ("Mod", "FloorMod"):
                         # Keep the smooth part of the change, and leave the jumps to the slack.
                         copy = np.where(np.abs(copy - exact) <= np.abs(arguments[0] - inputs[0].exact) * 2, copy, exact)
                     kept.append(self._shaken(copy, sigma * gain * self._magnitude(node, op, exact)))

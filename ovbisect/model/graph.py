@@ -13,6 +13,8 @@ RANDOM_OPS = frozenset(
     {"RandomUniform", "Multinomial", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli"}
 )
 STATE_OPS = frozenset({"ReadValue", "Assign"})
+# ONNX files don't give the types of inner tensors.
+UNTYPED = "dynamic"
 
 
 class Port(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ovbisect.errors import InputError
 from ovbisect.model import elements
-from ovbisect.model.graph import Graph, Layer, Node, Port
+from ovbisect.model.graph import UNTYPED, Graph, Layer, Node, Port
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def pair(target: Graph, reference: Graph, same_file: bool) -> Pairing:
             match = by_layer.get(own_layers[port])
         if match is None or match in taken or reference.nodes[match.node].is_source:
             continue
-        if {tensor.element, reference.tensor(match).element} <= elements.CARRIED.keys():
+        if tensor.element in elements.CARRIED and reference.tensor(match).element in (*elements.CARRIED, UNTYPED):
             ports[port] = match
             taken.add(match)
     return Pairing(ports, outputs, () if same_file else (*placed_inputs, *placed_outputs))

@@ -1,0 +1,1 @@
+"""A model's inputs: read from the user's files, or generated."""

@@ -1,0 +1,158 @@
+"""Seeded inputs that a model accepts, and that keep its layers busy."""
+
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.model import elements
+from ovbisect.model.graph import Dimension, Graph
+from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.shapes import show
+from ovbisect.model.inputs.uses import Uses, required_sizes, uses
+from ovbisect.numerics.rounding import Array
+
+_CONTROL_VECTOR = 4
+_IMAGE_CHANNELS = 3
+_MOST_ELEMENTS = 2**31
+
+
+class Sizes(NamedTuple):
+    """What dynamic dimensions become."""
+
+    batch: int
+    sequence: int
+    image: int
+
+
+# In order of preference. A batch of 2 shows faults that 1 hides, but not every model takes it.
+SIZE_CHOICES = (Sizes(2, 32, 224), Sizes(1, 32, 256), Sizes(1, 16000, 64), Sizes(8, 8, 8), Sizes(1, 1, 1))
+
+
+def complete(
+    graph: Graph, sample: Sample, data_shapes: Mapping[str, tuple[int, ...]], sizes: Sizes, seed: int, number: int = 0
+) -> Sample:
+    """`sample`, with every input that it lacks generated. `number` tells samples of one seed apart."""
+    shapes = choose_shapes(graph, {**data_shapes, **{name: a.shape for name, a in sample.arrays.items()}}, sizes)
+    arrays, origins = dict(sample.arrays), dict(sample.origins)
+    for name, port in graph.inputs.items():
+        if name not in arrays:
+            if math.prod(shapes[name]) > _MOST_ELEMENTS:
+                raise InputError(
+                    f"The input {name} would have the shape {show(shapes[name])}, over the limit of 2^31 elements. "
+                    "Give a smaller one with --data-shape."
+                )
+            # Seeded by name, so that giving one input leaves the others as they were.
+            random = np.random.default_rng([seed, number, zlib.crc32(name.encode())])
+            element = graph.tensor(port).element
+            values, meaning = _values(name, element, shapes[name], uses(graph, port), _length(shapes, sizes), random)
+            arrays[name] = np.broadcast_to(values, shapes[name]).astype(elements.CARRIED[element])
+            origins[name] = f"generated: {meaning}"
+    return Sample({name: arrays[name] for name in graph.inputs}, origins)
+
+
+def choose_shapes(graph: Graph, known: Mapping[str, tuple[int, ...]], sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    """Dimensions with one name get one size; unnamed ones get one size for each role, such as the batch."""
+    declared = {name: graph.tensor(port).shape for name, port in graph.inputs.items()}
+    bounds: dict[str, list[Dimension]] = {}
+    settled: dict[str, int] = {}
+    for name, shape in declared.items():
+        if shape is None and name not in known:
+            raise InputError(f"The input {name} has no declared rank. Give its shape with --data-shape '{name}[...]'.")
+        fixed = {} if name in known else required_sizes(graph, graph.inputs[name])
+        for axis, dimension in enumerate(shape or ()):
+            if not dimension.is_static:
+                key = _key(name, shape or (), axis, fixed)
+                bounds.setdefault(key, []).append(dimension)
+                size = known[name][axis] if name in known else fixed.get(axis, fixed.get(axis - len(shape or ())))
+                if size is not None:
+                    settled.setdefault(key, size)
+
+    has_images = any(len(shape or ()) >= 4 for shape in declared.values())
+    shapes = dict(known)
+    for name, shape in declared.items():
+        if name not in known:
+            assert shape is not None
+            fixed = required_sizes(graph, graph.inputs[name])
+            keys = [_key(name, shape, axis, fixed) for axis in range(len(shape))]
+            for axis, key in enumerate(keys):
+                if not shape[axis].is_static and key not in settled:
+                    size = _default_size(shape, axis, sizes._replace(batch=1) if has_images else sizes)
+                    size = min([size, *(d.most for d in bounds[key] if d.most >= 0)])
+                    settled[key] = max([size, *(d.least for d in bounds[key])])
+            shapes[name] = tuple(d.least if d.is_static else settled[k] for d, k in zip(shape, keys, strict=True))
+    return shapes
+
+
+def _key(name: str, shape: tuple[Dimension, ...], axis: int, fixed: Mapping[int, int]) -> str:
+    if shape[axis].symbol:
+        return shape[axis].symbol
+    if axis in fixed or axis - len(shape) in fixed:
+        return f"{name} axis {axis}"
+    return "the batch" if axis == 0 else f"axis {axis} of {'an image' if len(shape) >= 4 else 'a sequence'}"
+
+
+def _default_size(shape: tuple[Dimension, ...], axis: int, sizes: Sizes) -> int:
+    symbol = shape[axis].symbol.lower()
+    if "batch" in symbol:
+        return sizes.batch
+    if re.search("seq|len|time|token", symbol):
+        return sizes.sequence
+    if axis == 0:
+        return sizes.batch
+    if len(shape) < 4:
+        return sizes.sequence
+    channels_last = shape[-1].is_static and shape[-1].least <= 4
+    if axis == 1 and not channels_last:
+        return _IMAGE_CHANNELS
+    return sizes.image if len(shape) == 4 else min(sizes.image, sizes.sequence)
+
+
+def _length(shapes: Mapping[str, tuple[int, ...]], sizes: Sizes) -> int:
+    """The length of the model's sequence: axis 1 of its first input that has one."""
+    shape = next((shapes[name] for name in shapes if len(shapes[name]) > 1), (1, 1))
+    return shape[-1] if len(shape) > 2 and shape[-1] == sizes.sequence != shape[1] else shape[1]
+
+
+def _values(
+    name: str, element: str, shape: tuple[int, ...], used: Uses, length: int, random: np.random.Generator
+) -> tuple[Array, str]:
+    words, is_float = name.lower(), elements.is_float(element)
+    steps = np.arange(shape[-1]) if shape else np.array(0)
+    if "mask" in words and used.rows is None:
+        return _mask(shape, inverted="padding" in words)
+    if element == "boolean":
+        return random.random(shape) < 0.5, "random booleans"
+    if not is_float and "position" in words and shape:
+        return steps % (used.rows or shape[-1] or 1), "positions from 0"
+    if not is_float and len(shape) <= 1 and used.rows is None and (used.is_length or "len" in words):
+        return np.array(length), f"the sequence's length, {length}"
+    if used.rows is not None:
+        rows = used.rows if is_float else min(used.rows, np.iinfo(elements.NATIVE[element]).max + 1)
+        if re.search("token_type|segment", words) and shape:
+            return np.minimum(2 * steps // max(shape[-1], 1), rows - 1), "two segments"
+        return random.integers(0, rows, shape), f"ids below {rows}"
+    if is_float:
+        if used.positive or (len(shape) <= 1 and math.prod(shape) <= _CONTROL_VECTOR):
+            return random.uniform(0.5, 1, shape), "uniform from 0.5 to 1"
+        return random.standard_normal(shape, np.float32), "standard normal"
+    if used.indexed is not None or re.search("token_type|segment", words):
+        return np.array(0), "zeros, the one index that always fits"
+    if element in ("u8", "i8") and not used.positive:
+        limits = np.iinfo(elements.NATIVE[element])
+        return random.integers(limits.min, limits.max + 1, shape), f"uniform from {limits.min} to {limits.max}"
+    return random.integers(1, 10, shape), "uniform from 1 to 9"
+
+
+def _mask(shape: tuple[int, ...], inverted: bool) -> tuple[Array, str]:
+    """Some padding exercises the masking, and every row keeps most of its tokens."""
+    keep = np.ones(shape, bool)
+    padding = shape[-1] // 8 if shape else 0
+    if padding and keep.size:
+        (keep[-1] if len(shape) > 1 else keep)[..., -padding:] = False
+    meaning = "zeros" if inverted else "ones"
+    return keep != inverted, f"{meaning}, with {padding} padded at the end" if padding else meaning

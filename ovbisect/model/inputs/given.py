@@ -1,0 +1,192 @@
+"""The user's inputs: which file feeds which input, and whether it fits."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovbisect.errors import InputError, choices
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph
+from ovbisect.model.inputs import formats
+from ovbisect.model.inputs.shapes import fits, input_named, show
+from ovbisect.numerics.rounding import Array
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+_ONNX_INPUT = re.compile(r"input_(\d+)\.pb")
+
+
+@dataclass
+class Sample:
+    arrays: dict[str, Array] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each array came from, in words."""
+
+
+@dataclass
+class Reader:
+    graph: Graph
+    declared: Sequence[str]
+    """The file's inputs in order, with those that OpenVINO dropped because nothing reads them."""
+    data_shapes: Mapping[str, tuple[int, ...]]
+
+    def read(self, sources: Sequence[Source]) -> list[Sample]:
+        """Whole samples come first. Files of one tensor then line up: the nth for each input make a sample."""
+        samples: list[Sample] = []
+        named: dict[str, list[Path]] = {}
+        loose: list[Path] = []
+        try:
+            for source in sources:
+                if isinstance(source, Mapping):
+                    samples.append(self._sample(source, "the given arrays"))
+                    continue
+                for name, path in self._split(os.fspath(source)):
+                    samples += self._collect(path, named.setdefault(name, []) if name else loose, bool(name))
+            self._deal(loose, named)
+            return self._merge(samples, named)
+        except OSError as error:
+            raise InputError(f"{error.filename} can't be read: {error.strerror}. Check the path given to -i.") from error
+
+    def _split(self, text: str) -> list[tuple[str, Path]]:
+        """`file`, `name:file`, or several with commas. Names and paths may hold colons and commas themselves."""
+        whole = self._named_path(text)
+        if os.path.exists(whole[1]):
+            return [whole]
+        found, name = [], ""
+        for part in text.split(","):
+            own, path = self._named_path(part.strip())
+            name = own or name
+            if not os.path.exists(path):
+                wrong, colon, rest = part.rpartition(":")
+                if colon and not own and os.path.exists(rest):
+                    raise InputError(f"The model has no input {wrong}. {choices(wrong, self.graph.inputs)}")
+                raise InputError(f"The input file {path} does not exist. Check the path given to -i.")
+            found.append((name, path))
+        return found
+
+    def _named_path(self, text: str) -> tuple[str, Path]:
+        for colon in () if os.path.exists(text) else reversed([m.start() for m in re.finditer(":", text)]):
+            if name := input_named(self.graph, text[:colon]):
+                return name, Path(text[colon + 1 :]).expanduser()
+        return "", Path(text)
+
+    def _collect(self, path: Path, tensors: list[Path], is_named: bool) -> list[Sample]:
+        """Return the whole samples at a path, and add its files of one tensor to `tensors`."""
+        if path.is_dir():
+            entries = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=_natural_order)
+            if protos := [p for p in entries if _ONNX_INPUT.fullmatch(p.name)]:
+                return [self._onnx_test_data(protos)]
+            usable = [p for p in entries if p.name.startswith("test_data_set_")] or [
+                p
+                for p in entries
+                if p.suffix.lower() in (*formats.ONE_TENSOR, *formats.WHOLE_SAMPLES) and not p.with_suffix(".xml").exists()
+            ]
+            if not usable:
+                raise InputError(f"The folder {path} holds no input files. {_KNOWN_FORMATS}")
+            return [sample for entry in usable for sample in self._collect(entry, tensors, is_named)]
+        if path.suffix.lower() in formats.WHOLE_SAMPLES:
+            if is_named:
+                raise InputError(f"{path} names its own inputs. Give it to -i without a name.")
+            return [self._sample(arrays, str(path)) for arrays in formats.read_samples(path)]
+        if path.suffix.lower() not in formats.ONE_TENSOR:
+            raise InputError(f"{path} is in no format that ovbisect reads; pickles are refused. {_KNOWN_FORMATS}")
+        tensors.append(path)
+        return []
+
+    def _onnx_test_data(self, protos: Sequence[Path]) -> Sample:
+        if len(protos) > len(self.declared):
+            raise InputError(
+                f"{protos[0].parent} holds {len(protos)} inputs, but the model has {len(self.declared)}. "
+                "Give this model's own test data."
+            )
+        sample = Sample()
+        for path in protos:
+            position = int(path.stem.removeprefix("input_"))
+            if position < len(self.declared) and self.declared[position] in self.graph.inputs:
+                self._add_file(sample, self.declared[position], path)
+        return sample
+
+    def _deal(self, loose: Sequence[Path], named: dict[str, list[Path]]) -> None:
+        """A file with no name feeds the input that it is named after, or else the only one left."""
+        rest = []
+        for path in loose:
+            if name := input_named(self.graph, path.stem):
+                named.setdefault(name, []).append(path)
+            else:
+                rest.append(path)
+        free = [name for name in self.graph.inputs if name not in named] or list(self.graph.inputs)
+        if rest and len(free) != 1:
+            raise InputError(
+                f"It is unclear which input {rest[0]} is for. Write -i NAME:{rest[0]}. {choices(rest[0].stem, free)}"
+            )
+        if rest:
+            named.setdefault(free[0], []).extend(rest)
+
+    def _merge(self, samples: list[Sample], named: Mapping[str, Sequence[Path]]) -> list[Sample]:
+        """Single files fill in what whole samples lack, or else make samples of their own."""
+        named = {name: paths for name, paths in named.items() if paths}
+        fills = bool(samples) and not any(name in sample.arrays for name in named for sample in samples)
+        count = len(samples) if fills else max(map(len, named.values()), default=0)
+        filled = samples if fills else [Sample() for _ in range(count)]
+        for name, paths in named.items():
+            if len(paths) not in (1, count):
+                raise InputError(f"{name} has {len(paths)} files for {count} samples. Give it one file, or one for each.")
+            for at, sample in enumerate(filled):
+                self._add_file(sample, name, paths[at % len(paths)])
+        return filled if fills else samples + filled
+
+    def _add_file(self, sample: Sample, name: str, path: Path) -> None:
+        array = formats.read_tensor(path, self.graph.tensor(self.graph.inputs[name]), self.data_shapes.get(name))
+        scaled = " as RGB from 0 to 1" if array.dtype.kind == "f" else " as RGB"
+        self._add(sample, name, array, str(path), scaled if path.suffix.lower() in formats.IMAGES else "")
+
+    def _sample(self, arrays: Mapping[str, Any], origin: str) -> Sample:
+        sample = Sample()
+        keys: Collection[str] = [f"arr_{at}" for at in range(len(self.declared))]
+        # numpy.savez numbers the arrays that it is given without names.
+        by_position = dict(zip(keys, self.declared, strict=True)) if set(arrays) == set(keys) else {}
+        for key, value in arrays.items():
+            name = input_named(self.graph, key) or by_position.get(key, key)
+            if name in self.graph.inputs:
+                self._add(sample, name, np.asarray(value), origin)
+            elif name not in self.declared:
+                raise InputError(f"The model has no input {key}, named in {origin}. {choices(key, self.graph.inputs)}")
+        return sample
+
+    def _add(self, sample: Sample, name: str, array: Array, origin: str, how: str = "") -> None:
+        declared = self.graph.tensor(self.graph.inputs[name])
+        if not fits(array.shape, declared.shape):
+            raise InputError(
+                f"The input {name} from {origin} has the shape {show(array.shape)}, but the model takes "
+                f"{show(declared.shape)}. Give an array of that shape, or reshape the model with --shape."
+            )
+        sample.arrays[name] = _converted(array, declared.element, f"The input {name} from {origin}")
+        sample.origins[name] = f"from {origin}{how}"
+
+
+_KNOWN_FORMATS = "Give .npz, .npy, raw .bin, images, ONNX test_data_set_N folders or Polygraphy's JSON."
+
+
+def _converted(array: Array, element: str, subject: str) -> Array:
+    """Floats may round to a narrower float; every other value must survive as it is."""
+    dtype = elements.CARRIED[element]
+    remedy = f"Convert it with astype(numpy.{dtype.name}) if that is what you mean."
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{subject} has the type {array.dtype}, but the model takes {element}. Give numbers.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if array.dtype.kind == "f" and dtype.kind == "f":
+            kept = np.array_equal(np.isfinite(converted), np.isfinite(array))
+        else:
+            kept = np.array_equal(converted.astype(array.dtype), array) and np.array_equal(converted < 0, array < 0)
+    if not kept:
+        raise InputError(f"{subject} has the type {array.dtype}, with values that the model's {element} can't hold. {remedy}")
+    return converted
+
+
+def _natural_order(path: Path) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", path.name)]

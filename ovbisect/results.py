@@ -1,0 +1,168 @@
+"""What a run reports. Every type is frozen, and the JSON has the same field names."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ovbisect.numerics.statistics import Statistics
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["pass", "diverged", "inconclusive"]
+Cause = Literal[
+    "crash",
+    "history",
+    "precision",
+    "transformation",
+    "setting",
+    "narrowing",
+    "conversion",
+    "kernel",
+    "fusion",
+    "memory",
+    "model",
+    "tolerance",
+    "unknown",
+]
+NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope"]
+Status = Literal["healthy", "faulty", "not exercised", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, on one device."""
+
+    device: str
+    cause: Cause
+    nodes: tuple[str, ...]
+    """Names from the user's own file, in order, without constants. Empty if the fault has no known place."""
+    ops: tuple[str, ...]
+    text: str
+    """The evidence for the cause."""
+    reference: str = ""
+    segment: int | None = None
+    """Counting from 1, among the coverage's segments."""
+    own_error: float | None = None
+    """Relative L2, with the target's own inputs fed to the reference."""
+    tolerance: float | None = None
+    """The own error that rounding explains."""
+    symptom: str = ""
+    """What is wrong, where one figure can't say it: a shape, integers, NaN, a few elements."""
+    reproduced: bool = False
+    """Whether these nodes, cut out of the model, are wrong on their own."""
+    passes: tuple[str, ...] = ()
+    confirmed: bool = False
+    """Whether a remedy, applied to the whole model, was seen to heal this fault."""
+    workaround: str | None = None
+    reproducer: str | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something to know that is no fault of the target."""
+
+    kind: NoteKind
+    text: str
+    nodes: tuple[str, ...] = ()
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    device: str
+    name: str
+    sample: int
+    statistics: Statistics
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A segment, named after the node whose output was compared."""
+
+    device: str
+    reference: str
+    name: str
+    op: str
+    nodes: tuple[str, ...]
+    status: Status
+    own_error: float | None
+    tolerance: float | None
+    own: Statistics | None = None
+    accumulated: Statistics | None = None
+    """With `layers=True`: the own error in full, and the error against the reference's own run."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    device: str
+    precision: str
+    reference: str
+    segments: int
+    not_exercised: int
+    unchecked: int
+    nodes: int
+    nodes_checked: int
+    """The nodes in at least one segment that was compared and exercised."""
+    smallest_fault: float | None
+    """The smallest relative error that would have shown in a typical segment."""
+    smallest_fault_everywhere: float | None
+    """The same for the noisiest segment."""
+    taps: int
+    taps_dropped: int
+    unpaired: int
+    """Taps for which the reference has no tensor of that name."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    origin: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    compiles: int
+    probes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    model: str
+    reference: str
+    findings: tuple[Finding, ...]
+    notes: tuple[Note, ...]
+    doubts: tuple[str, ...]
+    """Why the run can't be called a pass, even where nothing was found."""
+    outputs: tuple[Output, ...]
+    layers: tuple[Layer, ...]
+    coverage: tuple[Coverage, ...]
+    inputs: tuple[Input, ...]
+    """Those of the sample that was hunted on."""
+    seed: int
+    samples: int
+    cost: Cost
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "diverged": 1, "inconclusive": 3}[self.verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
+        fields = dataclasses.asdict(self)
+        for output in fields["outputs"]:
+            output.update(output.pop("statistics"))
+        return {"schema_version": SCHEMA_VERSION, **_strict(fields)}
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,172 @@
+"""The workers and the temporary folder of one run, and the Runtimes made from them."""
+
+import contextlib
+import functools
+import json
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovbisect.errors import InputError, OvbisectError, choices
+from ovbisect.model import files
+from ovbisect.model.graph import Dimension, Graph, Port
+from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.stored import Stored, store
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.process import Answer, Worker
+from ovbisect.runtimes.runtime import Ledger, Runtime
+
+ONNXRUNTIME, NUMPY, ONNX_REFERENCE = "onnxruntime", "numpy", "onnx.reference"
+_MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A file as one worker read it."""
+
+    path: Path
+    graph: Graph
+    source: dict[str, Any]
+
+
+@dataclass
+class Pool:
+    folder: Path
+    timeout: float
+    ledger: Ledger
+    versions: dict[str, str] = field(default_factory=dict)
+    _workers: dict[str, Worker] = field(default_factory=dict)
+
+    def store(self, array: Array) -> Stored:
+        return store(array, self.folder).owned()
+
+    def worker(self, role: str, tag: str = "") -> Worker:
+        if role + tag not in self._workers:
+            self._workers[role + tag] = Worker(role, self.folder, self.timeout)
+        return self._workers[role + tag]
+
+    def read(
+        self, path: Path, shapes: Mapping[int, Sequence[Dimension]] | None = None, convert: bool = False
+    ) -> Callable[[], Model]:
+        """Begin reading a model with OpenVINO. `shapes` reshapes inputs, by their position."""
+        source = {"path": str(path.absolute()), "shapes": list((shapes or {}).items()), "convert": convert}
+        weights = str(self.folder / f"{uuid.uuid4().hex}.weights")
+        answer = self.worker("openvino").send("describe", source=source, weights=weights)
+
+        def wait() -> Model:
+            fields = answer.get()
+            if isinstance(fields, Unrunnable):
+                if fields.stage == "build":
+                    raise InputError(
+                        f"The model can't take those shapes: {fields.reason} Check --shape, or use --data-shape."
+                    )
+                if fields.how == "threw":
+                    raise files.unreadable(path, fields.reason)
+                raise OvbisectError(f"OpenVINO {fields}. Check {path}, or try another OpenVINO release.")
+            graph = self._graph(fields)
+            graph.fetch_weights = functools.cache(
+                lambda: _expect(self.worker("openvino").send("write_weights", source=source, weights=weights))
+            )
+            return Model(path, graph, source)
+
+        return wait
+
+    def read_onnx(self, path: Path) -> Callable[[], Model]:
+        """Begin reading an ONNX file as it is written, with ONNX's own ops."""
+        source = {"path": str(path.absolute())}
+        answer = self.worker(ONNXRUNTIME).send("describe", source=source)
+
+        def wait() -> Model:
+            fields = answer.get()
+            if isinstance(fields, Unrunnable):
+                if fields.how != "threw":
+                    raise OvbisectError(f"The onnxruntime worker {fields}. Check that onnxruntime imports.")
+                raise InputError(f"{path} is not a whole ONNX model: {fields.reason}. Copy or export it again.")
+            return Model(path, self._graph(fields), source)
+
+        return wait
+
+    def _graph(self, fields: dict[str, Any]) -> Graph:
+        self.versions.update(fields["versions"])
+        return Graph.from_json(fields["graph"])
+
+    @functools.cached_property
+    def devices(self) -> dict[str, dict[str, Any]]:
+        """Each device present, with its full name and its properties."""
+        return dict(_expect(self.worker("openvino").send("devices")))
+
+    def check_settings(self, device: str, properties: Mapping[str, str]) -> None:
+        """Refuse an unknown device or property now: later it would look like a crash."""
+        if device not in self.devices and (failure := self._refusal(device, {})):
+            driver = " A GPU needs an OpenCL driver, such as intel-opencl-icd." if device.startswith("GPU") else ""
+            if device.partition(":")[0] in ("AUTO", "HETERO", "MULTI", "BATCH"):
+                driver = f" {failure.reason}"
+            raise InputError(f"OpenVINO has no device {device} here.{driver} {choices(device, self.devices)}")
+        known = self.devices.get(device, {}).get("properties", [])
+        for key, value in properties.items():
+            if failure := self._refusal(device, {key: value}):
+                if key in known or "nsupported property" not in failure.reason:
+                    raise InputError(f"{device} refuses {key}={value}: {failure.reason} Give another value.")
+                raise InputError(f"{device} has no property {key}. {choices(key, known, most=40)}")
+
+    def _refusal(self, device: str, properties: Mapping[str, str]) -> Unrunnable | None:
+        answer = self.worker("openvino").send("try_settings", device=device, properties=properties).get()
+        return answer if isinstance(answer, Unrunnable) else None
+
+    def sizes(self, model: Model, inputs: Tensors, ports: Sequence[Port]) -> dict[Port, int]:
+        """The element counts that follow from the inputs' shapes. Those that depend on values are left out."""
+        shapes = [[port, tensor.shape] for port, tensor in inputs.items()]
+        counts = self.worker("openvino").send("sizes", source=model.source, shapes=shapes, ports=ports).get()
+        if isinstance(counts, Unrunnable):
+            return {}
+        return {port: count for port, count in zip(ports, counts, strict=True) if count is not None}
+
+    def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
+        worker = self.worker("openvino")
+        return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, properties)
+
+    def reference_device(self, model: Model, device: str) -> Runtime:
+        worker = self.worker("openvino", "reference")
+        return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, _MOST_EXACT)
+
+    def onnxruntime(self, model: Model) -> Runtime:
+        worker = self.worker(ONNXRUNTIME)
+        return Runtime(ONNXRUNTIME, model.graph, worker, lambda: model.source, self.ledger, ONNXRUNTIME)
+
+    def numpy(self, model: Model) -> Runtime:
+        @functools.cache
+        def source() -> dict[str, Any]:
+            model.graph.fetch_weights()
+            path = self.folder / f"{uuid.uuid4().hex}.json"
+            path.write_text(json.dumps(model.graph.to_json()))
+            return {"path": str(path)}
+
+        return Runtime(NUMPY, model.graph, self.worker(NUMPY), source, self.ledger, NUMPY)
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+
+@contextlib.contextmanager
+def open_pool(timeout: float, ledger: Ledger) -> Iterator[Pool]:
+    """However the block ends, no process and no temporary file is left."""
+    pool = Pool(Path(tempfile.mkdtemp(prefix="ovbisect-")), timeout, ledger)
+    try:
+        yield pool
+    finally:
+        try:
+            pool.close()
+        finally:
+            shutil.rmtree(pool.folder, ignore_errors=True)
+
+
+def _expect(answer: Answer) -> Any:
+    result = answer.get()
+    if isinstance(result, Unrunnable):
+        raise OvbisectError(f"The OpenVINO worker {result}")
+    return result

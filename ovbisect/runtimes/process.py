@@ -1,0 +1,126 @@
+"""The parent's end of a worker process. Requests and answers are lines of JSON."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from ovbisect.model.probe import Stage, Unrunnable
+
+_LAUNCHER = Path(__file__).parent / "workers" / "launch.py"
+_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# Starting Python and reading a model are not part of a probe, so a short timeout doesn't apply to them.
+_LEAST_SECONDS_TO_READ = 60.0
+_LOG_TAIL = 400
+
+
+class Worker:
+    """Answers one request at a time. After a death or a hang, the next request starts a new process."""
+
+    def __init__(self, role: str, folder: Path, timeout: float, environment: Mapping[str, str] | None = None) -> None:
+        self._command = [sys.executable, str(_LAUNCHER), role, str(folder)]
+        self._environment = {**os.environ, **_NO_TELEMETRY, **(environment or {})}
+        self._log = folder / f"{role}-{uuid.uuid4().hex}.log"
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lines: queue.Queue[bytes] = queue.Queue()
+        self._waiting: Answer | None = None
+
+    def send(self, action: str, **arguments: Any) -> "Answer":
+        """Start a request. Other workers can be kept busy until its answer is wanted."""
+        if self._waiting is not None:
+            self._waiting.get()
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        assert self._process is not None
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # a dead worker shows when its answer is read
+            self._process.stdin.write(json.dumps({"action": action, **arguments}).encode() + b"\n")
+            self._process.stdin.flush()
+        self._waiting = Answer(self)
+        return self._waiting
+
+    def close(self) -> None:
+        process, self._process, self._waiting = self._process, None, None
+        if process is not None:
+            process.kill()
+            process.wait()
+            with contextlib.suppress(OSError):
+                assert process.stdin is not None
+                process.stdin.close()
+
+    def _start(self) -> None:
+        self.close()
+        with self._log.open("wb") as log:
+            # In its own session, Ctrl-C reaches only the parent, which then ends the worker.
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=self._environment,
+                start_new_session=True,
+            )
+        self._lines = queue.Queue()
+        threading.Thread(target=_pump, args=(self._process.stdout, self._lines), daemon=True).start()
+
+    def _receive(self) -> Any:
+        stage: Stage = "read"
+        self._waiting = None
+        while True:
+            limit = max(self._timeout, _LEAST_SECONDS_TO_READ) if stage == "read" else self._timeout
+            try:
+                line = self._lines.get(timeout=min(limit, threading.TIMEOUT_MAX))
+            except queue.Empty:
+                self.close()
+                return Unrunnable("hung", stage, f"no answer within {limit:g} s")
+            if not line.endswith(b"\n"):
+                return Unrunnable("died", stage, self._cause_of_death())
+            message = json.loads(line)
+            if "stage" in message:
+                stage = message["stage"]
+            elif "error" in message:
+                return Unrunnable("threw", stage, message["error"])
+            else:
+                return message["result"]
+
+    def _cause_of_death(self) -> str:
+        assert self._process is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        self.close()
+        cause = f"exit status {code}"
+        if code is not None and code < 0:
+            with contextlib.suppress(ValueError):
+                cause = signal.Signals(-code).name
+        last_words = self._log.read_bytes()[-_LOG_TAIL:].decode(errors="replace").strip().splitlines()[-1:]
+        return f"{cause} ({last_words[0]})" if last_words else cause
+
+
+class Answer:
+    """A worker's result to come: plain data, or Unrunnable."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker: Worker | None = worker
+        self._value: Any = None
+
+    def get(self) -> Any:
+        if self._worker is not None:
+            self._value, self._worker = self._worker._receive(), None
+        return self._value
+
+
+def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
+    with stream:
+        for line in stream:
+            lines.put(line)
+    lines.put(b"")

@@ -1,0 +1,1 @@
+"""What runs inside worker processes. The parent never imports this package."""

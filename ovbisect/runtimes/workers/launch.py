@@ -1,0 +1,25 @@
+"""Starts a worker: `python launch.py ROLE FOLDER`.
+
+The package is loaded from where this file lies, so the worker runs the parent's code whatever the
+current folder holds, and even under a Python in which ovbisect isn't installed.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    spec = importlib.util.spec_from_file_location("ovbisect", here.parents[1] / "__init__.py")
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules["ovbisect"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["ovbisect"])
+    importlib.import_module("ovbisect.runtimes.workers.serve").serve(sys.argv[1], Path(sys.argv[2]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The `numpy` reference as a runtime."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ovbisect.interpreter.run import run
+from ovbisect.model.graph import Graph
+from ovbisect.model.probe import Probe, Record
+from ovbisect.model.stored import store
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._graphs: dict[str, Graph] = {}
+
+    def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
+        if source["path"] not in self._graphs:
+            self._graphs[source["path"]] = Graph.from_json(json.loads(Path(source["path"]).read_text()))
+        graph, asked = self._graphs[source["path"]], Probe.from_json(probe)
+        outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
+        pins, nudges = ({port: t.load() for port, t in patterns.items()} for patterns in (asked.pins, asked.nudges))
+        calls = []
+        for call in asked.calls:
+            self._context.stage("infer")
+            feeds = {port: tensor.load for port, tensor in {**asked.constants, **call}.items()}
+            calls.append({port: store(v, self._context.folder) for port, v in run(graph, outputs, feeds, pins, nudges)})
+        return Record(tuple(calls), precision="f64").to_json()

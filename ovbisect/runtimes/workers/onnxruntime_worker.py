@@ -1,0 +1,93 @@
+"""onnxruntime as a runtime, with its optimisations off; and onnx.reference, for a second opinion."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe, Record
+from ovbisect.model.stored import store
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.workers.onnx_cuts import OnnxCut, with_shapes
+from ovbisect.runtimes.workers.onnx_file import OnnxFile
+from ovbisect.runtimes.workers.serve import Context
+
+Infer = Callable[[list[str], dict[str, Array]], list[Any]]
+_FATAL_ONLY = 4
+_TYPE_NAMES = {"float": "f32", "double": "f64", "bool": "boolean"} | {
+    dtype.name: element for element, dtype in elements.NATIVE.items()
+}
+
+
+class Actions:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._load = functools.cache(lambda path: OnnxFile(Path(path)))
+
+    def describe(self, source: dict[str, Any]) -> dict[str, Any]:
+        graph = self._load(source["path"]).graph
+        return {"graph": graph.to_json(), "versions": {"onnxruntime": onnxruntime.__version__}}
+
+    def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
+        file, asked = self._load(source["path"]), Probe.from_json(probe)
+        outputs = list(dict.fromkeys([*asked.outputs, *(file.graph.outputs.values() if asked.whole else ())]))
+        self._context.stage("compile")
+        cut = OnnxCut(file, asked, outputs, {})
+        if engine == "onnx.reference":
+            infer = _evaluator(with_shapes(cut.model, cut.feeds(asked.calls[0])))
+        else:
+            try:
+                infer = _session(cut.model).run
+            except Exception:
+                # The target may hold a tensor in another type than this file, which only inference tells.
+                cut = OnnxCut(file, asked, outputs, _inner_types(file))
+                infer = _session(cut.model).run
+        calls = []
+        for call in asked.calls:
+            self._context.stage("infer")
+            values = infer(list(cut.outputs.values()), cut.feeds(call))
+            calls.append({port: store(_plain(v), self._context.folder) for port, v in zip(outputs, values, strict=True)})
+        return Record(tuple(calls)).to_json()
+
+
+def _plain(value: Any) -> Array:
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":
+        raise TypeError("an output is not a tensor of numbers")
+    return np.asarray(value)
+
+
+def _session(model: Any) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = _FATAL_ONLY
+    # Each session runs once or twice, beside another runtime: arenas and spinning only cost.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def _inner_types(file: OnnxFile) -> Mapping[str, str]:
+    graph = file.graph
+    ports: Sequence[Port] = [p for p in graph.consumers if graph.tensor(p).names and not graph.nodes[p.node].is_source]
+    blanks = {p: store(np.zeros((), elements.CARRIED[graph.tensor(p).element]), Path()) for p in graph.inputs.values()}
+    outputs = _session(OnnxCut(file, Probe((), (blanks,)), ports, {}).model).get_outputs()
+    return {output.name: _TYPE_NAMES.get(output.type.removeprefix("tensor(")[:-1], "") for output in outputs}
+
+
+def _evaluator(model: Any) -> Infer:
+    import onnx
+    import onnx.reference
+
+    # onnx.reference gives some old ops their newest meaning, so bring the model up to that first.
+    with contextlib.suppress(Exception):
+        typed = onnx.shape_inference.infer_shapes(model)
+        model = onnx.version_converter.convert_version(typed, onnx.defs.onnx_opset_version())
+    return onnx.reference.ReferenceEvaluator(model).run

@@ -1,0 +1,112 @@
+"""The ov.Model that a Probe describes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import openvino as ov
+
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe
+from ovbisect.numerics.rounding import Array, round_to
+from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
+
+ops = ov.opset13
+
+
+class Cut(NamedTuple):
+    model: Any
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+def build(loaded: Loaded, probe: Probe) -> Cut:
+    graph, copy = loaded.graph, loaded.copy()
+    computed = {port: _patterned(copy, port, probe) for port in (*probe.pins, *probe.nudges)}
+    own = list(graph.outputs.values()) if probe.whole else []
+    extra = [port for port in dict.fromkeys(probe.outputs) if port not in own]
+    cone = graph.cone([*own, *extra], probe.cuts)
+
+    inputs = list(graph.inputs.values()) if probe.whole else []
+    inputs += [port for port in cone.inputs if port not in probe.constants and port not in inputs]
+    parameters = {port: _parameter(copy, port, probe) for port in inputs}
+    fed = {port: parameter.output(0) for port, parameter in parameters.items()}
+    for port in set(cone.inputs) & probe.constants.keys():
+        tensor = to_tensor(probe.constants[port].load(), copy.output(port).get_element_type())
+        fed[port] = ov.op.Constant(tensor).output(0)
+    for index in cone.nodes:
+        for position, port in enumerate(graph.nodes[index].inputs):
+            if port in fed:
+                copy.node(index).input(position).replace_source_output(fed[port])
+    for index in () if probe.whole else cone.nodes:
+        if graph.nodes[index].op == "ReadValue":
+            computed[Port(index)] = _initial_state(copy.node(index))
+
+    taps = [computed[port] if port in computed else copy.output(port) for port in extra]
+    results = [ops.result(ops.shape_of(tap) if probe.shapes_only else tap) for tap in taps]
+    model = copy.model
+    if probe.whole:
+        model.add_results(results)
+        model.add_parameters([parameters[port] for port in inputs[len(graph.inputs) :]])
+    else:
+        model = ov.Model(results, list(parameters.values()), model.get_friendly_name())
+        for key, value in copy.model.get_rt_info().items():  # it can hold properties
+            model.get_rt_info()[key] = value
+    model.validate_nodes_and_infer_types()
+    return Cut(model, inputs, [*own, *extra])
+
+
+def _parameter(copy: Copy, port: Port, probe: Probe) -> Any:
+    output, shape = copy.output(port), probe.calls[0][port].shape
+    parameter = output.get_node()
+    if parameter.get_type_name() != "Parameter":
+        parameter = ops.parameter(output.get_partial_shape(), output.get_element_type())
+        parameter.set_friendly_name(f"cut_{port.node}_{port.output}")
+    if probe.static:
+        parameter.set_partial_shape(ov.PartialShape(list(shape)))
+    elif output.get_partial_shape().rank.is_dynamic:  # no plugin takes an unknown rank
+        parameter.set_partial_shape(ov.PartialShape([-1] * len(shape)))
+    return parameter
+
+
+def _initial_state(read: Any) -> Any:
+    """A cut has no Assign, so its state is what a fresh request holds."""
+    state = read.output(0)
+    if read.get_input_size():
+        initial = read.input_value(0)
+    else:
+        zeros = np.zeros([dimension.min_length for dimension in state.get_partial_shape()])
+        initial = ov.op.Constant(to_tensor(zeros, state.get_element_type())).output(0)
+    for consumer in state.get_target_inputs():
+        consumer.replace_source_output(initial)
+    return initial
+
+
+def _patterned(copy: Copy, port: Port, probe: Probe) -> Any:
+    """Replace or scale a tensor by a pattern that repeats to fill it."""
+    original = copy.output(port)
+    consumers = original.get_target_inputs()
+    pattern = (probe.pins.get(port) or probe.nudges[port]).load()
+    shape = ops.shape_of(original)
+    count = ops.reshape(ops.reduce_prod(shape, np.int64(0)), np.array([1]), False)
+    repeats = ops.add(ops.divide(count, np.array([pattern.size])), np.array([2]))
+    tiled = ops.tile(ov.op.Constant(to_tensor(pattern, original.get_element_type())), repeats)
+    filled = ops.reshape(ops.slice(tiled, np.array([0]), count, np.array([1])), shape, False)
+    replacement = (filled if port in probe.pins else ops.multiply(original, filled)).output(0)
+    for consumer in consumers:
+        consumer.replace_source_output(replacement)
+    return replacement
+
+
+def to_tensor(values: Array, element: Any) -> Any:
+    tensor = ov.Tensor(element, ov.Shape(values.shape))
+    if element == ov.Type.bf16:
+        bits = round_to(values, "bf16").astype(np.float32).view(np.uint32) >> 16
+        tensor.data.view(np.uint16)[...] = bits
+    elif values.size:
+        tensor.data[...] = values
+    return tensor
+
+
+def partial_shape(dimensions: Sequence[Sequence[Any]]) -> Any:
+    return ov.PartialShape([ov.Dimension(least, most) for least, most, *_ in dimensions])

@@ -1,0 +1,132 @@
+"""An ov.Model as a Graph."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovbisect.model import elements
+from ovbisect.model.graph import Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.stored import INLINE_BYTES, Stored
+from ovbisect.numerics.rounding import Array
+
+# Passes name their new nodes like this, so such a name in a saved model can come up again.
+_GENERATED_NAME = re.compile(r"[A-Z][A-Za-z0-9]*_\d+")
+_ALIGNMENT = 64
+
+
+class Loaded:
+    """A model that stays as it was read. Probes change copies of it."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._ops = [op for op in model.get_ordered_ops() if op.get_type_name() != "Result"]
+        names = [op.get_friendly_name() for op in self._ops]
+        # The execution graph lists nodes by name, with commas between: make each name tell one node.
+        counts = Counter([*names, *(result.get_friendly_name() for result in model.get_results())])
+        self.keys = [
+            f"{name.replace(',', ';')}#{index}"
+            if counts[name] > 1 or "," in name or _GENERATED_NAME.fullmatch(name)
+            else name
+            for index, name in enumerate(names)
+        ]
+        self.index_of = {key: index for index, key in enumerate(self.keys)}
+        for op, key in zip(self._ops, self.keys, strict=True):
+            op.set_friendly_name(key)
+        nodes = [self._node(index, name) for index, name in enumerate(names)]
+        inputs = _named([(port, Port(self.index_of[port.get_node().get_friendly_name()])) for port in model.inputs], nodes)
+        outputs = _named([(r.output(0), self._port(r.input_value(0))) for r in model.get_results()], nodes)
+        self.graph = Graph(nodes, inputs, outputs)
+
+    def copy(self) -> "Copy":
+        return Copy(self._model.clone(), self.keys)
+
+    def described(self, weights: Path) -> Graph:
+        """The Graph, with each big constant at the place where `write_weights` will put it."""
+        nodes = list(self.graph.nodes)
+        for index, offset, value in self._big_constants():
+            nodes[index] = replace(nodes[index], value=replace(value, path=str(weights), offset=offset))
+        return Graph(nodes, self.graph.inputs, self.graph.outputs)
+
+    def write_weights(self, weights: Path) -> None:
+        with weights.open("wb") as file:
+            for index, offset, _ in self._big_constants():
+                file.seek(offset)
+                file.write(_bytes_of(self._ops[index]).data)
+
+    def _big_constants(self) -> list[tuple[int, int, Stored]]:
+        placed, offset = [], 0
+        for index, node in enumerate(self.graph.nodes):
+            if node.value is not None and node.value.nbytes > INLINE_BYTES:
+                placed.append((index, offset, node.value))
+                offset += -(-node.value.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return placed
+
+    def _port(self, output: Any) -> Port:
+        return Port(self.index_of[output.get_node().get_friendly_name()], output.get_index())
+
+    def _node(self, index: int, name: str) -> Node:
+        op = self._ops[index]
+        info = op.get_type_info()
+        version = info.version_id.removeprefix("opset")
+        outputs = tuple(_tensor(output) for output in op.outputs())
+        node = Node(
+            info.name,
+            int(version) if version.isdecimal() else 0,
+            Layer(index, name, info.name),
+            tuple(self._port(source) for source in op.input_values()),
+            outputs,
+            {} if info.name in ("Constant", "Parameter") else _attributes(op),
+        )
+        if info.name != "Constant" or outputs[0].element not in elements.DECODABLE:
+            return node
+        value = Stored(outputs[0].element, tuple(d.least for d in outputs[0].shape or ()))
+        return replace(node, value=value if value.nbytes > INLINE_BYTES else replace(value, data=_bytes_of(op).tobytes()))
+
+
+class Copy:
+    """A clone of a model, with its nodes by their index in the Graph."""
+
+    def __init__(self, model: Any, keys: list[str]) -> None:
+        self.model = model
+        self._keys = keys
+        self._by_key = {op.get_friendly_name(): op for op in model.get_ops()}
+
+    def node(self, index: int) -> Any:
+        return self._by_key[self._keys[index]]
+
+    def output(self, port: Port) -> Any:
+        return self.node(port.node).output(port.output)
+
+
+def _bytes_of(constant: Any) -> Array:
+    return np.asarray(constant.data).reshape(-1).view(np.uint8)[: constant.get_byte_size()]
+
+
+def _tensor(output: Any) -> Tensor:
+    shape = output.get_partial_shape()
+    dimensions = None if shape.rank.is_dynamic else tuple(Dimension(d.min_length, d.max_length) for d in shape)
+    return Tensor(output.get_element_type().get_type_name(), dimensions, tuple(sorted(output.get_names())))
+
+
+def _attributes(op: Any) -> dict[str, Any]:
+    try:
+        found = op.get_attributes()
+    except (RuntimeError, TypeError):  # those of If and Loop are whole models
+        return {}
+    return {key: value for key, value in found.items() if isinstance(value, bool | int | float | str | list)}
+
+
+def _named(ends: list[tuple[Any, Port]], nodes: list[Node]) -> dict[str, Port]:
+    """Name each input or output by one of its tensor's names, or else by its node."""
+    named: dict[str, Port] = {}
+    for end, port in ends:
+        node = nodes[port.node]
+        # A number is a name that PyTorch's tracer made up; a user would know any other better.
+        names = sorted(end.get_names(), key=lambda name: (name.isdecimal(), name != node.layer.name, name))
+        fallback = node.layer.name if len(node.outputs) == 1 else f"{node.layer.name}:{port.output}"
+        named[next(name for name in (*names, fallback, f"{fallback}#{len(named)}") if name not in named)] = port
+    return named

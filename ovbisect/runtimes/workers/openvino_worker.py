@@ -1,0 +1,121 @@
+"""OpenVINO as a runtime. It needs only the standard library, numpy and openvino."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Executed, Probe, Record
+from ovbisect.model.stored import Stored, store
+from ovbisect.numerics.rounding import lossiest
+from ovbisect.runtimes.workers import openvino_cuts
+from ovbisect.runtimes.workers.openvino_graph import Loaded
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._core = ov.Core()
+        self._models: dict[str, Loaded] = {}
+
+    def _load(self, source: dict[str, Any]) -> Loaded:
+        key = json.dumps(source)
+        if key not in self._models:
+            model = ov.convert_model(source["path"]) if source["convert"] else self._core.read_model(source["path"])
+            if source["shapes"]:
+                self._context.stage("build")
+                model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})
+            self._models[key] = Loaded(model)
+        return self._models[key]
+
+    def describe(self, source: dict[str, Any], weights: str) -> dict[str, Any]:
+        graph = self._load(source).described(Path(weights))
+        return {"graph": graph.to_json(), "versions": {"openvino": ov.get_version()}}
+
+    def write_weights(self, source: dict[str, Any], weights: str) -> None:
+        self._load(source).write_weights(Path(weights))
+
+    def devices(self) -> dict[str, Any]:
+        return {
+            device: {
+                "name": self._core.get_property(device, "FULL_DEVICE_NAME").strip(),
+                "properties": [k for k, v in self._core.get_property(device, "SUPPORTED_PROPERTIES").items() if "W" in v],
+            }
+            for device in self._core.available_devices
+        }
+
+    def try_settings(self, device: str, properties: dict[str, str]) -> None:
+        parameter = openvino_cuts.ops.parameter([1], np.float32)
+        self._core.compile_model(ov.Model([openvino_cuts.ops.relu(parameter)], [parameter]), device, properties)
+
+    def sizes(self, source: dict[str, Any], shapes: list[Any], ports: list[Any]) -> list[int | None]:
+        copy = self._load(source).copy()
+        for port, shape in shapes:
+            copy.node(port[0]).set_partial_shape(ov.PartialShape(shape))
+        copy.model.validate_nodes_and_infer_types()
+        found = (copy.output(Port(*port)).get_partial_shape() for port in ports)
+        return [math.prod(shape.to_shape()) if shape.is_static else None for shape in found]
+
+    def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
+        loaded, asked = self._load(source), Probe.from_json(probe)
+        self._context.stage("build")
+        cut = openvino_cuts.build(loaded, asked)
+        self._context.stage("compile")
+        compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
+        executed = _execution_graph(compiled, loaded) if asked.whole else ()
+        request = compiled.create_infer_request()
+        calls = []
+        for call in asked.calls:
+            self._context.stage("infer")
+            request.reset_state()
+            for position, port in enumerate(cut.inputs):
+                element = cut.model.input(position).get_element_type()
+                request.set_input_tensor(position, openvino_cuts.to_tensor(call[port].load(), element))
+            request.start_async()
+            request.wait()
+            calls.append(self._outputs(request, cut.outputs))
+        return Record(tuple(calls), executed, _precision(compiled, executed)).to_json()
+
+    def _outputs(self, request: Any, ports: list[Port]) -> Mapping[Port, Stored]:
+        found: dict[Port, Stored] = {}
+        for position, port in enumerate(ports):
+            tensor = request.get_output_tensor(position)
+            values = tensor.data
+            if tensor.element_type == ov.Type.bf16:
+                values = elements.decode(values.reshape(-1).view(np.uint8), "bf16", values.shape)
+            if port not in found:
+                found[port] = store(values, self._context.folder)
+            elif found[port].load().tobytes() != values.tobytes():
+                raise RuntimeError("two outputs that are one tensor of the model hold different values")
+        return found
+
+
+def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
+    try:
+        nodes = compiled.get_runtime_model().get_ordered_ops()
+    except RuntimeError:  # some devices have none
+        return ()
+    found = []
+    for node in nodes:
+        info = node.get_rt_info()
+        kind = info["layerType"].astype(str) if "layerType" in info else "Const"
+        if kind not in ("Const", "Input", "Output", "Result"):
+            fused = [loaded.index_of.get(name) for name in info["originalLayersNames"].astype(str).split(",") if name]
+            if known := tuple(dict.fromkeys(index for index in fused if index is not None)):
+                precision = info["runtimePrecision"].astype(str).lower().replace("fp", "f")
+                found.append(Executed(kind, known, fused[-1], precision))
+    return tuple(found)
+
+
+def _precision(compiled: Any, executed: tuple[Executed, ...]) -> str:
+    try:
+        return lossiest([compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()])
+    except RuntimeError:  # AUTO and HETERO don't have the property
+        return lossiest(node.precision for node in executed)

@@ -1,0 +1,61 @@
+"""The worker's end of the protocol: read a request, announce its stages, answer."""
+
+import importlib
+import json
+import os
+import queue
+import re
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ovbisect.model.probe import Stage
+
+# Native errors wrap their cause in the places of source files.
+_SOURCE_PLACE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|\S+\.(cc|h):\d+ \S.*?\) (const )?")
+_LONGEST_REASON = 600
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: Path
+    stage: Callable[[Stage], None]
+    """Tell the parent what comes next, so that it can place a death or a hang."""
+
+
+def serve(role: str, folder: Path) -> None:
+    # Runtimes print to stdout, so the protocol takes a private copy of it.
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+    def say(**message: Any) -> None:
+        channel.write(json.dumps(message, default=str) + "\n")
+        channel.flush()
+
+    requests: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, folder), daemon=True).start()
+    # Without this module OpenVINO uses a stub, and can send nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    module = importlib.import_module(f"ovbisect.runtimes.workers.{role}_worker")
+    actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
+    while True:
+        request = json.loads(requests.get())
+        try:
+            result = getattr(actions, request.pop("action"))(**request)
+        except Exception as error:
+            reason = " ".join(_SOURCE_PLACE.sub("", str(error)).split()) or type(error).__name__
+            say(error=reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "...")
+        else:
+            say(result=result)
+
+
+def _listen(stream: IO[bytes], requests: "queue.Queue[bytes]", folder: Path) -> None:
+    for line in stream:
+        requests.put(line)
+    # The parent kills its workers before it closes this pipe, so it was killed itself: clean up for it.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
