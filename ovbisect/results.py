@@ -145,6 +145,8 @@ class Report:
     """Those of the sample that was hunted on."""
     seed: int
     samples: int
+    sample: int
+    """The one that was hunted on, counting from 0."""
     cost: Cost
     environment: dict[str, Any] = field(default_factory=dict)
 

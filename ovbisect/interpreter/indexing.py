@@ -44,7 +44,9 @@ def gather_nd(node: Node, x: Array, indices: Array) -> Array:
     leading = np.indices(indices.shape[:-1], sparse=True)[:batch]
     picked = x[(*leading, *np.moveaxis(indices.astype(np.int64), -1, 0))]
     # GatherND-5 merges the batch axes.
-    return picked.reshape(math.prod(x.shape[:batch]), *picked.shape[batch:]) if node.version < 8 and batch > 1 else picked
+    return (
+        picked.reshape(math.prod(x.shape[:batch]), *picked.shape[batch:]) if node.version < 8 and batch > 1 else picked
+    )
 
 
 def _scatter(node: Node, x: Array, index: tuple[Array, ...], updates: Array) -> Array:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ovbisect.interpreter import slack as slacks
-from ovbisect.interpreter.registry import Flow, Op, Rounds, Unsupported
+from ovbisect.interpreter.registry import Flow, Op, Rounds
 from ovbisect.interpreter.run import apply, constant, op_of, walk
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
@@ -78,7 +78,9 @@ class Simulation:
                 slack = np.where(undefined, np.inf, 0 if slack is None else slack)
         errors = [measure(copy, value.exact, median=True) for copy in value.noisy] or [Error()]
         level = Error(*(max(getattr(error, name) for error in errors) for name in ("rel_l2", "peak", "median")))
-        return Noise(value.exact, level, slack, tuple(dict.fromkeys(self._ties)), tuple(dict.fromkeys(self._amplifiers)))
+        return Noise(
+            value.exact, level, slack, tuple(dict.fromkeys(self._ties)), tuple(dict.fromkeys(self._amplifiers))
+        )
 
     def _step(self, index: int, inputs: list[_Value]) -> list[_Value]:
         node = self.graph.nodes[index]
@@ -90,7 +92,9 @@ class Simulation:
         ports = self.graph.ports(index)
         if op.flow is Flow.SHAPE or ports[0] in self.pins:
             pinned = zip(ports, results, strict=True)
-            return [_Value(np.resize(self.pins[p], r.shape).astype(r.dtype) if p in self.pins else r) for p, r in pinned]
+            return [
+                _Value(np.resize(self.pins[p], r.shape).astype(r.dtype) if p in self.pins else r) for p, r in pinned
+            ]
 
         def compute(values: Sequence[Array]) -> list[Array]:
             return apply(node, values, **options)
@@ -165,7 +169,7 @@ class Simulation:
             noisy = compute(arguments) if inherits or rounds_argument else results
             for kept, is_float, copy, exact in zip(copies, floats, noisy, results, strict=True):
                 if copy.shape != exact.shape:
-                    raise Unsupported(f"rounding decides the shape of {node.layer.name}")
+                    copy = exact  # noise moved a size, as at the end of a Range
                 if is_float:
                     if node.op in ("Mod", "FloorMod"):
                         # Keep the smooth part of the change, and leave the jumps to the slack.

@@ -71,7 +71,9 @@ def batch_norm(node: Node, x: Array, *statistics: Array) -> Array:
 @define("GroupNormalization", flow=Flow.MIXES, rounds=Rounds.SUM, terms=_per_sample)
 def group_norm(node: Node, x: Array, scale: Array, bias: Array) -> Array:
     groups = x.reshape(len(x), node.attributes["num_groups"], -1)
-    normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + node.attributes["epsilon"])
+    normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(
+        groups.var(-1, keepdims=True) + node.attributes["epsilon"]
+    )
     return normal.reshape(x.shape) * _per_channel(scale, x.ndim) + _per_channel(bias, x.ndim)
 
 
@@ -90,4 +92,6 @@ def lrn(node: Node, x: Array, axes: Array) -> Array:
     for axis in along:
         padded = np.pad(sums, [(size // 2,) * 2 if a == axis else (0, 0) for a in range(x.ndim)])
         sums = np.lib.stride_tricks.sliding_window_view(padded, size, axis).sum(-1)
-    return x / (node.attributes["bias"] + node.attributes["alpha"] / size ** len(along) * sums) ** node.attributes["beta"]
+    return (
+        x / (node.attributes["bias"] + node.attributes["alpha"] / size ** len(along) * sums) ** node.attributes["beta"]
+    )

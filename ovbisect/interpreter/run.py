@@ -49,7 +49,9 @@ def apply(node: Node, inputs: Sequence[Array], **options: bool) -> list[Array]:
 
 
 def _typed(result: Array, element: str) -> Array:
-    return np.asarray(result).astype(np.float64 if elements.is_float(element) else elements.NATIVE.get(element, np.int8), copy=False)
+    return np.asarray(result).astype(
+        np.float64 if elements.is_float(element) else elements.NATIVE.get(element, np.int8), copy=False
+    )
 
 
 def walk(
@@ -98,8 +100,9 @@ def run(
     pins: Mapping[Port, Array] | None = None,
     nudges: Mapping[Port, Array] | None = None,
     as_declared: bool = False,
+    widest: str = "f64",
 ) -> Iterator[tuple[Port, Array]]:
-    """Yield the outputs as they are computed. `as_declared` rounds each op's result to its own type."""
+    """Yield the outputs as they are computed. `as_declared` rounds each op's result to its own type, f64 to `widest`."""
 
     def finish(port: Port, value: Array) -> Array:
         if pins and port in pins:
@@ -107,7 +110,7 @@ def run(
         if nudges and port in nudges:
             return value * np.resize(nudges[port], value.shape)
         element = graph.tensor(port).element
-        return round_to(value, element) if as_declared and element in FORMATS else value
+        return round_to(value, widest if element == "f64" else element) if as_declared and element in FORMATS else value
 
     def step(index: int, inputs: list[Array]) -> list[Array]:
         node = graph.nodes[index]

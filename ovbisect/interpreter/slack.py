@@ -1,5 +1,6 @@
 """How far an op's outputs can move when each input element may be off by its own slack."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,22 +36,22 @@ def propagate(
     """The slack of each output, or None where it is zero."""
     doubtful = {at: np.minimum(slack, _BOUNDLESS) for at, slack in enumerate(slacks) if slack is not None}
     moved: list[Slack] = [None] * len(results)
-    try:
-        if doubtful and op.flow is Flow.BILINEAR:
-            moved = [_bilinear(compute, inputs, doubtful)]
-        else:
-            for at, slack in doubtful.items():
+    if doubtful and op.flow is Flow.BILINEAR:
+        moved = [_bilinear(compute, inputs, {at: slack for at, slack in doubtful.items() if at < 2})]
+    else:
+        for at, slack in doubtful.items():
+            # A tie that would change a shape excuses nothing: had it flipped, the shapes would differ.
+            with contextlib.suppress(Unsupported):
                 reach = _reach(op.flow, compute, inputs, at, slack, results, random)
                 moved = [add(total, part) for total, part in zip(moved, reach, strict=True)]
-    except Unsupported as error:
-        raise Unsupported(f"a tie decides a shape or an index at {node.layer.name}") from error
 
     if node.op == "TopK":
         tied = top_k_ties(node, inputs[0], inputs[1], doubtful.get(0, np.zeros(())))
         moved[1] = np.where(tied, np.inf, 0)
     elif node.op in ("Equal", "NotEqual") and doubtful:
         # Equality holds at one point, which the ends of the range miss.
-        moved = [(np.abs(inputs[0].astype(np.float64) - inputs[1]) <= sum(doubtful.values())) * (sum(doubtful.values()) > 0) * 1.0]
+        doubt = sum(doubtful.values())
+        moved = [np.where((doubt > 0) & (np.abs(inputs[0].astype(np.float64) - inputs[1]) <= doubt), 1.0, 0.0)]
     elif node.op in ("Convert", "ConvertLike") and (outside := undefined_conversions(node, inputs[0])) is not None:
         moved = [add(moved[0], np.where(outside, np.inf, 0))]
     return [slack if slack is not None and slack.any() else None for slack in moved]

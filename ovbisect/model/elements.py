@@ -48,7 +48,9 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 def byte_size(element: str, shape: tuple[int, ...]) -> int:
-    bits = 8 * NATIVE[element].itemsize if element in NATIVE else _PACKED_BITS.get(element, 16 if element == "bf16" else 8)
+    bits = (
+        8 * NATIVE[element].itemsize if element in NATIVE else _PACKED_BITS.get(element, 16 if element == "bf16" else 8)
+    )
     return (math.prod(shape) * bits + 7) // 8
 
 

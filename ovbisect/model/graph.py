@@ -12,6 +12,8 @@ from ovbisect.numerics.rounding import Array
 RANDOM_OPS = frozenset(
     {"RandomUniform", "Multinomial", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli"}
 )
+# An attribute of an If or a Loop whose body has random ops, which can't be pinned.
+RANDOM_INSIDE = "random_inside"
 STATE_OPS = frozenset({"ReadValue", "Assign"})
 # ONNX files don't give the types of inner tensors.
 UNTYPED = "dynamic"

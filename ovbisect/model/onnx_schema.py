@@ -15,7 +15,13 @@ ELEMENTS = {
     **{10: "f16", 11: "f64", 12: "u32", 13: "u64", 16: "bf16", 17: "f8e4m3", 19: "f8e5m2", 21: "u4", 22: "i4"},
 }
 CODES = {element: code for code, element in ELEMENTS.items()}
-_TYPED_FIELDS = {"f32": "float_data", "f64": "double_data", "i64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
+_TYPED_FIELDS = {
+    "f32": "float_data",
+    "f64": "double_data",
+    "i64": "int64_data",
+    "u32": "uint64_data",
+    "u64": "uint64_data",
+}
 
 
 def schema() -> Any:

@@ -41,7 +41,13 @@ class Probe:
 
     def key(self) -> Hashable:
         maps = (*self.calls, self.constants, self.pins, self.nudges, self.properties)
-        return (frozenset(self.outputs), self.whole, self.static, self.shapes_only, *(frozenset(m.items()) for m in maps))
+        return (
+            frozenset(self.outputs),
+            self.whole,
+            self.static,
+            self.shapes_only,
+            *(frozenset(m.items()) for m in maps),
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {

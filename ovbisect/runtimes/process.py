@@ -38,8 +38,7 @@ class Worker:
         """Start a request. Other workers can be kept busy until its answer is wanted."""
         if self._waiting is not None:
             self._waiting.get()
-        if self._process is None or self._process.poll() is not None:
-            self._start()
+        self.start()
         assert self._process is not None
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # a dead worker shows when its answer is read
@@ -57,7 +56,10 @@ class Worker:
                 assert process.stdin is not None
                 process.stdin.close()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start the process unless it is running, so that it can import while others work."""
+        if self._process is not None and self._process.poll() is None:
+            return
         self.close()
         with self._log.open("wb") as log:
             # In its own session, Ctrl-C reaches only the parent, which then ends the worker.

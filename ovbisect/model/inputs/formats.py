@@ -93,7 +93,9 @@ def _read_polygraphy(path: Path) -> list[dict[str, Array]]:
 
 def _polygraphy_array(entry: Any, where: str, remedy: str) -> Array:
     if isinstance(entry, dict) and "tensor" in entry:
-        raise InputError(f"{where} is a pickled torch tensor, which could run code, so it is refused. Save NumPy arrays.")
+        raise InputError(
+            f"{where} is a pickled torch tensor, which could run code, so it is refused. Save NumPy arrays."
+        )
     if not isinstance(entry, dict) or not isinstance(text := entry.get("array"), str):
         raise InputError(f"{where} is not an array as Polygraphy saves it. {remedy}")
     try:

@@ -49,7 +49,9 @@ class Reader:
             self._deal(loose, named)
             return self._merge(samples, named)
         except OSError as error:
-            raise InputError(f"{error.filename} can't be read: {error.strerror}. Check the path given to -i.") from error
+            raise InputError(
+                f"{error.filename} can't be read: {error.strerror}. Check the path given to -i."
+            ) from error
 
     def _split(self, text: str) -> list[tuple[str, Path]]:
         """`file`, `name:file`, or several with commas. Names and paths may hold colons and commas themselves."""
@@ -83,7 +85,8 @@ class Reader:
             usable = [p for p in entries if p.name.startswith("test_data_set_")] or [
                 p
                 for p in entries
-                if p.suffix.lower() in (*formats.ONE_TENSOR, *formats.WHOLE_SAMPLES) and not p.with_suffix(".xml").exists()
+                if p.suffix.lower() in (*formats.ONE_TENSOR, *formats.WHOLE_SAMPLES)
+                and not p.with_suffix(".xml").exists()
             ]
             if not usable:
                 raise InputError(f"The folder {path} holds no input files. {_KNOWN_FORMATS}")
@@ -134,7 +137,9 @@ class Reader:
         filled = samples if fills else [Sample() for _ in range(count)]
         for name, paths in named.items():
             if len(paths) not in (1, count):
-                raise InputError(f"{name} has {len(paths)} files for {count} samples. Give it one file, or one for each.")
+                raise InputError(
+                    f"{name} has {len(paths)} files for {count} samples. Give it one file, or one for each."
+                )
             for at, sample in enumerate(filled):
                 self._add_file(sample, name, paths[at % len(paths)])
         return filled if fills else samples + filled
@@ -184,7 +189,9 @@ def _converted(array: Array, element: str, subject: str) -> Array:
         else:
             kept = np.array_equal(converted.astype(array.dtype), array) and np.array_equal(converted < 0, array < 0)
     if not kept:
-        raise InputError(f"{subject} has the type {array.dtype}, with values that the model's {element} can't hold. {remedy}")
+        raise InputError(
+            f"{subject} has the type {array.dtype}, with values that the model's {element} can't hold. {remedy}"
+        )
     return converted
 
 

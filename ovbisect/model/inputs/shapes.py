@@ -30,7 +30,9 @@ def parse_shapes(given: Shapes, graph: Graph, option: str) -> dict[str, tuple[Di
     if isinstance(given, str):
         matches = list(_ENTRY.finditer(given))
         if not matches or "".join(match[0] for match in matches) != given or any("]" in m[1] for m in matches):
-            raise InputError(f"{option} {given!r} is not understood. Write it as [1,3,224,224] or ids[1,64],mask[1,64].")
+            raise InputError(
+                f"{option} {given!r} is not understood. Write it as [1,3,224,224] or ids[1,64],mask[1,64]."
+            )
         entries = [(match[1], [part for part in match[2].replace(" ", "").split(",") if part]) for match in matches]
     else:
         entries = [(name, [str(size) for size in shape]) for name, shape in given.items()]
@@ -38,7 +40,9 @@ def parse_shapes(given: Shapes, graph: Graph, option: str) -> dict[str, tuple[Di
     for name, sizes in entries:
         known = input_named(graph, name)
         if name and known is None:
-            raise InputError(f"{option} names {name}, which is not an input of the model. {choices(name, graph.inputs)}")
+            raise InputError(
+                f"{option} names {name}, which is not an input of the model. {choices(name, graph.inputs)}"
+            )
         if not name and len(entries) > 1:
             raise InputError(f"{option} has several shapes, so name the input of each: {', '.join(graph.inputs)}.")
         for each in [known] if known else graph.inputs:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from ovbisect.model.graph import Dimension, Graph, Node, Port
 
 # Ops that hand on their first input's values, and those of them that keep its shape too.
-_KEEPS_SHAPE = frozenset({"Convert", "ConvertLike", "Identity", "FakeQuantize", "Add", "Subtract", "Multiply", "Divide"})
+_KEEPS_SHAPE = frozenset(
+    {"Convert", "ConvertLike", "Identity", "FakeQuantize", "Add", "Subtract", "Multiply", "Divide"}
+)
 _KEEPS_VALUES = frozenset(
     {"Convert", "ConvertLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast", "Tile"}
     | {"Slice", "StridedSlice", "Split", "VariadicSplit", "Gather", "Pad", "Reverse"}

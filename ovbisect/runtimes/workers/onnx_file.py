@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.model import elements
-from ovbisect.model.graph import UNTYPED, Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.graph import RANDOM_INSIDE, RANDOM_OPS, UNTYPED, Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.onnx_schema import ELEMENTS, schema, tensor_value
 from ovbisect.model.stored import INLINE_BYTES, Stored
 
@@ -56,7 +56,9 @@ class OnnxFile:
 
         def add(proto: Any, op: str, name: str, inputs: list[str], outputs: list[Tensor], **rest: Any) -> None:
             ports.update({t.names[0]: Port(len(nodes), at) for at, t in enumerate(outputs) if t.names})
-            nodes.append(Node(op, 0, Layer(len(nodes), name, op), tuple(ports[n] for n in inputs), tuple(outputs), **rest))
+            nodes.append(
+                Node(op, 0, Layer(len(nodes), name, op), tuple(ports[n] for n in inputs), tuple(outputs), **rest)
+            )
             self.protos.append(proto)
 
         for tensor in (*self._body.initializer, *self._body.sparse_initializer):
@@ -69,7 +71,11 @@ class OnnxFile:
         for value in inputs:
             add(value, "Parameter", value.name, [], [_declared(value)])
         for proto in _in_order(self._body.node, set(ports)):
-            attributes = {a.name: a.f if a.type == a.FLOAT else a.i for a in proto.attribute if a.type in (a.FLOAT, a.INT)}
+            attributes = {
+                a.name: a.f if a.type == a.FLOAT else a.i for a in proto.attribute if a.type in (a.FLOAT, a.INT)
+            }
+            if _hides_random_ops(proto):
+                attributes[RANDOM_INSIDE] = True
             held = next((a.t for a in proto.attribute if a.name == "value" and proto.op_type == "Constant"), None)
             element = UNTYPED if held is None else ELEMENTS.get(held.data_type, UNTYPED)
             outputs = [Tensor(element, None, (name,) if name else ()) for name in proto.output]
@@ -78,16 +84,22 @@ class OnnxFile:
             add(proto, proto.op_type, name, _reads(proto), outputs, attributes=attributes, value=value)
         if not self._body.output:
             raise ValueError("it has no outputs")
-        return Graph(nodes, *({value.name: ports[value.name] for value in ends} for ends in (inputs, self._body.output)))
+        return Graph(
+            nodes, *({value.name: ports[value.name] for value in ends} for ends in (inputs, self._body.output))
+        )
 
 
 def _declared(value: Any) -> Tensor:
     declared = value.type.tensor_type
     shape = tuple(
-        Dimension(d.dim_value, d.dim_value) if d.HasField("dim_value") and d.dim_value >= 0 else Dimension(0, -1, d.dim_param)
+        Dimension(d.dim_value, d.dim_value)
+        if d.HasField("dim_value") and d.dim_value >= 0
+        else Dimension(0, -1, d.dim_param)
         for d in declared.shape.dim
     )
-    return Tensor(ELEMENTS.get(declared.elem_type, UNTYPED), shape if declared.HasField("shape") else None, (value.name,))
+    return Tensor(
+        ELEMENTS.get(declared.elem_type, UNTYPED), shape if declared.HasField("shape") else None, (value.name,)
+    )
 
 
 def _subgraphs(node: Any) -> Iterator[Any]:
@@ -95,11 +107,17 @@ def _subgraphs(node: Any) -> Iterator[Any]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def _hides_random_ops(node: Any) -> bool:
+    return any(n.op_type in RANDOM_OPS or _hides_random_ops(n) for body in _subgraphs(node) for n in body.node)
+
+
 def _reads(node: Any) -> list[str]:
     """A node's inputs, and the outer tensors that its subgraphs use."""
     names = [name for name in node.input if name]
     for body in _subgraphs(node):
-        own = {value.name for value in (*body.input, *body.initializer)} | {n for inner in body.node for n in inner.output}
+        own = {value.name for value in (*body.input, *body.initializer)} | {
+            n for inner in body.node for n in inner.output
+        }
         used = [*(name for inner in body.node for name in _reads(inner)), *(value.name for value in body.output)]
         names += [name for name in dict.fromkeys(used) if name not in own]
     return names

@@ -52,7 +52,9 @@ class Actions:
         for call in asked.calls:
             self._context.stage("infer")
             values = infer(list(cut.outputs.values()), cut.feeds(call))
-            calls.append({port: store(_plain(v), self._context.folder) for port, v in zip(outputs, values, strict=True)})
+            calls.append(
+                {port: store(_plain(v), self._context.folder) for port, v in zip(outputs, values, strict=True)}
+            )
         return Record(tuple(calls)).to_json()
 
 

@@ -37,7 +37,9 @@ class Loaded:
         for op, key in zip(self._ops, self.keys, strict=True):
             op.set_friendly_name(key)
         nodes = [self._node(index, name) for index, name in enumerate(names)]
-        inputs = _named([(port, Port(self.index_of[port.get_node().get_friendly_name()])) for port in model.inputs], nodes)
+        inputs = _named(
+            [(port, Port(self.index_of[port.get_node().get_friendly_name()])) for port in model.inputs], nodes
+        )
         outputs = _named([(r.output(0), self._port(r.input_value(0))) for r in model.get_results()], nodes)
         self.graph = Graph(nodes, inputs, outputs)
 
@@ -84,7 +86,9 @@ class Loaded:
         if info.name != "Constant" or outputs[0].element not in elements.DECODABLE:
             return node
         value = Stored(outputs[0].element, tuple(d.least for d in outputs[0].shape or ()))
-        return replace(node, value=value if value.nbytes > INLINE_BYTES else replace(value, data=_bytes_of(op).tobytes()))
+        return replace(
+            node, value=value if value.nbytes > INLINE_BYTES else replace(value, data=_bytes_of(op).tobytes())
+        )
 
 
 class Copy:

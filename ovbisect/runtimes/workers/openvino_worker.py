@@ -46,7 +46,9 @@ class Actions:
         return {
             device: {
                 "name": self._core.get_property(device, "FULL_DEVICE_NAME").strip(),
-                "properties": [k for k, v in self._core.get_property(device, "SUPPORTED_PROPERTIES").items() if "W" in v],
+                "properties": [
+                    k for k, v in self._core.get_property(device, "SUPPORTED_PROPERTIES").items() if "W" in v
+                ],
             }
             for device in self._core.available_devices
         }
@@ -69,7 +71,7 @@ class Actions:
         cut = openvino_cuts.build(loaded, asked)
         self._context.stage("compile")
         compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
-        executed = _execution_graph(compiled, loaded) if asked.whole else ()
+        executed = _execution_graph(compiled, loaded)
         request = compiled.create_infer_request()
         calls = []
         for call in asked.calls:

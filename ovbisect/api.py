@@ -1,0 +1,126 @@
+"""The Python API."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from ovbisect.errors import InputError
+from ovbisect.hunt.accuracy import hunt
+from ovbisect.hunt.options import DEFAULT_TIMEOUT, Options, memory_in_bytes
+from ovbisect.results import Report
+
+if TYPE_CHECKING:
+    import onnx
+    import openvino
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | openvino.Model | onnx.ModelProto"
+InputLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+ShapesLike: TypeAlias = str | Mapping[str, Sequence[int]]
+
+
+def accuracy(
+    model: ModelLike,
+    *,
+    device: str | Sequence[str] | None = None,
+    reference: str | None = None,
+    reference_model: "ModelLike | None" = None,
+    inputs: InputLike | Sequence[InputLike] | None = None,
+    seed: int = 0,
+    samples: int | None = None,
+    shape: ShapesLike | None = None,
+    data_shape: ShapesLike | None = None,
+    precision: Literal["f32", "f16", "bf16"] | None = None,
+    config: Mapping[str, object] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_error: float | None = None,
+    memory_limit: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    strategy: Literal["auto", "sweep", "bisect"] = "auto",
+    locate_only: bool = False,
+    allow_unchecked: bool = False,
+    layers: bool = False,
+    progress: Callable[[str, int, int], None] | None = None,
+    log: Callable[[str], None] | None = None,
+) -> Report:
+    """Judge a model on OpenVINO against a reference, and locate whatever is wrong.
+
+    The arguments are the options of `ovbisect accuracy`. Besides paths, `inputs` takes arrays by
+    input name, one mapping for each sample. `progress(doing, done, total)` is called between steps,
+    and `log(line)` after each probe.
+
+    Raises InputError for a bad file or option, and OvbisectError if no verdict can be reached.
+    """
+    with _as_path(model) as path, _as_path(reference_model) as reference_path:
+        if path is None:
+            raise InputError("No model was given. Give a path, an openvino.Model or an onnx.ModelProto.")
+        options = Options(
+            memory_in_bytes(memory_limit),
+            devices=[device] if isinstance(device, str) else device or (),
+            reference=reference,
+            reference_model=reference_path,
+            inputs=_sources(inputs),
+            seed=seed,
+            samples=samples,
+            shape=shape,
+            data_shape=data_shape,
+            precision=precision,
+            config={str(key): _property_text(value) for key, value in (config or {}).items()},
+            rtol=rtol,
+            atol=atol,
+            max_error=max_error,
+            timeout=timeout,
+            strategy=strategy,
+            locate_only=locate_only,
+            allow_unchecked=allow_unchecked,
+            layers=layers,
+            progress=progress or (lambda doing, done, total: None),
+            log=log or (lambda line: None),
+        )
+        report = hunt(path, options)
+    return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
+
+
+def _sources(inputs: InputLike | Sequence[InputLike] | None) -> list[InputLike]:
+    sources = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not all(isinstance(source, str | os.PathLike | Mapping) for source in sources):
+        raise InputError("inputs takes paths, or arrays by input name. Write inputs={'name': array}.")
+    return sources  # type: ignore[return-value]
+
+
+def _property_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "YES" if value else "NO"
+    # An openvino.Type, or one of OpenVINO's enums.
+    return value.get_type_name() if hasattr(value, "get_type_name") else str(getattr(value, "name", value))
+
+
+@contextlib.contextmanager
+def _as_path(model: object) -> Iterator[Path | None]:
+    """Workers read files, so a model in memory is saved first. The caller's object is left as it is."""
+    if model is None or isinstance(model, str | os.PathLike):
+        yield None if model is None else Path(model)
+        return
+    openvino = sys.modules.get("openvino")
+    with tempfile.TemporaryDirectory(prefix="ovbisect-") as folder:
+        if openvino is not None and isinstance(model, openvino.Model):
+            path = Path(folder, "model.xml")
+            openvino.save_model(model, path, compress_to_fp16=False)
+        elif type(model).__name__ == "ModelProto":
+            path = Path(folder, "model.onnx")
+            try:
+                path.write_bytes(model.SerializeToString())  # type: ignore[attr-defined]
+            except Exception as error:
+                raise InputError(
+                    f"The ONNX model can't be saved: {error}. Save it with external data, and give the path."
+                ) from error
+        else:
+            raise InputError(
+                f"A {type(model).__name__} is not a model. Give a path, an openvino.Model or an onnx.ModelProto."
+            )
+        yield path

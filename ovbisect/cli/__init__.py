@@ -1,0 +1,59 @@
+"""The `ovbisect` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+import ovbisect
+from ovbisect.cli.accuracy import accuracy
+from ovbisect.cli.demo import demo
+from ovbisect.errors import InputError, OvbisectError
+
+_BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
+
+
+@click.group(
+    commands=[accuracy, demo], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(ovbisect.__version__, prog_name="ovbisect")
+def group() -> None:
+    """Find the layer at which a model goes wrong on OpenVINO.
+
+    Exit status: 0 pass, 1 diverged, 2 bad usage or input, 3 inconclusive or an internal error.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
+    # As an exception, so that workers and temporary files are cleaned up on the way out.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a name from a model may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(_run(arguments))
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        return int(group.main(arguments, prog_name="ovbisect", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return _BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return _INTERRUPTED
+    except OvbisectError as error:
+        from ovbisect.report.terminal import plain
+
+        click.echo(f"Error: {plain(str(error))}", err=True)
+        return _BAD_INPUT if isinstance(error, InputError) else _NO_VERDICT
+    except Exception:
+        # Python's own status for this is 1, which would read as "diverged".
+        traceback.print_exc()
+        click.echo("Error: ovbisect failed, so there is no verdict. Please report this with the lines above.", err=True)
+        return _NO_VERDICT

@@ -1,0 +1,61 @@
+"""Results go to stdout, and progress to stderr."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from ovbisect.results import Report
+
+_COLOURS = {"pass": "green", "diverged": "red", "inconclusive": "yellow"}
+_WIDEST = 120
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None] | None]:
+    if not wanted or not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from ovbisect.report.terminal import plain
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(doing: str, done: int, total: int) -> None:
+            bar.tasks[0].total = total or None  # `update` can't go back to an unknown total
+            bar.update(task, description=plain(doing), completed=done)
+
+        yield show
+
+
+def log_line(line: str) -> None:
+    from ovbisect.report.terminal import plain
+
+    click.echo(plain(line), err=True)
+
+
+def print_report(report: "Report", layers: bool = False) -> None:
+    from ovbisect.report.terminal import render
+
+    verdict, _, rest = render(report, min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST), layers).partition(
+        " "
+    )
+    styled = verdict if os.environ.get("NO_COLOR") else click.style(verdict, _COLOURS[report.verdict], bold=True)
+    print_text(f"{styled} {rest}")
+
+
+def print_text(text: str) -> None:
+    try:
+        click.echo(text)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough; the exit status must still be the verdict.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""The method: observe, tap or bisect, replay, judge, shrink, explain."""

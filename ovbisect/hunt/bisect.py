@@ -1,0 +1,91 @@
+"""Bisect: binary-search the graph's prefixes for the first that is wrong."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.replay import Checked, needs, replay
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.segments import Segment, segment_at, split
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import Error, is_blank, measure
+from ovbisect.runtimes.runtime import Runtime
+from ovbisect.search import Outcome, first_bad
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """The model cut after each of its segments."""
+
+    graph: Graph
+    segments: Sequence[Segment]
+    reads: Callable[[Segment], Collection[Port]] = lambda segment: segment.inputs
+
+    @cached_property
+    def _last_use(self) -> dict[Port, int]:
+        last = {
+            port: at
+            for at, segment in enumerate(self.segments)
+            for port in self.reads(segment)
+            if port != segment.output
+        }
+        return last | dict.fromkeys(self.graph.outputs.values(), len(self.segments))
+
+    def live(self, count: int) -> tuple[Port, ...]:
+        """The tensors of the first `count` segments that the rest of the model reads."""
+        made = [segment.output for segment in self.segments[:count] if segment.nodes]
+        return tuple(port for port in made[:-1] if self._last_use.get(port, -1) >= count) + tuple(made[-1:])
+
+
+def bisect(
+    target: Runtime,
+    judge: Judge,
+    sample: Tensors,
+    untouched: Record,
+    taps: Collection[Port],
+    progress: Callable[[str, int, int], None],
+) -> list[Checked] | None:
+    """The first faulty segment, between what the search showed of the rest; None if Replay doesn't confirm one.
+
+    Prefixes end where the device writes a tensor anyway, so that cutting there breaks few fusions.
+    """
+    graph, reference = judge.graph, judge.reference
+    cuts = {port for port in (*taps, *graph.outputs.values()) if reference.pairs(port)}
+    prefixes = Prefixes(graph, split(graph, cuts), lambda segment: needs(reference, segment, cuts))
+    size = len(prefixes.segments)
+    seen: dict[int, Tensors] = {0: {}, size: untouched.last}
+    errors: dict[int, dict[Port, Error]] = {0: {}}
+
+    def test(count: int) -> Outcome:
+        progress("Bisecting", len(errors) - 1, size.bit_length())
+        live = prefixes.live(count)
+        running = target.start(Probe(live, (sample,)), f"the first {count} of {size} segments", keep=False)
+        expected = reference.compute(live, sample, "the same prefix")
+        record = running()
+        if isinstance(record, Unrunnable) or isinstance(expected, Unrunnable):
+            return Outcome.UNRUNNABLE
+        seen[count] = record.last
+        errors[count] = {
+            port: measure(record.last[port].load(), expected[port].load(), judge.precision) for port in live
+        }
+        return (
+            Outcome.GOOD if all(map(tolerances.floor(judge.precision).admits, errors[count].values())) else Outcome.BAD
+        )
+
+    good, bad = first_bad(size, test)
+    known = {**sample, **seen[good]}
+    suspects = [segment_at(graph, port, known) for port in seen[bad] if port not in known and reference.pairs(port)]
+    checked = replay(judge.for_run(untouched), suspects, known, seen[bad])
+    if not any(each.is_faulty for each in checked):
+        return None
+    before = [as_one_segment(judge, port, error, seen[good]) for port, error in errors[good].items()]
+    reason = "the bisection stops at the first fault"
+    return [*before, *checked, *(Checked(s, Judgement("unchecked", reason=reason)) for s in prefixes.segments[bad:])]
+
+
+def as_one_segment(judge: Judge, port: Port, error: Error, tensors: Tensors) -> Checked:
+    """All that lies behind a tensor which agrees with the reference's own run."""
+    status = "not exercised" if is_blank(tensors[port].load()) else "healthy"
+    return Checked(segment_at(judge.graph, port, ()), Judgement(status, error, tolerances.floor(judge.precision)))  # type: ignore[arg-type]

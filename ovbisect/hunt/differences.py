@@ -1,0 +1,127 @@
+"""Where two files differ. The device has no part in this: each file runs on its own reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ovbisect.errors import OvbisectError
+from ovbisect.hunt.compression import share_rounding
+from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.reference import Reference
+from ovbisect.hunt.region import as_declared
+from ovbisect.hunt.replay import Checked, needs, replay
+from ovbisect.hunt.subject import Subject
+from ovbisect.model import elements, files
+from ovbisect.model.graph import Port
+from ovbisect.model.pairing import pair
+from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.segments import Segment, segment_at
+from ovbisect.results import Cause
+
+# How many earlier differences are tried as the start of one that a later layer undoes.
+_NEAREST = 3
+
+
+@dataclass
+class Differences:
+    subject: Subject
+    judge: Judge
+    """Judges against the other file."""
+    sample: Tensors
+
+    def without_relabelled(self, checked: Sequence[Checked]) -> list[Checked]:
+        """Clear the differences that a later segment undoes.
+
+        A conversion may move a scale or a transpose past a tensor and leave it its name. The segments
+        on both sides of that tensor then differ, and agree as one.
+        """
+        graph, reference = self.subject.graph, self.judge.reference
+        cuts = {each.segment.output for each in checked}
+        wrong = [each for each in checked if each.is_faulty or each.judgement.status == "unchecked"]
+        spans = []
+        for at, last in enumerate(wrong):
+            behind = set(graph.cone([last.segment.output]).nodes) if at else set()
+            firsts = [each for each in wrong[:at] if each.is_faulty and each.segment.output.node in behind][-_NEAREST:]
+            for count in range(1, len(firsts) + 1):
+                between = graph.downstream(each.segment.output.node for each in firsts[-count:])
+                outer = {port for port in cuts if port.node not in between}
+                segment = segment_at(graph, last.segment.output, outer)
+                spans.append((segment, needs(reference, segment, outer) - {segment.output}))
+        edges = sorted({port for _, ports in spans for port in ports} - set(self.sample))
+        values = self._own_values(edges, self.sample) if spans else None
+        cleared: dict[Port, Judgement] = {}
+        for segment, ports in spans if values is not None else ():
+            assert values is not None
+            if segment.output not in cleared:
+                joined = self._compare([segment], {port: values[port] for port in ports})
+                if joined and joined[0].judgement.status == "healthy":
+                    cleared |= {
+                        e.segment.output: joined[0].judgement for e in wrong if e.segment.output.node in segment.nodes
+                    }
+        return [replace(e, judgement=cleared[e.segment.output]) if e.segment.output in cleared else e for e in checked]
+
+    def narrow(self, checked: Checked) -> list[Checked] | None:
+        """The layers of a segment at which the files differ; None if the model's own reference can't run it."""
+        graph, reference, segment = self.subject.graph, self.judge.reference, checked.segment
+        whole = self._compare([segment], checked.feeds)
+        if whole is None or not whole[0].is_faulty:
+            return None if whole is None else []
+        inner = [
+            port
+            for index in segment.nodes
+            for port in graph.ports(index)
+            if reference.pairs(port) and self.subject.own.pairs(port) and not graph.nodes[index].is_source
+            if port == segment.output or set(graph.consumers[port]).intersection(segment.nodes)
+            if graph.tensor(port).element in elements.CARRIED
+        ]
+        values = self._own_values(inner, checked.feeds)
+        fine = values and self._compare([segment_at(graph, port, values) for port in inner], values)
+        return [each for each in fine or () if each.is_faulty] or whole
+
+    def cause(self, difference: Checked) -> tuple[Cause, str]:
+        other = self.judge.reference.other_file
+        assert other is not None
+        if files.is_onnx(other) and self.subject.onnx is None:
+            if self.subject.options.locate_only:
+                return "unknown", f"the device computes its own file correctly, and {other.name} differs here"
+            if self._conversion_gives_this(difference):
+                return "conversion", f"convert_model turns {other.name} into a graph that differs from it here"
+        return "model", f"the device computes its own file correctly, and {other.name} differs here"
+
+    def _conversion_gives_this(self, difference: Checked) -> bool:
+        fresh, port = self._converted_again, difference.segment.output
+        if fresh is None or not fresh.pairs(port):
+            return False
+        feeds = difference.feeds
+        if not needs(fresh, difference.segment, feeds) - {port} <= set(feeds):
+            return False
+        (again,) = replay(replace(self.judge, reference=fresh), [difference.segment], feeds, difference.tensors)
+        return again.judgement.status in ("healthy", "not exercised")
+
+    @cached_property
+    def _converted_again(self) -> Reference | None:
+        subject, other = self.subject, self.judge.reference.other_file
+        assert other is not None
+        try:
+            model = subject.pool.read(other, convert=True)()
+            fresh = Reference(subject.pool.numpy(model), pair(subject.graph, model.graph, same_file=False), other)
+        except OvbisectError:
+            return None
+        return share_rounding(subject.pool, subject.graph, fresh.with_pins(subject.pins))
+
+    def _own_values(self, ports: Sequence[Port], feeds: Tensors) -> Tensors | None:
+        own = self.subject.own
+        if not all(map(own.pairs, ports)):
+            return None
+        computed = own.compute(ports, feeds, "the model's own values") if ports else {}
+        if isinstance(computed, Unrunnable):
+            return None
+        return {**feeds, **as_declared(self.subject.pool, self.subject.graph, computed)}
+
+    def _compare(self, segments: Sequence[Segment], tensors: Tensors) -> list[Checked] | None:
+        """Replay on both files from the same tensors."""
+        own, ports = self.subject.own, [segment.output for segment in segments]
+        if not all(map(own.pairs, ports)) or not set(own.cone(ports, tensors).inputs) <= set(tensors):
+            return None
+        ours = own.compute(ports, tensors, "replay on the model's own file")
+        return None if isinstance(ours, Unrunnable) else replay(self.judge, segments, tensors, ours)

@@ -1,0 +1,93 @@
+"""Explain: the cause of a fault, from evidence on its smallest model."""
+
+import numpy as np
+
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.replay import Checked
+from ovbisect.hunt.shrink import Small
+from ovbisect.interpreter.registry import OPS, Flow, Unsupported
+from ovbisect.interpreter.run import run
+from ovbisect.model.graph import Graph, Port
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.rounding import Array, round_to
+from ovbisect.results import Cause
+from ovbisect.runtimes.pool import ONNXRUNTIME
+
+_NARROW = {"i64": np.int32, "u64": np.int32, "u32": np.int32}
+
+
+def explain(judge: Judge, small: Small) -> tuple[Cause, str]:
+    """The first cause that fits, with its evidence in words."""
+    checked, reference = small.trial.faulty[0], judge.reference
+    if evidence := _narrowing(judge, checked):
+        return "narrowing", evidence
+    agrees = checked.judgement.graph_agrees
+    if agrees and reference.runtime.engine == ONNXRUNTIME:
+        return "conversion", (
+            "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
+            "and onnxruntime gives something else"
+        )
+    if agrees:
+        return "unknown", f"the float64 interpreter sides with the target, so {reference.label} may be the one at fault"
+    if len(small.layers) == 1:
+        doubt = "; the numpy reference lacks it, so its conversion may be at fault instead"
+        return (
+            "kernel",
+            f"{small.layers[0].op} is wrong on its own{doubt if agrees is None and reference.runtime.engine == ONNXRUNTIME else ''}",
+        )
+    return "unknown", f"these {len(small.layers)} layers are wrong together, and right when any one is cut away"
+
+
+def _narrowing(judge: Judge, checked: Checked) -> str | None:
+    """Whether the segment needs more than 32 bits for a value that a device holds in 32."""
+    graph, segment = judge.graph, checked.segment
+    ports = [
+        p for p in (*segment.inputs, *(p for i in segment.nodes for p in graph.ports(i))) if _is_wide_data(graph, p)
+    ]
+    if not ports:
+        return None
+    feeds = {port: checked.tensors[port].load for port in segment.inputs}
+    values = {port: feeds[port]() for port in ports if port in feeds}
+    try:
+        values |= run(graph, [port for port in ports if port not in feeds], feeds)
+    except Unsupported:
+        return None
+    for port, array in values.items():
+        element = graph.tensor(port).element
+        if element in _NARROW and array.size and (beyond := _beyond_32_bits(array)) is not None:
+            return f"the device computes {element} in 32 bits, and {graph.nodes[port.node].layer.name} needs {beyond}"
+    if any(graph.tensor(port).element == "f64" for port in ports) and _f32_loses_as_much(judge, checked):
+        return "the device computes f64 in 32 bits, and the float64 interpreter loses as much when it rounds to them"
+    return None
+
+
+def _is_wide_data(graph: Graph, port: Port) -> bool:
+    """Bounds and indices don't count: a Slice to the largest i64 means the same in 32 bits."""
+    if graph.tensor(port).element not in (*_NARROW, "f64"):
+        return False
+    readers = [graph.nodes[index] for index in graph.consumers[port]]
+    return port.node not in graph.fixed or any(
+        node.inputs[0] == port or node.op == "Concat" or (node.op in OPS and OPS[node.op].flow is not Flow.MOVES)
+        for node in readers
+    )
+
+
+def _beyond_32_bits(values: Array) -> int | None:
+    limits = np.iinfo(np.int32)
+    return next(
+        (value for value in (int(values.max()), int(values.min())) if not limits.min <= value <= limits.max), None
+    )
+
+
+def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
+    segment, error = checked.segment, checked.judgement.error
+    exact = {port: checked.tensors[port].load for port in segment.inputs}
+    narrow = {
+        port: (lambda load=load: round_to(load(), "f32")) if checked.tensors[port].element == "f64" else load
+        for port, load in exact.items()
+    }
+    ((_, wide_result),) = run(judge.graph, [segment.output], exact)
+    ((_, narrow_result),) = run(judge.graph, [segment.output], narrow, as_declared=True, widest="f32")
+    lost = measure(narrow_result, wide_result)
+    return error is not None and not tolerances.floor("f32").admits(lost) and lost.size * 10 >= error.size

@@ -1,0 +1,75 @@
+"""What the user asked for, checked."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovbisect.errors import InputError, choices
+from ovbisect.model.inputs.given import Source
+from ovbisect.model.inputs.shapes import Shapes
+
+STRATEGIES = ("auto", "sweep", "bisect")
+PRECISIONS = ("f32", "f16", "bf16")
+DEFAULT_TIMEOUT = 600.0
+MOST_SAMPLES = 1000
+_SHARE_OF_FREE_MEMORY = 0.25
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", re.IGNORECASE)
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being done, and how many of how many steps are finished; 0 of 0 if that is unknown."""
+
+
+@dataclass(frozen=True)
+class Options:
+    memory_limit: int
+    devices: Sequence[str] = ()
+    reference: str | None = None
+    reference_model: Path | None = None
+    inputs: Sequence[Source] = ()
+    seed: int = 0
+    samples: int | None = None
+    shape: Shapes | None = None
+    data_shape: Shapes | None = None
+    precision: str | None = None
+    config: Mapping[str, str] = field(default_factory=dict)
+    rtol: float | None = None
+    atol: float | None = None
+    max_error: float | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    strategy: str = "auto"
+    locate_only: bool = False
+    allow_unchecked: bool = False
+    layers: bool = False
+    progress: Progress = lambda doing, done, total: None
+    log: Callable[[str], None] = lambda line: None
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise InputError(f"There is no strategy {self.strategy}. {choices(self.strategy, STRATEGIES)}")
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f"There is no precision {self.precision}. {choices(str(self.precision), PRECISIONS)}")
+        limits = {"--rtol": self.rtol, "--atol": self.atol, "--max-error": self.max_error, "--seed": self.seed}
+        for option, value in limits.items():
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"{option} is {value}. Give a finite number, 0 or more.")
+        if not self.timeout > 0:
+            raise InputError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
+        if self.samples is not None and not 1 <= self.samples <= MOST_SAMPLES:
+            raise InputError(f"--samples is {self.samples}. Give a number from 1 to {MOST_SAMPLES}.")
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return {**self.config, **({"INFERENCE_PRECISION_HINT": self.precision} if self.precision else {})}
+
+
+def memory_in_bytes(limit: int | str | None) -> int:
+    if limit is None:
+        import psutil
+
+        return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+    match = _SIZE.fullmatch(str(limit).strip())
+    if match is None or float(match[1]) <= 0:
+        raise InputError(f"--memory-limit {limit} is not a size above 0. Write it as 512M or 2G.")
+    return math.ceil(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))

@@ -1,0 +1,53 @@
+"""Random ops, pinned to the same seeded values on every runtime."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovbisect.model import elements
+from ovbisect.model.graph import RANDOM_OPS, Graph, Node, Port
+from ovbisect.model.pairing import Pairing
+from ovbisect.model.probe import Tensors
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.pool import Pool
+
+# A pattern repeats to fill any shape. A prime length keeps it from lining up with rows.
+PATTERN_LENGTH = 65521
+
+
+def choose_pins(pool: Pool, graph: Graph, sources: Sequence[tuple[Graph, Pairing]], seed: int) -> Tensors:
+    """Pin at the outputs of ONNX's random ops where they are known: OpenVINO builds one of several nodes."""
+    chosen: dict[Port, Array] = {}
+    for source, pairing in sources:
+        for port, theirs in pairing.ports.items():
+            node = source.nodes[theirs.node]
+            if node.op in RANDOM_OPS and not node.version:
+                chosen.setdefault(port, _draw(node, source, np.random.default_rng([seed, port.node])))
+    for index in unpinned(graph, chosen):
+        chosen[Port(index)] = _draw(graph.nodes[index], graph, np.random.default_rng([seed, index]))
+    return {port: pool.store(v.astype(elements.CARRIED[graph.tensor(port).element])) for port, v in chosen.items()}
+
+
+def random_nodes(graph: Graph) -> list[int]:
+    return [index for index, node in enumerate(graph.nodes) if node.op in RANDOM_OPS]
+
+
+def unpinned(graph: Graph, pins: Tensors | dict[Port, Array]) -> list[int]:
+    """The random nodes whose values still reach an output."""
+    reaching = graph.cone([port for port in graph.outputs.values() if port not in pins], pins).nodes
+    return [index for index in reaching if graph.nodes[index].op in RANDOM_OPS and Port(index) not in pins]
+
+
+def _draw(node: Node, graph: Graph, random: np.random.Generator) -> Array:
+    attributes = node.attributes
+    if node.op.startswith("RandomNormal"):
+        return random.normal(attributes.get("mean", 0.0), attributes.get("scale", 1.0), PATTERN_LENGTH)
+    if node.op == "Bernoulli":
+        return random.integers(0, 2, PATTERN_LENGTH)
+    if node.op == "Multinomial":
+        return np.zeros(1)  # the one class that always exists
+    low, high = attributes.get("low", 0.0), attributes.get("high", 1.0)
+    if node.version and all(graph.nodes[port.node].op == "Constant" for port in node.inputs[1:]):
+        low, high = (graph.constant(port.node).item() for port in node.inputs[1:])
+    values = random.uniform(low, high, PATTERN_LENGTH)
+    return np.floor(values) if node.outputs[0].element[0] in "iu" else values

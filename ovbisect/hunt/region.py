@@ -1,0 +1,109 @@
+"""A part of the model with known values on all its edges, so that any set of its layers can be cut out."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ovbisect.hunt.reference import Reference
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Layer, Port
+from ovbisect.model.probe import Probe, Tensors, Unrunnable
+from ovbisect.model.stored import Stored
+from ovbisect.runtimes.pool import Pool
+
+
+@dataclass(frozen=True)
+class Region:
+    graph: Graph
+    nodes: frozenset[int]
+    values: Tensors
+    """The tensors that enter it, and those that pass between its layers."""
+    edges: frozenset[Port]
+    """The tensors that can be a cut's outputs."""
+    watched: frozenset[Port] = frozenset()
+    """Outputs of every cut that holds them, even where it reads them too."""
+    static: bool = False
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.graph.layers(self.nodes)
+
+    @cached_property
+    def _nodes_of(self) -> dict[Layer, list[int]]:
+        found = defaultdict(list)
+        for index in sorted(self.nodes):
+            found[self.graph.nodes[index].layer].append(index)
+        return found
+
+    def nodes_of(self, layers: Iterable[Layer]) -> list[int]:
+        return sorted(index for layer in layers for index in self._nodes_of[layer])
+
+    def cut(self, layers: Collection[Layer]) -> Probe | None:
+        """These layers as a model: what they read from others is fed, and what no other of them reads is output."""
+        graph, inside = self.graph, set(self.nodes_of(layers))
+        outputs = tuple(
+            port
+            for index in sorted(inside)
+            for port in graph.ports(index)
+            if port in self.edges and (port in self.watched or inside.isdisjoint(graph.consumers[port]))
+        )
+        fed = graph.cone(outputs, {port for port in self.values if port.node not in inside}).inputs
+        if not outputs or not all(port in self.values for port in fed):
+            return None
+        constants = {port: self.values[port] for port in fed if port.node in graph.fixed}
+        call = {port: self.values[port] for port in fed if port not in constants}
+        return Probe(outputs, (call,), constants=constants, static=self.static)
+
+
+def fill(
+    pool: Pool, graph: Graph, reference: Reference, nodes: Iterable[int], known: Tensors, watched: Iterable[Port] = ()
+) -> Region | None:
+    """The Region of these nodes, with the reference computing from `known` whatever it doesn't hold."""
+    inside = frozenset(index for index in nodes if not graph.nodes[index].is_source)
+    ends, marked = set(graph.outputs.values()), frozenset(watched)
+    leaving = (
+        port
+        for index in inside
+        for port in graph.ports(index)
+        if port in ends or any(graph.nodes[user].layer != graph.nodes[index].layer for user in graph.consumers[port])
+    )
+    entering = (port for index in inside for port in graph.nodes[index].inputs if port.node not in inside)
+    edges = [
+        port
+        for port in sorted({*leaving, *entering, *marked})
+        if port not in known and reference.pairs(port) and not graph.nodes[port.node].is_source
+        if graph.tensor(port).element in elements.CARRIED
+    ]
+    computed = reference.compute(edges, known, f"the tensors between {len(inside)} nodes") if edges else {}
+    if isinstance(computed, Unrunnable):
+        return None
+    values = {**known, **as_declared(pool, graph, computed)}
+    return Region(graph, inside, values, frozenset(values), marked)
+
+
+def as_declared(pool: Pool, graph: Graph, tensors: Tensors) -> dict[Port, Stored]:
+    """A reference's tensors in the model's own types, so that both sides can be fed the very same values."""
+    found = dict(tensors)
+    for port, tensor in tensors.items():
+        if tensor.element != (element := graph.tensor(port).element):
+            with np.errstate(over="ignore"):
+                found[port] = pool.store(tensor.load().astype(elements.CARRIED[element]))
+    return found
+
+
+def grown(graph: Graph, nodes: Iterable[int], steps: int) -> set[int]:
+    """These nodes and the layers within `steps` of them, either way, with the constants that those need."""
+    members: dict[Layer, list[int]] = defaultdict(list)
+    for index, node in enumerate(graph.nodes):
+        if not node.is_source and node.op != "Assign":
+            members[node.layer].append(index)
+    found = {index for index in nodes if not graph.nodes[index].is_source}
+    for _ in range(steps):
+        before = {port.node for index in found for port in graph.nodes[index].inputs}
+        after = {user for index in found - graph.fixed for port in graph.ports(index) for user in graph.consumers[port]}
+        found |= {index for layer in graph.layers(before | after) for index in members[layer]}
+    weights: Sequence[Port] = [p for index in found for p in graph.nodes[index].inputs if p.node in graph.fixed]
+    return found | set(graph.cone(weights).nodes)

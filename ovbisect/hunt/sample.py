@@ -1,0 +1,177 @@
+"""The hunt on one device and one sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from ovbisect.hunt import summary, taps
+from ovbisect.hunt.bisect import as_one_segment, bisect
+from ovbisect.hunt.differences import Differences
+from ovbisect.hunt.findings import Findings
+from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins, worst
+from ovbisect.hunt.reference import Reference
+from ovbisect.hunt.replay import Checked
+from ovbisect.hunt.subject import Subject
+from ovbisect.hunt.sweep import Sweep
+from ovbisect.hunt.symptom import account_for
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Record, Tensors
+from ovbisect.model.segments import segment_at
+from ovbisect.numerics import tolerances
+from ovbisect.results import Coverage, Finding, Layer, Note
+from ovbisect.runtimes.runtime import Runtime
+
+
+@dataclass
+class Outcome:
+    """The parts of a Report that a hunt adds."""
+
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+
+
+@dataclass
+class SampleHunt:
+    subject: Subject
+    target: Runtime
+    sample: Tensors
+    stand_ins: Tensors
+    untouched: Record
+    references: Sequence[Reference]
+    expected: Sequence[Outputs | None]
+    """By reference; None where it can't run the whole model."""
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def run(self) -> Outcome:
+        subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
+        findings = Findings(subject, self.target, self.sample)
+        swept = []
+        for reference, expected in zip(self.references, self.expected, strict=True):
+            judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
+            checked = self._locate(judge, expected)
+            if reference.other_file is None:
+                findings.add_device_faults(judge, checked)
+            else:
+                differences = Differences(subject, replace(judge, unrounded=frozenset()), self.sample)
+                checked = differences.without_relabelled(checked)
+                findings.add_differences(differences, checked)
+            swept.append((reference, checked))
+            self._summarise(reference, checked)
+        outcome.findings += findings.in_order()
+
+        unchecked = summary.unchecked_notes(graph, device, swept)
+        outcome.notes += unchecked
+        if unchecked and not subject.options.allow_unchecked:
+            count = len({name for note in unchecked for name in note.nodes})
+            outcome.doubts.append(
+                f"On {device}, {count} node{'s' * (count > 1)} had no independent reference. "
+                "Give the ONNX with --reference-model, or accept that with --allow-unchecked."
+            )
+        if self._sweep.over_limit:
+            text = f"One segment alone needs {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
+            outcome.notes.append(Note("scope", text, (), device))
+        if not outcome.findings:
+            self._account(swept)
+        return outcome
+
+    @cached_property
+    def _actual(self) -> Outputs:
+        return outputs_of(self.subject.graph, self.untouched.last)
+
+    @cached_property
+    def _precision(self) -> str:
+        return output_precision(self.subject.graph, self.untouched)
+
+    @cached_property
+    def _written(self) -> set[Port]:
+        return taps.candidates(self.subject.graph, self.untouched.executed, self.subject.pins)
+
+    @cached_property
+    def _sweep(self) -> Sweep:
+        references, progress = self.references, self.subject.options.progress
+        forced = {port for each in references for port in (*each.stand_ins, *each.before_stand_ins)}
+        paired = {port for port in self._written | forced if any(each.pairs(port) for each in references)}
+        # Against the model's own file: a difference between files says nothing of what taps may hide.
+        symptom = worst(errors_between(self._actual, self.expected[0], self._precision)) if self.expected[0] else 0.0
+        tapper = taps.Tapper(
+            self.target, self.sample, self.untouched, symptom, progress=lambda doing: progress(doing, 0, 0)
+        )
+        return Sweep(self.subject, tapper, paired, self.stand_ins)
+
+    def _locate(self, judge: Judge, expected: Outputs | None) -> list[Checked]:
+        strategy, device = self.subject.options.strategy, self.target.name
+        if strategy == "bisect":
+            if checked := self._bisect(judge, expected):
+                return checked
+            text = "The bisection ended at a segment that Replay found healthy, so every segment was swept."
+            self.outcome.notes.append(Note("scope", text, (), device))
+        try:
+            return self._sweep.check(judge)
+        except taps.NotQuiet:
+            reason = "too many taps change the outputs"
+            checked = self._bisect(judge, expected) if strategy == "auto" else None
+            outputs = dict.fromkeys(self.subject.graph.outputs.values())
+            return checked or [
+                Checked(segment_at(judge.graph, p, ()), Judgement("unchecked", reason=reason)) for p in outputs
+            ]
+
+    def _bisect(self, judge: Judge, expected: Outputs | None) -> list[Checked] | None:
+        graph, reference = self.subject.graph, judge.reference
+        if expected is None or reference.lacking:
+            return None
+        errors = errors_between(self._actual, expected, self._precision)
+        if all(map(tolerances.floor(self._precision).admits, errors.values())):
+            text = f"The outputs agree with {reference.label}'s, so the bisection looked no further. A fault that later layers mask would be missed."
+            self.outcome.notes.append(Note("scope", text, (), self.target.name))
+            return [
+                as_one_segment(judge, port, errors[name], self.untouched.last) for name, port in graph.outputs.items()
+            ]
+        return bisect(self.target, judge, self.sample, self.untouched, self._written, self.subject.options.progress)
+
+    def _summarise(self, reference: Reference, checked: Sequence[Checked]) -> None:
+        graph, device, outcome = self.subject.graph, self.target.name, self.outcome
+        outputs = set(graph.outputs.values())
+        counts = (
+            sum(each.segment.output not in outputs for each in checked),
+            len(self._sweep.tapper.dropped),
+            sum(not reference.pairs(port) for port in self._written) if reference.other_file else 0,
+        )
+        outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
+        outcome.layers += summary.layer_rows(graph, device, reference, checked)
+        outcome.notes += summary.excuse_notes(graph, device, reference, checked)
+
+    def _account(self, swept: summary.Swept) -> None:
+        """With no faulty segment, a pass still needs something compared, and a reason for any symptom."""
+        subject, device, outcome = self.subject, self.target.name, self.outcome
+        if not any(each.judgement.status == "healthy" for _, checked in swept for each in checked):
+            outcome.doubts.append(
+                f"On {device} nothing was compared: every segment is unchecked, or empty, constant or NaN on both "
+                "sides. Give inputs that exercise the model with -i."
+            )
+        elif all(t.nbytes and np.isnan(t.load()).all() for t in self._actual.values()):
+            outcome.doubts.append(f"On {device} every output is NaN throughout. Give valid inputs with -i.")
+        for (reference, checked), expected in zip(swept, self.expected, strict=True):
+            if expected is None:
+                if not subject.options.allow_unchecked and all(each is None for each in self.expected):
+                    outcome.doubts.append(f"{reference.label} can't run the whole model, so no output was compared.")
+                continue
+            subject.options.progress("Explaining the outputs", 0, 0)
+            account = account_for(
+                device,
+                Judge(subject.pool, subject.graph, reference, subject.pins, self._precision),
+                subject.options,
+                checked,
+                with_stand_ins(reference, self.sample, self.stand_ins),
+                self._actual,
+                expected,
+                lambda reference=reference: self._sweep.accumulated(reference),  # type: ignore[misc]
+            )
+            outcome.findings += account.findings
+            outcome.notes += account.notes
+            outcome.doubts += account.doubts

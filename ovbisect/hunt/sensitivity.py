@@ -1,0 +1,94 @@
+"""Outputs that differ though every segment is healthy: does the model amplify rounding that much?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.observe import Outputs, errors_between, worst
+from ovbisect.hunt.pins import PATTERN_LENGTH
+from ovbisect.hunt.replay import Checked
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import Error
+
+# One run for each entry, in units of an op's noise. A nudge flips a rounding only by chance, so there are several.
+_NUDGES = (1, 1, 1, 4, 4, 4)
+_SAME_ORDER = 10
+_AMPLIFIES = 10
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    judge: Judge
+    checked: Sequence[Checked]
+    sample: Tensors
+    actual: Outputs
+    expected: Outputs
+    symptoms: Mapping[str, Error]
+    """The outputs that differ beyond rounding."""
+
+    def evidence(self) -> str | None:
+        """An experiment on the reference that accounts for the symptom, in words; None if there is none."""
+        return self._by_nudging() or self._by_grafting()
+
+    def _by_nudging(self) -> str | None:
+        graph, reference = self.judge.graph, self.judge.reference
+        # Only where the target did round: a nudge to an exact value, such as a size, would prove anything.
+        rounded = [
+            each.segment.output
+            for each in self.checked
+            if each.segment.nodes and each.judgement.error is not None and not each.judgement.error.is_zero
+            if elements.is_float(graph.tensor(each.segment.output).element) and each.segment.output not in self.sample
+        ]
+        reached = dict.fromkeys(self.symptoms, 0.0)
+        for seed, units in enumerate(_NUDGES if rounded else ()):
+            size = units * tolerances.op_noise(self.judge.precision)
+            factors = 1 + size * np.random.default_rng(seed).standard_normal(PATTERN_LENGTH)
+            types = {graph.tensor(port).element for port in rounded}
+            patterns = {element: self.judge.pool.store(factors.astype(elements.CARRIED[element])) for element in types}
+            nudges = {port: patterns[graph.tensor(port).element] for port in rounded}
+            nudged = reference.start_whole([self.sample], f"its own run, nudged by {size:.0e}", nudges)()
+            if isinstance(nudged, Unrunnable):
+                continue
+            moves = errors_between(nudged[0], self.expected, self.judge.precision)
+            reached = {name: max(size_so_far, moves[name].size) for name, size_so_far in reached.items()}
+            if all(reached[name] * _SAME_ORDER >= error.size for name, error in self.symptoms.items()):
+                return f"nudged by {size:.0e} where the target rounds, {reference.label} differs from itself by {max(reached.values()):.1e}"
+        return None
+
+    def _by_grafting(self) -> str | None:
+        grafts = {
+            each.segment.output: each.tensors[each.segment.output] for each in self.checked if each.judgement.excuse
+        }
+        if not grafts:
+            return None
+        reference = self.judge.reference
+        grafted = reference.start_whole([{**self.sample, **grafts}], "its own run, with the excused tensors")()
+        if isinstance(grafted, Unrunnable):
+            return None
+        left = errors_between(self.actual, grafted[0], self.judge.precision)
+        rounding = tolerances.accumulated(self.judge.precision, len(self.checked))
+        if all(
+            rounding.admits(left[n]) or left[n].size * _SAME_ORDER < error.size for n, error in self.symptoms.items()
+        ):
+            segments = "1 segment" if len(grafts) == 1 else f"{len(grafts)} segments"
+            return f"given the target's values for the {segments} where rounding decides, {reference.label} agrees within {worst(left):.1e}"
+        return None
+
+    def amplifiers(self, accumulated: Mapping[Port, Error]) -> list[int]:
+        """The nodes of the first segments whose accumulated error leaps above that of their inputs."""
+        floor = tolerances.floor(self.judge.precision)
+        leaps = []
+        for each in self.checked:
+            segment, error = each.segment, accumulated.get(each.segment.output)
+            if error is not None and not floor.admits(error):
+                inherited = max((accumulated[port].size for port in segment.inputs if port in accumulated), default=0)
+                gain = error.size / max(inherited, tolerances.op_noise(self.judge.precision))
+                leaps.append((gain, each.judgement.nodes or (segment.output.node,)))
+        named = [nodes for gain, nodes in leaps if gain >= _AMPLIFIES] or [nodes for _, nodes in sorted(leaps)[::-1]]
+        return [index for nodes in named[:_MOST_NAMED] for index in nodes]

@@ -1,0 +1,200 @@
+"""Setting up: read the files, choose the references, pin the random ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ovbisect.errors import InputError, choices
+from ovbisect.hunt import pins as pinning
+from ovbisect.hunt.compression import share_rounding
+from ovbisect.hunt.options import Options
+from ovbisect.hunt.reference import Reference
+from ovbisect.model import elements, files
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.inputs.shapes import parse_shapes
+from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
+from ovbisect.model.probe import Tensors
+from ovbisect.results import Note
+from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, Model, Pool
+from ovbisect.runtimes.runtime import Runtime
+
+
+@dataclass
+class Subject:
+    """The user's model, and all that it can be compared with."""
+
+    pool: Pool
+    options: Options
+    model: Model
+    onnx: Model | None
+    """The same file with ONNX's own ops."""
+    pins: Tensors = field(default_factory=dict)
+    own: Reference = field(init=False)
+    """The independent reference for the model's own file."""
+    device_reference: Reference | None = None
+    other: Reference | None = None
+    """The reference that runs another file."""
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.graph
+
+    def target(self, device: str) -> Runtime:
+        return replace(self.pool.device(self.model, device, self.options.properties), pins=self.pins)
+
+    def references(self, device: str) -> list[Reference]:
+        """Those that run the model's own file come first. The last is the one that the outputs are reported against."""
+        chosen = self.device_reference
+        # A device shares its faults with itself, so that alone would prove nothing.
+        independent = chosen is not None and chosen.runtime.engine != device
+        return [r for r in (None if independent else self.own, chosen, self.other) if r is not None]
+
+    def use_numpy(self) -> None:
+        self.own = Reference(self.pool.numpy(self.model), identity(self.graph)).with_pins(self.pins)
+
+
+def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
+    path, name = files.find_model(path), _reference_name(options.reference)
+    other_path = options.reference_model and files.find_model(options.reference_model)
+    beside = other_path is None and name in (None, ONNXRUNTIME)
+    other_path = files.onnx_beside(path) if beside else other_path
+    if name == ONNXRUNTIME and not files.is_onnx(other_path or path):
+        raise InputError(
+            f"onnxruntime needs an ONNX model, and {(other_path or path).name} is none. "
+            "Give one with --reference-model, or use -r numpy."
+        )
+
+    reading = pool.read(path)
+    reading_onnx = pool.read_onnx(path) if files.is_onnx(path) else None
+    if reading_onnx is None:
+        pool.worker(NUMPY).start()
+    model, onnx = _read(pool, options, reading, reading_onnx)
+    _refuse_odd_ends(model.graph)
+    subject = Subject(pool, options, model, onnx)
+    if name not in (None, ONNXRUNTIME, NUMPY):
+        assert name is not None
+        _check_reference_device(pool, name)
+
+    sources = [] if onnx is None else [(onnx.graph, pair(model.graph, onnx.graph, same_file=True))]
+    other = None
+    if other_path is not None:
+        try:
+            other = _other_reference(subject, other_path, name)
+        except InputError as error:
+            if not beside or name is not None:
+                raise
+            subject.notes.append(Note("scope", f"{other_path.name} lies beside the model, but was not used. {error}"))
+    others = [] if other is None else [(other.runtime.graph, other.pairing)]
+    subject.pins = pinning.choose_pins(pool, model.graph, [*sources, *others], options.seed)
+
+    if onnx is not None and (name != NUMPY or other_path is not None):
+        subject.own = Reference(pool.onnxruntime(onnx), sources[0][1]).with_pins(subject.pins)
+    else:
+        subject.use_numpy()
+    if name not in (None, ONNXRUNTIME, NUMPY) and other_path is None:
+        assert name is not None
+        device = Reference(pool.reference_device(model, name), identity(model.graph))
+        subject.device_reference = device.with_pins(subject.pins)
+    if other is not None:
+        subject.other = _comparable(subject, other.with_pins(subject.pins), required=not beside or name is not None)
+    subject.notes += _setup_notes(subject)
+    return subject
+
+
+def _reference_name(given: str | None) -> str | None:
+    return given.lower() if given and given.lower() in (ONNXRUNTIME, NUMPY) else given
+
+
+def _check_reference_device(pool: Pool, name: str) -> None:
+    try:
+        pool.check_settings(name, {})
+    except InputError as error:
+        raise InputError(
+            f"There is no reference {name}. {choices(name, [ONNXRUNTIME, NUMPY, *pool.devices])}"
+        ) from error
+
+
+def _read(
+    pool: Pool, options: Options, reading: Callable[[], Model], reading_onnx: Callable[[], Model] | None
+) -> tuple[Model, Model | None]:
+    # ONNX first: for a damaged file, our own reader has the clearer message.
+    onnx = reading_onnx() if reading_onnx else None
+
+    def named(model: Model) -> Model:
+        return model if onnx is None else replace(model, graph=with_source_names(model.graph, onnx.graph))
+
+    model = named(reading())
+    if options.shape is not None:
+        shapes = parse_shapes(options.shape, model.graph, "--shape")
+        positions = {name: position for position, name in enumerate(model.graph.inputs)}
+        model = named(pool.read(model.path, {positions[name]: shape for name, shape in shapes.items()})())
+    return model, onnx
+
+
+def _refuse_odd_ends(graph: Graph) -> None:
+    if not graph.outputs:
+        raise InputError("The model has no outputs, so there is nothing to compare. Export it with outputs.")
+    for name, port in (*graph.inputs.items(), *graph.outputs.items()):
+        if (element := graph.tensor(port).element) not in elements.CARRIED:
+            raise InputError(
+                f"The model's input or output {name} has the type {element}, which ovbisect can't feed or compare. "
+                "Convert it to a type of 8 bits or more that NumPy has, or cut the model there."
+            )
+
+
+def _other_reference(subject: Subject, path: Path, name: str | None) -> Reference:
+    pool = subject.pool
+    if files.is_onnx(path) and name in (None, ONNXRUNTIME):
+        runtime = pool.onnxruntime(pool.read_onnx(path)())
+    else:
+        reading_onnx = pool.read_onnx(path) if files.is_onnx(path) else None
+        model, _ = _read(pool, subject.options, pool.read(path), reading_onnx)
+        runtime = pool.numpy(model) if name in (None, NUMPY) else pool.reference_device(model, str(name))
+    pairing = pair(subject.graph, runtime.graph, same_file=False)
+    if files.is_onnx(path) != files.is_onnx(subject.model.path):
+        pairing = _without_scalars(subject.graph, pairing)
+    return share_rounding(pool, subject.graph, Reference(runtime, pairing, path))
+
+
+def _without_scalars(graph: Graph, pairing: Pairing) -> Pairing:
+    """`convert_model` turns scalars into vectors of one element, and leaves them their names."""
+    ends = {*graph.inputs.values(), *graph.outputs.values()}
+
+    def is_doubtful(port: Port) -> bool:
+        shape = graph.tensor(port).shape
+        return port not in ends and shape is not None and [(d.least, d.most) for d in shape] == [(1, 1)]
+
+    return replace(pairing, ports={ours: theirs for ours, theirs in pairing.ports.items() if not is_doubtful(ours)})
+
+
+def _comparable(subject: Subject, other: Reference, required: bool) -> Reference | None:
+    if all(map(other.pairs, subject.pins)) and not pinning.unpinned(other.runtime.graph, other.runtime.pins):
+        return other
+    assert other.other_file is not None
+    problem = (
+        f"The random ops of {other.other_file.name} can't be paired with the model's by name, so they can't be pinned."
+    )
+    if required:
+        raise InputError(f"{problem} Give each file to `ovbisect accuracy` on its own.")
+    subject.notes.append(Note("scope", f"{problem} That file was not used."))
+    return None
+
+
+def _setup_notes(subject: Subject) -> list[Note]:
+    graph, other, notes = subject.graph, subject.other, []
+    if subject.pins:
+        names = tuple(layer.name for layer in graph.layers(port.node for port in subject.pins))
+        text = "Random ops were pinned to the same seeded values on both sides. Their own values were not checked."
+        notes.append(Note("random", text, names))
+    if other is not None and other.pairing.by_position:
+        names = ", ".join(other.pairing.by_position)
+        notes.append(
+            Note("scope", f"These have other names in the reference model, and were paired by position: {names}.")
+        )
+    if other is None and subject.own.runtime.engine == NUMPY:
+        remedy = "Leave out -r." if subject.onnx else "To check it, give the original ONNX with --reference-model."
+        notes.append(Note("scope", f"The conversion to OpenVINO's graph was not checked. {remedy}"))
+    if any(node.op == "ReadValue" for node in graph.nodes):
+        notes.append(Note("scope", "The model has state. Only a first call, on a fresh state, was checked."))
+    return notes

@@ -1,0 +1,113 @@
+"""Tap quietly: make outputs only of tensors that the device already writes to memory."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from ovbisect.hunt.observe import errors_between, output_precision, outputs_of
+from ovbisect.hunt.pins import random_nodes
+from ovbisect.model import elements
+from ovbisect.model.graph import STATE_OPS, Graph, Port
+from ovbisect.model.probe import Executed, Probe, Record, Tensors
+from ovbisect.numerics import tolerances
+from ovbisect.runtimes.runtime import Runtime
+from ovbisect.search import Outcome, first_bad
+
+_SHARE_OF_SYMPTOM = 0.1
+# Each drop costs a binary search. The first few are strict, since a small fault can hide behind a large one.
+_STRICT_DROPS, _MOST_DROPS = 4, 12
+
+
+class NotQuiet(Exception):
+    """Too many taps change the outputs."""
+
+
+def candidates(graph: Graph, executed: Sequence[Executed], pins: Tensors) -> set[Port]:
+    """The outputs of the execution graph's nodes; every layer's, for a device that shows no such graph."""
+    written = (
+        {node.writes for node in executed if node.writes is not None} if executed else set(range(len(graph.nodes)))
+    )
+    unpinned = graph.downstream(random_nodes(graph), pins)
+    states = {port for node in graph.nodes if node.op == "Assign" for port in node.inputs}
+    return (
+        {
+            port
+            for index in written - graph.fixed - unpinned
+            if not graph.nodes[index].is_source and graph.nodes[index].op not in STATE_OPS
+            for port in graph.ports(index)
+            if graph.consumers[port] and graph.tensor(port).element in elements.CARRIED
+        }
+        - states
+        - _summed_in_place(graph, executed)
+    )
+
+
+def _summed_in_place(graph: Graph, executed: Sequence[Executed]) -> set[Port]:
+    """A convolution adds its result onto the other operand of a fused Add, and can't if that is an output."""
+    return {
+        port
+        for node in executed
+        if node.kind == "Convolution"
+        for index in node.nodes[1:]
+        if graph.nodes[index].op == "Add"
+        for port in _through_dequantisation(graph, graph.nodes[index].inputs, node.nodes)
+    }
+
+
+def _through_dequantisation(graph: Graph, operands: Sequence[Port], fused: Collection[int]) -> list[Port]:
+    found = []
+    for port in operands:
+        while port.node not in fused and port.node not in graph.fixed:
+            found.append(port)
+            node = graph.nodes[port.node]
+            if node.op not in ("Convert", "Subtract", "Multiply") or any(
+                p.node not in graph.fixed for p in node.inputs[1:]
+            ):
+                break
+            port = node.inputs[0]
+    return found
+
+
+@dataclass
+class Tapper:
+    """Runs the whole model with taps, and drops those that change its outputs."""
+
+    target: Runtime
+    sample: Tensors
+    untouched: Record
+    symptom: float
+    dropped: list[Port] = field(default_factory=list)
+    progress: Callable[[str], None] = lambda doing: None
+
+    def record(self, taps: Collection[Port]) -> Record | None:
+        """The run with these taps, if it is quiet. Otherwise one tap is dropped, and None asks for a new plan."""
+        ordered = sorted(taps)
+        if (record := self._quiet_run(ordered, keep=True)) is not None:
+            return record
+        if len(self.dropped) >= _MOST_DROPS:
+            raise NotQuiet
+        self.progress("Finding a tap that changes the outputs")
+        boundary = first_bad(
+            len(ordered), lambda count: Outcome.GOOD if self._quiet_run(ordered[:count], keep=False) else Outcome.BAD
+        )
+        self.dropped.append(ordered[boundary.bad - 1])
+        return None
+
+    def _quiet_run(self, taps: Sequence[Port], keep: bool) -> Record | None:
+        if not taps:
+            return self.untouched
+        result = self.target.run(Probe(tuple(taps), (self.sample,), whole=True), f"{len(taps)} taps", keep)
+        return result if isinstance(result, Record) and self._is_quiet(result) else None
+
+    def _is_quiet(self, tapped: Record) -> bool:
+        graph = self.target.graph
+        precision = output_precision(graph, tapped)
+        moves = errors_between(outputs_of(graph, tapped.last), outputs_of(graph, self.untouched.last), precision)
+        strict = len(self.dropped) < _STRICT_DROPS
+        return all(
+            tolerances.still(precision).admits(move)
+            or (
+                move.size < _SHARE_OF_SYMPTOM * self.symptom
+                and (not strict or tolerances.floor(precision).admits(move))
+            )
+            for move in moves.values()
+        )

@@ -1,0 +1,1 @@
+"""Each format is a function of the Report."""
