@@ -50,7 +50,9 @@ class Finding:
     symptom: str = ""
     """What is wrong, where one figure can't say it: a shape, integers, NaN, a few elements."""
     reproduced: bool = False
-    """Whether these nodes, cut out of the model, are wrong on their own."""
+    """Whether these nodes, cut out of the model with their context, are wrong on their own."""
+    context: tuple[str, ...] = ()
+    """Nodes that were found right, but without which the fault doesn't show."""
     passes: tuple[str, ...] = ()
     confirmed: bool = False
     """Whether a remedy, applied to the whole model, was seen to heal this fault."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.hunt.crash import locate_crash
-from ovbisect.hunt.findings import named_layers
+from ovbisect.hunt.findings import finding_at, named_layers
 from ovbisect.hunt.observe import Observation, Outputs, errors_between, output_precision, outputs_of, worst
 from ovbisect.hunt.sample import Outcome, SampleHunt
 from ovbisect.hunt.subject import Subject
@@ -118,5 +118,4 @@ class DeviceHunt:
         text = f"{target.name} {failure}" + (
             "; if the model is only slow, raise --timeout" if failure.how == "hung" else ""
         )
-        names, ops = tuple(layer.name for layer in layers), tuple(layer.op for layer in layers)
-        return Outcome([Finding(target.name, "crash", names, ops, text, reproduced=small is not None)])
+        return Outcome([replace(finding_at(layers, target.name, "crash", text), reproduced=small is not None)])

@@ -31,10 +31,11 @@ def explain(judge: Judge, small: Small) -> tuple[Cause, str]:
     if agrees:
         return "unknown", f"the float64 interpreter sides with the target, so {reference.label} may be the one at fault"
     if len(small.layers) == 1:
-        doubt = "; the numpy reference lacks it, so its conversion may be at fault instead"
+        is_open = agrees is None and reference.runtime.engine == ONNXRUNTIME
+        doubt = "; the numpy reference lacks it, so its conversion may be at fault instead" if is_open else ""
         return (
             "kernel",
-            f"{small.layers[0].op} is wrong on its own{doubt if agrees is None and reference.runtime.engine == ONNXRUNTIME else ''}",
+            f"{small.layers[0].op} is wrong on its own{doubt}",
         )
     return "unknown", f"these {len(small.layers)} layers are wrong together, and right when any one is cut away"
 

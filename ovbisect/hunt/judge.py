@@ -1,7 +1,7 @@
 """Judge: is a segment's own error what rounding explains, or a fault?"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.results import Status
 from ovbisect.runtimes.pool import Pool
 
-Excuse = Literal["tie", "sensitive", "compressed", "quantised", "reference"]
+Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "reference"]
 _NUDGED_RUNS = 3
 _INT32 = np.iinfo(np.int32)
 
@@ -35,6 +35,8 @@ class Judgement:
     """Why an error above the floor is no fault."""
     nodes: tuple[int, ...] = ()
     """Those that the excuse rests on."""
+    unexplained: Error | None = None
+    """What is left of a faulty segment's error after ties."""
     graph_agrees: bool | None = None
     """Whether `numpy`, on OpenVINO's graph, sides with the target; None if it can't run the segment."""
     reason: str = ""
@@ -49,6 +51,8 @@ class Judge:
     pins: Tensors
     precision: str = "f32"
     unrounded: frozenset[int] = frozenset()
+    constants: Tensors = field(default_factory=dict)
+    """Other values for constants, which both sides were given."""
 
     def for_run(self, record: Record) -> "Judge":
         """The judge of tensors from this run, which tells the precision and the fusions."""
@@ -83,15 +87,20 @@ class Judge:
         self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, faulty: Judgement
     ) -> Judgement:
         precision = self.precision_of(segment)
-        loaders = {port: feeds[port].load for port in segment.inputs}
+        loaders = {
+            port: tensor.load for port, tensor in {**self.constants, **{p: feeds[p] for p in segment.inputs}}.items()
+        }
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
         simulation = Simulation(self.graph, precision, pins, compressed=self.reference.compressed)
         noise = simulation.size(segment.output, loaders)
         tolerance = tolerances.floor(precision).widened(noise.level)
 
-        def agree(first: Array, second: Array, slack: Array | None = None) -> bool:
+        def residual(first: Array, second: Array, slack: Array | None) -> Error:
             excused = slack if slack is not None and slack.shape == first.shape else None
-            return tolerance.admits(measure(first, second, precision, excused, median=True))
+            return measure(first, second, precision, excused, median=True)
+
+        def agree(first: Array, second: Array, slack: Array | None = None) -> bool:
+            return tolerance.admits(residual(first, second, slack))
 
         def healthy(excuse: Excuse, nodes: Sequence[int]) -> Judgement:
             return Judgement("healthy", faulty.error, tolerance, excuse, tuple(nodes) or (segment.output.node,))
@@ -101,15 +110,20 @@ class Judge:
             return healthy("compressed" if is_compressed else "sensitive", noise.amplifiers)
         if agree(actual, expected, noise.slack):
             return healthy("tie", noise.ties)
+        residuals = [residual(actual, expected, noise.slack)]
         if (inner := self.unrounded.intersection(segment.nodes)) and noise.exact.shape == expected.shape:
             fused = replace(simulation, unrounded=inner).size(segment.output, loaders)
             if agree(actual, fused.exact, fused.slack) and agree(expected, noise.exact, noise.slack):
                 return healthy("tie", (*sorted(inner), *fused.ties))
+            residuals.append(residual(actual, fused.exact, fused.slack))
         # The model's own types can overflow, or settle a tie that fixes a shape, where float64 doesn't.
         ((_, declared),) = run(self.graph, [segment.output], loaders, pins, as_declared=True)
         if _side_with_either(actual, expected, noise, declared, agree):
             return healthy("sensitive", _first_to_differ(self.graph, segment, loaders, pins, precision))
-        return replace(faulty, tolerance=tolerance, graph_agrees=agree(actual, noise.exact, noise.slack))
+        unexplained = min(residuals, key=lambda error: error.size)
+        return replace(
+            faulty, tolerance=tolerance, unexplained=unexplained, graph_agrees=agree(actual, noise.exact, noise.slack)
+        )
 
     def _noise_of_reference(self, segment: Segment, feeds: Tensors, expected: Array) -> Error:
         """Without the interpreter, size the noise by shaking the reference's inputs."""

@@ -136,7 +136,7 @@ class Observer:
             if reference is subject.own and reference.runtime.engine == ONNXRUNTIME:
                 text = f"numpy stood in for onnxruntime, so the conversion was not checked. onnxruntime {failure}"
                 subject.notes.append(Note("reference", text))
-                subject.use_numpy()
+                subject.own = subject.interpreter()
                 return True
             if reference is subject.other and not asked:
                 subject.notes.append(Note("reference", f"The conversion was not checked: {reference.label} {failure}"))

@@ -45,7 +45,7 @@ def replay(
     """Judge all the segments from one run of the reference. `actual` holds their outputs, if `tensors` doesn't."""
     reference, outputs = judge.reference, tensors if actual is None else actual
     lacked = {s: reference.lacks_in(reference.cone([s.output], tensors)) for s in segments if reference.lacking}
-    expected = _compute(reference, [s.output for s in segments if not lacked.get(s)], tensors)
+    expected = _compute(reference, [s.output for s in segments if not lacked.get(s)], {**tensors, **judge.constants})
     checked = []
     for segment in segments:
         result = expected.pop(segment.output, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from ovbisect.hunt.judge import Judge, Judgement
 from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins, worst
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
+from ovbisect.hunt.saturation import mark_saturation
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.sweep import Sweep
-from ovbisect.hunt.symptom import account_for
+from ovbisect.hunt.symptom import Symptom
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Record, Tensors
 from ovbisect.model.segments import segment_at
@@ -56,6 +57,7 @@ class SampleHunt:
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
             checked = self._locate(judge, expected)
             if reference.other_file is None:
+                checked = mark_saturation(subject, self.target, judge, self.sample, self.untouched, checked)
                 findings.add_device_faults(judge, checked)
             else:
                 differences = Differences(subject, replace(judge, unrounded=frozenset()), self.sample)
@@ -127,7 +129,10 @@ class SampleHunt:
             return None
         errors = errors_between(self._actual, expected, self._precision)
         if all(map(tolerances.floor(self._precision).admits, errors.values())):
-            text = f"The outputs agree with {reference.label}'s, so the bisection looked no further. A fault that later layers mask would be missed."
+            text = (
+                f"The outputs agree with {reference.label}'s, so the bisection looked no further. "
+                "It misses a fault that later layers mask."
+            )
             self.outcome.notes.append(Note("scope", text, (), self.target.name))
             return [
                 as_one_segment(judge, port, errors[name], self.untouched.last) for name, port in graph.outputs.items()
@@ -144,7 +149,7 @@ class SampleHunt:
         )
         outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
         outcome.layers += summary.layer_rows(graph, device, reference, checked)
-        outcome.notes += summary.excuse_notes(graph, device, reference, checked)
+        outcome.notes += summary.excuse_notes(graph, device, checked)
 
     def _account(self, swept: summary.Swept) -> None:
         """With no faulty segment, a pass still needs something compared, and a reason for any symptom."""
@@ -162,7 +167,7 @@ class SampleHunt:
                     outcome.doubts.append(f"{reference.label} can't run the whole model, so no output was compared.")
                 continue
             subject.options.progress("Explaining the outputs", 0, 0)
-            account = account_for(
+            symptom = Symptom(
                 device,
                 Judge(subject.pool, subject.graph, reference, subject.pins, self._precision),
                 subject.options,
@@ -170,8 +175,12 @@ class SampleHunt:
                 with_stand_ins(reference, self.sample, self.stand_ins),
                 self._actual,
                 expected,
-                lambda reference=reference: self._sweep.accumulated(reference),  # type: ignore[misc]
+                partial(self._sweep.accumulated, reference),
             )
-            outcome.findings += account.findings
-            outcome.notes += account.notes
-            outcome.doubts += account.doubts
+            for entry in symptom.account():
+                if isinstance(entry, Finding):
+                    outcome.findings.append(entry)
+                elif isinstance(entry, Note):
+                    outcome.notes.append(entry)
+                else:
+                    outcome.doubts.append(entry)

@@ -32,11 +32,8 @@ class Sensitivity:
     symptoms: Mapping[str, Error]
     """The outputs that differ beyond rounding."""
 
-    def evidence(self) -> str | None:
-        """An experiment on the reference that accounts for the symptom, in words; None if there is none."""
-        return self._by_nudging() or self._by_grafting()
-
-    def _by_nudging(self) -> str | None:
+    def by_nudging(self) -> str | None:
+        """The evidence in words, if rounding-sized noise moves the reference's own outputs as far."""
         graph, reference = self.judge.graph, self.judge.reference
         # Only where the target did round: a nudge to an exact value, such as a size, would prove anything.
         rounded = [
@@ -58,10 +55,12 @@ class Sensitivity:
             moves = errors_between(nudged[0], self.expected, self.judge.precision)
             reached = {name: max(size_so_far, moves[name].size) for name, size_so_far in reached.items()}
             if all(reached[name] * _SAME_ORDER >= error.size for name, error in self.symptoms.items()):
-                return f"nudged by {size:.0e} where the target rounds, {reference.label} differs from itself by {max(reached.values()):.1e}"
+                most = max(reached.values())
+                return f"nudged by {size:.0e} at each tap, {reference.label} differs from itself by {most:.1e}"
         return None
 
-    def _by_grafting(self) -> str | None:
+    def by_grafting(self) -> str | None:
+        """The evidence in words, if the segments that were excused account for the symptom."""
         grafts = {
             each.segment.output: each.tensors[each.segment.output] for each in self.checked if each.judgement.excuse
         }
@@ -77,7 +76,7 @@ class Sensitivity:
             rounding.admits(left[n]) or left[n].size * _SAME_ORDER < error.size for n, error in self.symptoms.items()
         ):
             segments = "1 segment" if len(grafts) == 1 else f"{len(grafts)} segments"
-            return f"given the target's values for the {segments} where rounding decides, {reference.label} agrees within {worst(left):.1e}"
+            return f"given the target's values for {segments}, {reference.label} agrees within {worst(left):.1e}"
         return None
 
     def amplifiers(self, accumulated: Mapping[Port, Error]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from ovbisect.errors import InputError, choices
@@ -50,8 +51,12 @@ class Subject:
         independent = chosen is not None and chosen.runtime.engine != device
         return [r for r in (None if independent else self.own, chosen, self.other) if r is not None]
 
-    def use_numpy(self) -> None:
-        self.own = Reference(self.pool.numpy(self.model), identity(self.graph)).with_pins(self.pins)
+    def interpreter(self) -> Reference:
+        return Reference(self._numpy, identity(self.graph)).with_pins(self.pins)
+
+    @cached_property
+    def _numpy(self) -> Runtime:
+        return self.pool.numpy(self.model)
 
 
 def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
@@ -91,7 +96,7 @@ def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
     if onnx is not None and (name != NUMPY or other_path is not None):
         subject.own = Reference(pool.onnxruntime(onnx), sources[0][1]).with_pins(subject.pins)
     else:
-        subject.use_numpy()
+        subject.own = subject.interpreter()
     if name not in (None, ONNXRUNTIME, NUMPY) and other_path is None:
         assert name is not None
         device = Reference(pool.reference_device(model, name), identity(model.graph))

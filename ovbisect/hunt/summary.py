@@ -4,12 +4,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from ovbisect.hunt import saturation
 from ovbisect.hunt.findings import named_layers
-from ovbisect.hunt.judge import Judgement
+from ovbisect.hunt.judge import Excuse, Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
+from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Graph
-from ovbisect.results import Coverage, Layer, Note
+from ovbisect.results import Coverage, Layer, Note, NoteKind
 
 Swept = Sequence[tuple[Reference, Sequence[Checked]]]
 _MOST_RANKED = 5
@@ -92,26 +94,34 @@ def unchecked_notes(graph: Graph, device: str, swept: Swept) -> list[Note]:
     ]
 
 
-def excuse_notes(graph: Graph, device: str, reference: Reference, checked: Sequence[Checked]) -> list[Note]:
-    texts = {
-        "tie": "Rounding decided a step, such as a quantiser's or a Floor's, in {count}; the own error reaches {error:.1e}.",
-        "sensitive": "Rounding is amplified within {count}; the own error reaches {error:.1e}.",
-        "reference": f"{reference.label} is off by up to {{error:.1e}} in {{count}}: onnx.reference sides with {device}.",
-    }
+_EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
+    "tie": ("tie", "Rounding decided a step, such as a quantiser's or a Floor's, in {count}; own error up to {error}."),
+    "sensitive": ("sensitive", "Rounding is amplified within {count}; own error up to {error}."),
+    "reference": ("reference", "onnxruntime is off by up to {error} in {count}: onnx.reference sides with the target."),
+    "saturation": (
+        "loss",
+        "A few int8 products saturate in {count}, as on CPUs without VNNI; own error up to {error}. "
+        f"To avoid it, {saturation.REMEDY}.",
+    ),
+}
+
+
+def excuse_notes(graph: Graph, device: str, checked: Sequence[Checked]) -> list[Note]:
     notes = []
-    for kind in ("tie", "sensitive", "reference"):
-        if excused := [each.judgement for each in checked if each.judgement.excuse == kind]:
+    for excuse, (kind, text) in _EXCUSES.items():
+        if excused := [each.judgement for each in checked if each.judgement.excuse == excuse and not each.is_faulty]:
             count = "1 segment" if len(excused) == 1 else f"{len(excused)} segments"
-            text = texts[kind].replace("{count}", count).replace("{error:.1e}", f"{_largest(excused):.1e}")
-            notes.append(Note(kind, text, names(graph, {i for each in excused for i in each.nodes}), device))  # type: ignore[arg-type]
+            nodes = names(graph, {index for each in excused for index in each.nodes})
+            notes.append(Note(kind, text.format(count=count, error=f"{max(map(_size, excused)):.1e}"), nodes, device))
     return notes
 
 
-def lossiest_segments(graph: Graph, checked: Sequence[Checked]) -> tuple[str, ...]:
-    lossy = [each for each in checked if each.judgement.excuse in ("quantised", "compressed")]
-    ranked = sorted(lossy, key=lambda each: -_largest([each.judgement]))[:_MOST_RANKED]
-    return tuple(graph.nodes[each.segment.output.node].layer.name for each in ranked)
+def lossiest_segments(graph: Graph, checked: Sequence[Checked]) -> list[graphs.Layer]:
+    lossy = [each for each in checked if each.judgement.excuse == "quantised"]
+    ranked = sorted(lossy, key=lambda each: -_size(each.judgement))[:_MOST_RANKED]
+    return [graph.nodes[each.segment.output.node].layer for each in ranked]
 
 
-def _largest(judgements: Iterable[Judgement]) -> float:
-    return max(each.error.size if each.error else 0.0 for each in judgements)
+def _size(judgement: Judgement) -> float:
+    error = judgement.unexplained or judgement.error
+    return error.size if error else 0.0

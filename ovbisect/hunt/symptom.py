@@ -1,38 +1,34 @@
 """The outputs' part in the verdict: the user's limits, and a reason for every difference."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ovbisect.hunt import summary
+from ovbisect.hunt import saturation, summary
+from ovbisect.hunt.findings import finding_at
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.sensitivity import Sensitivity
-from ovbisect.model.graph import Graph, Layer, Port
-from ovbisect.model.probe import Tensors
+from ovbisect.model.graph import Layer, Port
+from ovbisect.model.probe import Tensors, Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Cause, Finding, Note, Output
 
-
-@dataclass
-class Account:
-    """What explains one reference's symptom, or that nothing does."""
-
-    notes: list[Note] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+Doubt = str
+Account = Finding | Note | Doubt
 
 
 def broken_limit(output: Output, options: Options) -> str | None:
     """How an output fails whatever the segments show, in words."""
     stats, name = output.statistics, output.name
     if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
-        return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, and the reference {stats.reference_nan:,} and {stats.reference_inf:,}"
+        theirs = f"{stats.reference_nan:,} and {stats.reference_inf:,}"
+        return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, where the reference has {theirs}"
     if (options.rtol is not None or options.atol is not None) and stats.outside_limits:
-        passing = "" if stats.passing_atol is None else f"; --atol {stats.passing_atol * 1.05:.2g} would pass"
-        return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits{passing}"
+        return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits"
     if options.max_error is not None and stats.shape != stats.reference_shape:
         return f"{name} has another shape than the reference's"
     if options.max_error is not None and (stats.rel_l2 or 0) > options.max_error:
@@ -40,64 +36,94 @@ def broken_limit(output: Output, options: Options) -> str | None:
     return None
 
 
-def account_for(
-    device: str,
-    judge: Judge,
-    options: Options,
-    checked: Sequence[Checked],
-    sample: Tensors,
-    actual: Outputs,
-    expected: Outputs,
-    accumulated: Callable[[], Mapping[Port, Error]],
-) -> Account:
-    """For a run in which no segment is faulty."""
-    graph, reference = judge.graph, judge.reference
-    limit = tolerances.DEFAULT_MAX_ERROR if options.max_error is None else options.max_error
-    errors = errors_between(actual, expected, judge.precision)
-    rounding = tolerances.accumulated(judge.precision, len(checked))
-    symptoms = {name: error for name, error in errors.items() if not rounding.admits(error)}
-    excuses = {each.judgement.excuse for each in checked}
-    size = worst(errors)
+@dataclass(frozen=True)
+class Symptom:
+    """The outputs against one reference, in a run with no faulty segment."""
 
-    if "quantised" in excuses or reference.rounds_weights:
-        what = "Quantisation costs" if "quantised" in excuses else "Weights saved in f16 cost"
-        text = f"{what} the outputs {size:.1e} against {reference.label}"
-        nodes = summary.lossiest_segments(graph, checked)
-        if size > limit:
-            ops = {node.layer.name: node.layer.op for node in graph.nodes}
-            text = f"{text[0].lower()}{text[1:]}, over --max-error {limit:g}; the segments named lose most"
-            return Account(
-                findings=[Finding(device, "tolerance", nodes, tuple(ops[n] for n in nodes), text, reference.label)]
+    device: str
+    judge: Judge
+    options: Options
+    checked: Sequence[Checked]
+    sample: Tensors
+    actual: Outputs
+    expected: Outputs
+    accumulated: Callable[[], Mapping[Port, Error]]
+
+    def account(self) -> list[Account]:
+        """What explains the difference, or the doubt if nothing does."""
+        reference = self.judge.reference
+        if "quantised" in self._excuses:
+            lossiest = summary.lossiest_segments(self.judge.graph, self.checked)
+            return [self._loss("tolerance", "quantisation", worst(self._errors), lossiest)]
+        if not reference.rounds_weights:
+            return self._rounding()
+        # The reference ran with its weights rounded like the target's. The loss is against its own.
+        unrounded = replace(reference, runtime=replace(reference.runtime, constants={}))
+        original = unrounded.start_whole([self.sample], "with its own weights")()
+        expected = self.expected if isinstance(original, Unrunnable) else original[0]
+        size = worst(errors_between(self.actual, expected, self.judge.precision))
+        is_exact = tolerances.floor(self.judge.precision).rel_l2 >= size
+        rounding = [] if "compressed" in self._excuses else self._rounding()
+        # In a model that amplifies any rounding, the weights' is not to blame.
+        if is_exact or (rounding and size <= 2 * worst(self._errors)):
+            return rounding
+        return [*rounding, self._loss("tolerance", "saving the weights in f16", size, ())]
+
+    @cached_property
+    def _errors(self) -> dict[str, Error]:
+        return errors_between(self.actual, self.expected, self.judge.precision)
+
+    @cached_property
+    def _excuses(self) -> set[str]:
+        return {each.judgement.excuse for each in self.checked if each.judgement.excuse}
+
+    @property
+    def _limit(self) -> float:
+        return tolerances.DEFAULT_MAX_ERROR if self.options.max_error is None else self.options.max_error
+
+    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Account:
+        label = self.judge.reference.label
+        if size > self._limit:
+            return finding_at(
+                layers,
+                self.device,
+                cause,
+                f"{what} costs the outputs {size:.1e}, over --max-error {self._limit:g}",
+                label,
             )
-        return Account([Note("loss", f"{text}.", nodes if "quantised" in excuses else (), device)])
+        text = f"{what[0].upper()}{what[1:]} costs the outputs {size:.1e} against {label}."
+        return Note("loss", text, tuple(layer.name for layer in layers), self.device)
 
-    lossy = _lossy_cause(graph, judge.precision)
-    if not symptoms and not (lossy and size > limit):
-        return Account(
-            [Note("loss", f"{lossy[1]} costs the outputs {size:.1e}.", (), device)] if lossy and size else []
+    def _rounding(self) -> list[Account]:
+        judge, size, lossy = self.judge, worst(self._errors), self._lossy_type()
+        rounding = tolerances.accumulated(judge.precision, len(self.checked))
+        symptoms = {name: error for name, error in self._errors.items() if not rounding.admits(error)}
+        if not symptoms and (lossy is None or size <= self._limit):
+            return [self._loss(*lossy, size, ())] if lossy and size else []
+        sensitivity = Sensitivity(
+            judge, self.checked, self.sample, self.actual, self.expected, symptoms or self._errors
         )
-    sensitivity = Sensitivity(judge, checked, sample, actual, expected, symptoms or errors)
-    evidence = sensitivity.evidence()
-    if evidence is None:
-        return Account(
-            doubts=[f"On {device} the outputs differ from {reference.label}'s by {size:.1e}, and no reason was found."]
-        )
-    layers: Sequence[Layer] = graph.layers(sensitivity.amplifiers(accumulated()))
-    nodes = tuple(layer.name for layer in layers)
-    if lossy and size > limit:
-        text = f"{lossy[1].lower()} costs the outputs {size:.1e}, over --max-error {limit:g}: {evidence}"
-        return Account(
-            findings=[Finding(device, lossy[0], nodes, tuple(each.op for each in layers), text, reference.label)]
-        )
-    if excuses - {None} == {"reference"}:
-        return Account()
-    text = f"The outputs differ by {size:.1e} because the model amplifies rounding: {evidence}."
-    return Account([Note("sensitive", text, nodes, device)])
+        nudged = sensitivity.by_nudging()
+        evidence = nudged or sensitivity.by_grafting()
+        if evidence is None:
+            return [
+                f"On {self.device} the outputs differ from {judge.reference.label}'s by {size:.1e}, for no reason found."
+            ]
+        if not nudged and self._excuses == {"reference"}:
+            return []
+        layers = judge.graph.layers(sensitivity.amplifiers(self.accumulated()))
+        if lossy:
+            return [self._loss(*lossy, size, layers)]
+        if not nudged and "saturation" in self._excuses:
+            loss = self._loss("setting", "int8 saturation", size, layers)
+            return [replace(loss, workaround=saturation.REMEDY) if isinstance(loss, Finding) else loss]
+        text = f"The outputs differ by {size:.1e} because the model amplifies rounding: {evidence}."
+        return [Note("sensitive", text, tuple(layer.name for layer in layers), self.device)]
 
-
-def _lossy_cause(graph: Graph, precision: str) -> tuple[Cause, str] | None:
-    if precision != "f32":
-        return "precision", f"Computing in {precision}"
-    if any(node.outputs[0].element == "f64" for index, node in enumerate(graph.nodes) if index not in graph.fixed):
-        return "narrowing", "Computing f64 in 32 bits"
-    return None
+    def _lossy_type(self) -> tuple[Cause, str] | None:
+        graph = self.judge.graph
+        if self.judge.precision != "f32":
+            return "precision", f"computing in {self.judge.precision}"
+        if any(node.outputs[0].element == "f64" for index, node in enumerate(graph.nodes) if index not in graph.fixed):
+            return "narrowing", "computing f64 in 32 bits"
+        return None

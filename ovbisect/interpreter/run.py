@@ -102,7 +102,7 @@ def run(
     as_declared: bool = False,
     widest: str = "f64",
 ) -> Iterator[tuple[Port, Array]]:
-    """Yield the outputs as they are computed. `as_declared` rounds each op's result to its own type, f64 to `widest`."""
+    """Yield the outputs as they are computed. `as_declared` rounds each result to its type, f64 to `widest`."""
 
     def finish(port: Port, value: Array) -> Array:
         if pins and port in pins:

@@ -68,7 +68,8 @@ def describe(
     worst = int(np.argmax(gap if misplaced is None else misplaced))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         needed_rtol = float(np.where(gap > atol, (gap - atol) / magnitude, 0).max())
-        ulps = gap / _spacing(magnitude, precision) if is_float else gap
+        larger = np.fmax(magnitude, np.abs(np.nan_to_num(actual.reshape(-1).astype(np.float64))))
+        ulps = gap / _spacing(larger, precision) if is_float else gap
     rel_l2 = measure(actual, expected, precision).rel_l2
     return replace(
         known,

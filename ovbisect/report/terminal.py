@@ -78,8 +78,17 @@ def _finding(report: Report, finding: Finding, is_first: bool) -> list[Row]:
         rows.append(("Its own error", finding.symptom))
     elif finding.own_error is not None:
         rows.append(("Its own error", f"{finding.own_error:.1e}, where rounding explains {finding.tolerance:.0e}"))
+    if finding.context:
+        rows.append(("It also needs", f"{_shortened(finding.context)}, which were found right"))
     rows.append(("Cause", f"{finding.cause}: {finding.text}"))
-    if finding.nodes and finding.cause != "model" and (finding.segment or finding.cause == "crash"):
+    if finding.workaround:
+        rows.append(("Workaround", finding.workaround))
+    if (
+        not finding.confirmed
+        and finding.nodes
+        and finding.cause != "model"
+        and (finding.segment or finding.cause == "crash")
+    ):
         alone = "the fault shows in these layers alone, but " if finding.reproduced else ""
         rows.append(("Confirmed", f"no: {alone}no remedy was tried on the whole model"))
     return rows
@@ -87,8 +96,13 @@ def _finding(report: Report, finding: Finding, is_first: bool) -> list[Row]:
 
 def _more_findings(findings: Sequence[Finding], everything: bool) -> str:
     shown = findings if everything else findings[:_LISTED_FINDINGS]
-    rows = [(_place(f), f.device, f.cause, _number(f.own_error)) for f in shown]
+    rows = [(_last_layer(f), f.device, f.cause, _number(f.own_error)) for f in shown]
     return _table(rows, ("also wrong", "device", "cause", "own error"), len(findings) - len(shown))
+
+
+def _last_layer(finding: Finding) -> str:
+    more = f" and {len(finding.nodes) - 1} before it" if len(finding.nodes) > 1 else ""
+    return f"{finding.nodes[-1]} ({finding.ops[-1]}){more}" if finding.nodes else "-"
 
 
 def _table(rows: Sequence[Sequence[object]], headers: Sequence[str], hidden: int = 0) -> str:
@@ -165,7 +179,8 @@ def _coverage(report: Report) -> list[Row]:
 
 def _covered(coverage: Coverage, named: bool) -> str:
     text = f"{coverage.device} against {coverage.reference}: " if named else ""
-    text += f"{coverage.nodes_checked:,} of {coverage.nodes:,} nodes, in {coverage.segments:,} segment{'s' * (coverage.segments != 1)}"
+    text += f"{coverage.nodes_checked:,} of {coverage.nodes:,} nodes, "
+    text += f"in {coverage.segments:,} segment{'s' * (coverage.segments != 1)}"
     counts = {
         "not exercised": coverage.not_exercised,
         "unchecked": coverage.unchecked,

@@ -50,8 +50,9 @@ def build(loaded: Loaded, probe: Probe) -> Cut:
         model.add_parameters([parameters[port] for port in inputs[len(graph.inputs) :]])
     else:
         model = ov.Model(results, list(parameters.values()), model.get_friendly_name())
-        for key, value in copy.model.get_rt_info().items():  # it can hold properties
-            model.get_rt_info()[key] = value
+        if copy.model.has_rt_info("runtime_options"):  # properties that the file sets
+            for key, value in copy.model.get_rt_info("runtime_options").astype(dict).items():
+                model.set_rt_info(str(value), ["runtime_options", key])
     model.validate_nodes_and_infer_types()
     return Cut(model, inputs, [*own, *extra])
 

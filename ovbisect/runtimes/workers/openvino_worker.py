@@ -109,10 +109,12 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
         info = node.get_rt_info()
         kind = info["layerType"].astype(str) if "layerType" in info else "Const"
         if kind not in ("Const", "Input", "Output", "Result"):
-            fused = [loaded.index_of.get(name) for name in info["originalLayersNames"].astype(str).split(",") if name]
+            names = [name for name in info["originalLayersNames"].astype(str).split(",") if name]
+            # A node keeps this suffix when its dequantisation is split off to make an output.
+            fused = (loaded.index_of.get(name, loaded.index_of.get(name.removesuffix("_original"))) for name in names)
             if known := tuple(dict.fromkeys(index for index in fused if index is not None)):
                 precision = info["runtimePrecision"].astype(str).lower().replace("fp", "f")
-                found.append(Executed(kind, known, fused[-1], precision))
+                found.append(Executed(kind, known, loaded.index_of.get(names[-1]), precision))
     return tuple(found)
 
 
