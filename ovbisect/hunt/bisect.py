@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.replay import Checked, needs, replay
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable

@@ -1,6 +1,5 @@
 """The hunt on one device: observe every sample, then hunt on the worst."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -71,7 +70,7 @@ class DeviceHunt:
         errors = [errors_between(actual, expected, precision) for expected in self._expected(number) if expected]
         return [0.0 if all(map(tolerances.floor(precision).admits, each.values())) else worst(each) for each in errors]
 
-    def _badness(self, number: int) -> Sequence[float]:
+    def _badness(self, number: int) -> tuple[float, ...]:
         if len(self.seen.calls) == 1:
             return ()
         assert isinstance(self.seen.result, Record)

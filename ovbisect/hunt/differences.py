@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ovbisect.errors import OvbisectError
 from ovbisect.hunt.compression import share_rounding
-from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import as_declared
 from ovbisect.hunt.replay import Checked, needs, replay

@@ -1,5 +1,7 @@
 """Explain: the cause of a fault, from evidence on its smallest model."""
 
+from functools import partial
+
 import numpy as np
 
 from ovbisect.hunt.judge import Judge
@@ -84,10 +86,8 @@ def _beyond_32_bits(values: Array) -> int | None:
 def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
     segment, error = checked.segment, checked.judgement.error
     exact = {port: checked.tensors[port].load for port in segment.inputs}
-    narrow = {
-        port: (lambda load=load: round_to(load(), "f32")) if checked.tensors[port].element == "f64" else load
-        for port, load in exact.items()
-    }
+    doubles = [port for port in exact if checked.tensors[port].element == "f64"]
+    narrow = {**exact, **{port: partial(round_to, exact[port](), "f32") for port in doubles}}
     ((_, wide_result),) = run(judge.graph, [segment.output], exact)
     ((_, narrow_result),) = run(judge.graph, [segment.output], narrow, as_declared=True, widest="f32")
     lost = measure(narrow_result, wide_result)

@@ -7,7 +7,8 @@ from ovbisect.hunt import saturation
 from ovbisect.hunt.compression import is_quantised
 from ovbisect.hunt.differences import Differences
 from ovbisect.hunt.explain import explain
-from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small, shrink
 from ovbisect.hunt.subject import Subject
@@ -67,7 +68,7 @@ class Findings:
         for done, (number, each) in enumerate(faulty):
             options.progress("Shrinking", done, len(faulty))
             if each.judgement.excuse == "saturation":
-                text = "int8 products saturate in 16 bits, as on CPUs without VNNI: with 7-bit weights the segment is right"
+                text = "int8 products saturate, as on CPUs without VNNI: with 7-bit weights the segment is right"
                 fault = self._fault(judge, number, each, "setting", text, each.judgement.nodes)
                 self._add(replace(fault, finding=replace(fault.finding, confirmed=True, workaround=saturation.REMEDY)))
             elif options.locate_only or done >= MOST_SHRUNK:

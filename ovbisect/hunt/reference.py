@@ -131,4 +131,4 @@ class _Through:
     ports: Container[Port]
 
     def __contains__(self, theirs: object) -> bool:
-        return theirs in self.ours and self.ours[theirs] in self.ports  # type: ignore[index]
+        return theirs in self.ours and self.ours[theirs] in self.ports

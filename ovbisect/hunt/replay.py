@@ -3,7 +3,8 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
-from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Tensors, Unrunnable

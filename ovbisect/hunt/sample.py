@@ -10,7 +10,8 @@ from ovbisect.hunt import summary, taps
 from ovbisect.hunt.bisect import as_one_segment, bisect
 from ovbisect.hunt.differences import Differences
 from ovbisect.hunt.findings import Findings
-from ovbisect.hunt.judge import Judge, Judgement
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins, worst
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
@@ -181,6 +182,12 @@ class SampleHunt:
                 if isinstance(entry, Finding):
                     outcome.findings.append(entry)
                 elif isinstance(entry, Note):
+                    # One note of the outputs' sensitivity says all that one of the segments' would.
+                    outcome.notes = [
+                        n
+                        for n in outcome.notes
+                        if not (n.kind == entry.kind == "sensitive" and set(n.nodes) <= set(entry.nodes))
+                    ]
                     outcome.notes.append(entry)
                 else:
                     outcome.doubts.append(entry)

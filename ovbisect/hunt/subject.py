@@ -193,9 +193,9 @@ def _setup_notes(subject: Subject) -> list[Note]:
         text = "Random ops were pinned to the same seeded values on both sides. Their own values were not checked."
         notes.append(Note("random", text, names))
     if other is not None and other.pairing.by_position:
-        names = ", ".join(other.pairing.by_position)
+        ends = ", ".join(other.pairing.by_position)
         notes.append(
-            Note("scope", f"These have other names in the reference model, and were paired by position: {names}.")
+            Note("scope", f"These have other names in the reference model, and were paired by position: {ends}.")
         )
     if other is None and subject.own.runtime.engine == NUMPY:
         remedy = "Leave out -r." if subject.onnx else "To check it, give the original ONNX with --reference-model."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ovbisect.hunt import saturation
 from ovbisect.hunt.findings import named_layers
-from ovbisect.hunt.judge import Excuse, Judgement
+from ovbisect.hunt.judgement import Excuse, Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.model import graph as graphs
@@ -33,8 +33,8 @@ def layer_rows(graph: Graph, device: str, reference: Reference, checked: Sequenc
                 layer.op,
                 names(graph, each.segment.nodes),
                 judgement.status,
-                judgement.error and judgement.error.size,
-                judgement.tolerance and judgement.tolerance.rel_l2,
+                judgement.error.size if judgement.error else None,
+                judgement.tolerance.rel_l2 if judgement.tolerance else None,
                 each.own,
                 each.accumulated,
             )

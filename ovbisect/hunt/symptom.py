@@ -67,7 +67,11 @@ class Symptom:
         # In a model that amplifies any rounding, the weights' is not to blame.
         if is_exact or (rounding and size <= 2 * worst(self._errors)):
             return rounding
-        return [*rounding, self._loss("tolerance", "saving the weights in f16", size, ())]
+        loss = self._loss("tolerance", "saving the weights in f16", size, ())
+        text = f"{loss.text.rstrip('.')}. The table is against the reference with its weights rounded likewise."
+        if isinstance(loss, Finding):
+            loss = replace(loss, workaround="save the model with compress_to_fp16=False")
+        return [*rounding, replace(loss, text=text) if reference.runtime.constants else loss]
 
     @cached_property
     def _errors(self) -> dict[str, Error]:
@@ -81,7 +85,7 @@ class Symptom:
     def _limit(self) -> float:
         return tolerances.DEFAULT_MAX_ERROR if self.options.max_error is None else self.options.max_error
 
-    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Account:
+    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Finding | Note:
         label = self.judge.reference.label
         if size > self._limit:
             return finding_at(
@@ -106,9 +110,8 @@ class Symptom:
         nudged = sensitivity.by_nudging()
         evidence = nudged or sensitivity.by_grafting()
         if evidence is None:
-            return [
-                f"On {self.device} the outputs differ from {judge.reference.label}'s by {size:.1e}, for no reason found."
-            ]
+            label = judge.reference.label
+            return [f"On {self.device} the outputs differ from {label}'s by {size:.1e}, and no reason was found."]
         if not nudged and self._excuses == {"reference"}:
             return []
         layers = judge.graph.layers(sensitivity.amplifiers(self.accumulated()))

@@ -43,7 +43,9 @@ def fake_quantize(
     node: Node, x: Array, low: Array, high: Array, out_low: Array, out_high: Array, rounded: bool = True
 ) -> Array:
     steps = node.attributes["levels"] - 1
-    code = (x - low) / (high - low) * steps
+    code = np.clip((x - low) / (high - low) * steps, 0, steps)
     # Multiplying first keeps integer output ranges exact, so that a Convert after this truncates nothing.
     inside = (np.rint(code) if rounded else code) * (out_high - out_low) / steps + out_low
+    if np.all(low < high):
+        return inside
     return np.where(x <= np.minimum(low, high), out_low, np.where(x > np.maximum(low, high), out_high, inside))

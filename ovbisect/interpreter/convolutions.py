@@ -33,7 +33,7 @@ def convolution(node: Node, x: Array, weights: Array) -> Array:
     counts, source = [axis.count for axis in axes], covering(x, axes)
     result = np.zeros((batch, groups, outputs, math.prod(counts)), np.result_type(x, np.int64))
     for position, index in offsets(axes):
-        result += _mix(weights[(..., *position)], source[index].reshape(batch, groups, inputs, math.prod(counts)))
+        result += _mix(weights[position], source[index].reshape(batch, groups, inputs, math.prod(counts)))
     return result.reshape(batch, groups * outputs, *counts)
 
 
@@ -46,7 +46,7 @@ def transposed_convolution(node: Node, x: Array, weights: Array, wanted: Array |
     full = np.zeros((batch, groups * outputs, *[axis.reach for axis in axes]), np.result_type(x, np.int64))
     columns = x.reshape(batch, groups, inputs, math.prod(sizes))
     for position, index in offsets(axes):
-        full[index] += _mix(weights[(..., *position)].swapaxes(1, 2), columns).reshape(batch, groups * outputs, *sizes)
+        full[index] += _mix(weights[position].swapaxes(1, 2), columns).reshape(batch, groups * outputs, *sizes)
     return padded(full, [_transposed_pads(node, at, axis, wanted) for at, axis in enumerate(axes)])
 
 

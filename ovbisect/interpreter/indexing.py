@@ -77,7 +77,8 @@ def scatter_elements(node: Node, x: Array, indices: Array, updates: Array, axis:
 @define("ScatterUpdate", flow=Flow.MONOTONE)
 def scatter_update(node: Node, x: Array, indices: Array, updates: Array, axis: Array) -> Array:
     result = x.copy()
-    result[(*[slice(None)] * (axis.item() % x.ndim), indices.astype(np.int64))] = updates
+    index: Any = (*[slice(None)] * (axis.item() % x.ndim), indices.astype(np.int64))
+    result[index] = updates
     return result
 
 

@@ -1,10 +1,12 @@
 """Ops that make or rearrange tensors by shape alone."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ovbisect.interpreter.registry import Flow, Rounds, axes_of, define, ints
+from ovbisect.interpreter.windows import padded
 from ovbisect.model import elements
 from ovbisect.model.graph import Node
 from ovbisect.numerics.rounding import Array
@@ -96,12 +98,8 @@ def tile(node: Node, x: Array, repeats: Array) -> Array:
 
 @define("Pad", flow=Flow.MOVES)
 def pad(node: Node, x: Array, begin: Array, end: Array, fill: Array | None = None) -> Array:
-    pads, mode = list(zip(ints(begin), ints(end), strict=True)), node.attributes["pad_mode"]
-    if not pads:
-        return x
-    options = {"constant_values": 0 if fill is None else fill.item()} if mode == "constant" else {}
-    padded = np.pad(x, [(max(a, 0), max(b, 0)) for a, b in pads], mode, **options)  # type: ignore[call-overload]
-    return padded[tuple(slice(max(-a, 0), size - max(-b, 0)) for (a, b), size in zip(pads, padded.shape, strict=True))]
+    pads = list(zip(ints(begin), ints(end), strict=True))
+    return padded(x, pads, 0 if fill is None else fill.item(), node.attributes["pad_mode"])
 
 
 @define("Slice", flow=Flow.MOVES)
@@ -119,7 +117,7 @@ def strided_slice(node: Node, x: Array, begin: Array, end: Array, stride: Array 
         mask = node.attributes[f"{name}_mask"]
         return position < len(mask) and bool(mask[position])
 
-    index: list[object] = []
+    index: list[Any] = []
     steps = [1] * begin.size if stride is None else ints(stride)
     for at, (first, last, step) in enumerate(zip(ints(begin), ints(end), steps, strict=True)):
         if masked("ellipsis", at):
@@ -130,12 +128,12 @@ def strided_slice(node: Node, x: Array, begin: Array, end: Array, stride: Array 
             index.append(0 if masked("begin", at) else first)
         else:
             index.append(slice(None if masked("begin", at) else first, None if masked("end", at) else last, step))
-    return x[tuple(index)]  # type: ignore[index]
+    return x[tuple(index)]
 
 
 @define("Reverse", flow=Flow.MOVES)
 def reverse(node: Node, x: Array, axes: Array) -> Array:
-    return np.flip(x, ints(np.flatnonzero(axes) if node.attributes["mode"] == "mask" else axes))
+    return np.flip(x, tuple(ints(np.flatnonzero(axes) if node.attributes["mode"] == "mask" else axes)))
 
 
 @define("Roll", flow=Flow.MOVES)

@@ -9,6 +9,7 @@ Each tensor is carried three ways through the segment, in one pass:
   It is zero for all other elements, so a small fault everywhere stays visible beside a few flips.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,9 @@ _COPIES = 3
 # Roundings in a long sum add up like a random walk; kernels that sum in lanes stay well below that.
 _TERMS_PER_UNIT = 64
 _AMPLIFIES = 10
+_STOCK, _SAMPLE = 65521, 4099
+# Steps whose output also follows the input between the jumps.
+_PIECEWISE_SMOOTH = ("Mod", "FloorMod", "TopK")
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Simulation:
             return apply(node, values, **options)
 
         steps = op.steps(node) and not options
+        if index in self.graph.fixed and results[0].size > _SAMPLE and not steps and _are_exact(inputs):
+            return [_Value(result) for result in results]  # a weight's rounding is part of its reader's noise
         doubts = self._doubts(node, op, inputs) if steps else [value.slack for value in inputs]
         slack = slacks.propagate(node, op, compute, exact_inputs, doubts, results, self._random)
         if steps and any(s is not None for s in slack):
@@ -131,10 +137,12 @@ class Simulation:
         for position, value in enumerate(inputs):
             doubt = value.slack
             if value.noisy:
-                seen = np.nan_to_num(np.max([np.abs(copy - value.exact) for copy in value.noisy], axis=0), posinf=0)
+                seen = np.asarray(functools.reduce(np.fmax, (np.abs(copy - value.exact) for copy in value.noisy)))
+                seen[~np.isfinite(seen)] = 0
                 # A few copies can all land close by chance, so no noisy element gets less than a typical one.
-                typical = np.median(seen[seen > 0]) if seen.any() else 0
-                least = np.maximum(typical, self._sigma(node) * np.abs(np.nan_to_num(value.exact, posinf=0, neginf=0)))
+                shaken = seen[seen > 0]
+                typical = np.median(shaken[:: max(1, shaken.size // _SAMPLE)]) if shaken.size else 0
+                least = np.maximum(typical, self._sigma(node) * np.abs(value.exact))
                 doubt = slacks.add(doubt, tolerances.NOISE_MARGIN * np.where(seen > 0, np.maximum(seen, least), 0))
             if position == 0 and op.rounds is not Rounds.NEVER and value.exact.dtype.kind == "f":
                 # A quantiser rounds as it scales and shifts its input, before it steps.
@@ -162,19 +170,22 @@ class Simulation:
         gain = max(1.0, math.sqrt(terms / _TERMS_PER_UNIT))
         rounds_argument = not op.steps(node) and op.rounds in (Rounds.ARGUMENT, Rounds.NEAR_ONE, Rounds.SUM)
         copies: list[list[Array]] = [[] for _ in results]
+        reaches = [
+            sigma * gain * self._magnitude(node, op, r) if f else 0.0 for f, r in zip(floats, results, strict=True)
+        ]
         for which in range(_COPIES):
             arguments = [value.copy(which) for value in inputs]
             if rounds_argument and arguments[0].dtype.kind == "f" and node.op != "Range":
                 arguments[0] = self._shaken(arguments[0], sigma * np.abs(arguments[0], dtype=np.float64))
             noisy = compute(arguments) if inherits or rounds_argument else results
-            for kept, is_float, copy, exact in zip(copies, floats, noisy, results, strict=True):
+            for kept, is_float, reach, copy, exact in zip(copies, floats, reaches, noisy, results, strict=True):
                 if copy.shape != exact.shape:
                     copy = exact  # noise moved a size, as at the end of a Range
                 if is_float:
                     if node.op in ("Mod", "FloorMod"):
                         # Keep the smooth part of the change, and leave the jumps to the slack.
                         copy = np.where(np.abs(copy - exact) <= np.abs(arguments[0] - inputs[0].exact) * 2, copy, exact)
-                    kept.append(self._shaken(copy, sigma * gain * self._magnitude(node, op, exact)))
+                    kept.append(self._shaken(copy, reach))
         return copies
 
     def _magnitude(self, node: Node, op: Op, result: Array) -> Array | float:
@@ -193,16 +204,27 @@ class Simulation:
         return size
 
     def _shaken(self, values: Array, reach: Array | float) -> Array:
-        if not np.any(reach):
+        """Drawing normal numbers would cost more than most ops, so they come from a stock, at a random offset."""
+        if not values.size or not np.any(reach):
             return values
-        wide = values.astype(np.float64, copy=False)
-        shaken = wide + reach * self._random.standard_normal(values.shape, np.float32)
-        return np.where(np.abs(wide) < HUGE, shaken, wide)
+        start = self._random.integers(_STOCK)
+        shaken = np.resize(_normal_stock()[start : start + min(values.size, _STOCK)], values.shape)
+        shaken *= reach
+        shaken += values
+        # Mask values stay as they are: noise on them would swamp what they are added to.
+        return shaken if max(values.max(), -values.min()) < HUGE else np.where(np.abs(values) < HUGE, shaken, values)
 
 
-# Steps whose output also follows the input between the jumps.
-_PIECEWISE_SMOOTH = ("Mod", "FloorMod", "TopK")
+@functools.cache
+def _normal_stock() -> Array:
+    return np.tile(np.random.default_rng(0).standard_normal(_STOCK), 2)
+
+
+def _are_exact(values: Sequence[_Value]) -> bool:
+    return not any(value.noisy or value.slack is not None for value in values)
 
 
 def _spread(exact: Array, copies: Sequence[Array]) -> float:
-    return measure(copies[0], exact).rel_l2 if copies else 0.0
+    """The relative noise of a sample of the elements."""
+    step = max(1, exact.size // _SAMPLE)
+    return measure(copies[0].flat[::step], exact.flat[::step]).rel_l2 if copies else 0.0

@@ -13,7 +13,7 @@ from ovbisect.numerics.rounding import Array
 @define("AvgPool", flow=Flow.MONOTONE, rounds=Rounds.SUM, terms=lambda node, *_: math.prod(node.attributes["kernel"]))
 def avg_pool(node: Node, x: Array) -> Array:
     axes = slide(node, x.shape[2:], node.attributes["kernel"])
-    counted = np.ones(x.shape[2:])
+    counted: Array = np.ones(x.shape[2:])
     if node.attributes["exclude-pad"]:
         counted = covering(counted, axes)
     else:

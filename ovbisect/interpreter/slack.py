@@ -83,9 +83,11 @@ def _reach(
         for which, (new, old) in enumerate(zip(changed, results, strict=True)):
             if new.shape != old.shape:
                 raise Unsupported("the shape changed")
-            same = (new == old) | ((new != new) & (old != old))
-            distance = np.nan_to_num(np.abs(new.astype(np.float64) - old), nan=np.inf, posinf=np.inf)
-            reach[which] = np.maximum(reach[which], np.where(same, 0, distance))
+            distance = np.abs(np.subtract(new, old, dtype=np.float64))
+            if np.isnan(distance).any():
+                same = (new == old) | (np.isnan(new) & np.isnan(old))
+                distance = np.where(same, 0, np.where(np.isnan(distance), np.inf, distance))
+            reach[which] = np.maximum(reach[which], distance)
     if flow is Flow.MIXES:
         # Changes can cancel in a few trials, so each element that they reach gets the largest seen.
         return [np.where(part > 0, _MIXING_MARGIN * part.max(initial=0), 0) for part in reach]

@@ -48,21 +48,23 @@ def slide(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Axis]
     return axes
 
 
-def padded(x: Array, pads: Sequence[tuple[int, int]], fill: Any = 0) -> Array:
+def padded(x: Array, pads: Sequence[tuple[int, int]], fill: Any = 0, mode: Any = "constant") -> Array:
     """Pad the last axes; negative pads crop."""
     leading = [(0, 0)] * (x.ndim - len(pads))
     if any(a > 0 or b > 0 for a, b in pads):
-        x = np.pad(x, leading + [(max(a, 0), max(b, 0)) for a, b in pads], constant_values=fill)
+        options = {"constant_values": fill} if mode == "constant" else {}
+        x = np.pad(x, leading + [(max(a, 0), max(b, 0)) for a, b in pads], mode, **options)
     sizes = x.shape[len(leading) :]
-    return x[(..., *(slice(max(-a, 0), size - max(-b, 0)) for (a, b), size in zip(pads, sizes, strict=True)))]
+    kept: list[Any] = [slice(max(-a, 0), size - max(-b, 0)) for (a, b), size in zip(pads, sizes, strict=True)]
+    return x[tuple([slice(None)] * len(leading) + kept)]
 
 
-def offsets(axes: Sequence[Axis]) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
-    """For each element of the kernel: its position, and the index of the padded elements that it meets."""
+def offsets(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any]]:
+    """For each element of the kernel: its index, and that of the padded elements that it meets."""
     for position in itertools.product(*(range(axis.kernel) for axis in axes)):
         starts = [at * axis.dilation for at, axis in zip(position, axes, strict=True)]
         spans = (slice(s, s + (a.count - 1) * a.stride + 1, a.stride) for s, a in zip(starts, axes, strict=True))
-        yield position, (..., *spans)
+        yield (..., *position), (..., *spans)
 
 
 def covering(x: Array, axes: Sequence[Axis], fill: Any = 0) -> Array:

@@ -100,9 +100,9 @@ def _ir_problem(path: Path) -> str | None:
     if not weights.is_file():
         return f"The weights file {weights} is missing. Put it beside {path.name}." if needed else None
     _refuse_placeholder(weights)
-    if (size := weights.stat().st_size) < needed:
+    if (held := weights.stat().st_size) < needed:
         return (
-            f"The weights file {weights} is truncated: it has {size:,} bytes and {path.name} needs {needed:,}. "
+            f"The weights file {weights} is truncated: it has {held:,} bytes and {path.name} needs {needed:,}. "
             "Copy it again, or convert the model again."
         )
     return None

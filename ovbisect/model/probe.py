@@ -40,7 +40,7 @@ class Probe:
         return {*self.calls[0], *self.constants}
 
     def key(self) -> Hashable:
-        maps = (*self.calls, self.constants, self.pins, self.nudges, self.properties)
+        maps: list[Mapping[Any, Any]] = [*self.calls, self.constants, self.pins, self.nudges, self.properties]
         return (
             frozenset(self.outputs),
             self.whole,

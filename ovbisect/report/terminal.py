@@ -1,5 +1,6 @@
 """The report for a terminal: the answer first, on one screen."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from ovbisect.numerics.statistics import Statistics
 from ovbisect.results import Coverage, Finding, Layer, Report
 
 _LABEL_WIDTH = 20
-_FULL_FINDINGS, _LISTED_FINDINGS, _NAMES, _ROWS = 3, 12, 6, 8
+_FULL_FINDINGS, _LISTED_FINDINGS, _ROWS = 3, 12, 8
+_NAME_ROOM = 180
 
 Row = tuple[str, str]
 
@@ -52,9 +54,12 @@ def _rows(rows: Iterable[Row], width: int) -> str:
 
 
 def _shortened(names: Sequence[str], separator: str = ", ") -> str:
-    if len(names) <= _NAMES:
+    """The first names and the last, as many as fit a few lines."""
+    if len(names) <= 2 or sum(map(len, names)) <= _NAME_ROOM:
         return separator.join(names)
-    return separator.join([*names[: _NAMES - 2], f"({len(names) - _NAMES + 1} more)", names[-1]])
+    fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
+    first = names[: max(fitting, 1)]
+    return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
 
 
 def _place(finding: Finding) -> str:
@@ -232,7 +237,7 @@ def _layers(layers: Sequence[Layer]) -> str:
             [
                 (
                     *(number, each.name, each.op, each.status, _number(each.own_error), _number(each.tolerance, ".0e")),
-                    _number(each.accumulated and each.accumulated.rel_l2),
+                    _number(each.accumulated.rel_l2 if each.accumulated else None),
                     *_detail_cells(each.own),
                 )
                 for number, each in enumerate(group, start=1)

@@ -84,9 +84,8 @@ class OnnxFile:
             add(proto, proto.op_type, name, _reads(proto), outputs, attributes=attributes, value=value)
         if not self._body.output:
             raise ValueError("it has no outputs")
-        return Graph(
-            nodes, *({value.name: ports[value.name] for value in ends} for ends in (inputs, self._body.output))
-        )
+        fed, given = ({value.name: ports[value.name] for value in ends} for ends in (inputs, self._body.output))
+        return Graph(nodes, fed, given)
 
 
 def _declared(value: Any) -> Tensor:

@@ -18,7 +18,7 @@ from ovbisect.runtimes.workers.onnx_cuts import OnnxCut, with_shapes
 from ovbisect.runtimes.workers.onnx_file import OnnxFile
 from ovbisect.runtimes.workers.serve import Context
 
-Infer = Callable[[list[str], dict[str, Array]], list[Any]]
+Infer = Callable[..., Any]
 _FATAL_ONLY = 4
 _TYPE_NAMES = {"float": "f32", "double": "f64", "bool": "boolean"} | {
     dtype.name: element for element, dtype in elements.NATIVE.items()

@@ -1,0 +1,1 @@
+"""Builders of healthy and faulty models, each with its known answer."""

@@ -1,0 +1,77 @@
+"""Faults placed inside larger models. Each function returns a changed copy."""
+
+import math
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from reference_models.builder import Builder
+from reference_models.faults import Fault
+
+# The opset from which the builders' Slice and Pad take their bounds as inputs.
+_OLDEST_OPSET = 11
+_AXES_AS_INPUT = 13
+
+
+def scale_node(model: onnx.ModelProto, name: str, factor: float) -> onnx.ModelProto:
+    """Scale the first output of a node, by a Mul called `name/planted`."""
+    b = Builder()
+    b.op("Mul", f"{name}/planted", "before", factor)
+    return _insert_after(model, name, b)
+
+
+def scale_constant(model: onnx.ModelProto, name: str, factor: float) -> onnx.ModelProto:
+    changed = onnx.ModelProto.FromString(model.SerializeToString())
+    tensor = next(tensor for tensor in changed.graph.initializer if tensor.name == name)
+    values = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(values * factor, values.dtype), name))
+    return changed
+
+
+def hide(fault: Fault, model: onnx.ModelProto, after: str, prefix: str = "hidden/") -> onnx.ModelProto:
+    """Put a fault behind the node `after`; its own nodes get the prefix.
+
+    The first values of that node's output feed the fault, and the result is added back onto them.
+    """
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    if fault.values is not None or fault.dynamic is not None or opset < _OLDEST_OPSET:
+        raise ValueError("only a fault on ordinary floats of a static shape can be hidden, in opset 11 or later")
+    b = Builder(opset=opset)
+    flat = b.op("Reshape", "flat", "before", [-1])
+    x = b.op("Reshape", "fold", b.op("Slice", "first", flat, [0], [math.prod(fault.shape)]), list(fault.shape))
+    result = b.op("Reshape", "unfold", fault.body(b, b.op("Tanh", "bound", x)), [-1])
+    room = b.op("Sub", "room", b.op("Shape", "length", flat), b.op("Shape", "used", result))
+    padded = b.op("Pad", "fill", result, b.op("Concat", "pads", [0], room, axis=0))
+    b.op("Add", "rejoin", "before", b.op("Reshape", "refold", padded, b.op("Shape", "size", "before")))
+    if b.inputs:
+        raise ValueError("a fault with inputs of its own can't be hidden")
+    for node in b.nodes:
+        if node.op_type == "ReduceSum" and opset < _AXES_AS_INPUT:
+            axes = next(tensor for tensor in b.constants if tensor.name == node.input[1])
+            node.attribute.append(onnx.helper.make_attribute("axes", numpy_helper.to_array(axes).tolist()))
+            del node.input[1]
+        node.name = prefix + node.name
+        node.output[:] = [prefix + name for name in node.output]
+        node.input[:] = [name if name in ("", "before") else prefix + name for name in node.input]
+    for tensor in b.constants:
+        tensor.name = prefix + tensor.name
+    return _insert_after(model, after, b)
+
+
+def _insert_after(model: onnx.ModelProto, name: str, part: Builder) -> onnx.ModelProto:
+    """`part` reads the tensor "before", and its last node takes over the name of that node's output."""
+    changed = onnx.ModelProto.FromString(model.SerializeToString())
+    nodes = list(changed.graph.node)
+    at = next(at for at, node in enumerate(nodes) if node.name == name)
+    tensor, before = nodes[at].output[0], f"{nodes[at].output[0]}/before"
+    nodes[at].output[0], part.nodes[-1].output[0] = before, tensor
+    for node in part.nodes:
+        node.input[:] = [before if each == "before" else each for each in node.input]
+    ordered = [
+        onnx.NodeProto.FromString(n.SerializeToString()) for n in (*nodes[: at + 1], *part.nodes, *nodes[at + 1 :])
+    ]
+    del changed.graph.node[:]
+    changed.graph.node.extend(ordered)
+    changed.graph.initializer.extend(part.constants)
+    return changed

@@ -1,0 +1,67 @@
+"""Real models from huggingface.co, for the tests and the benchmark. The package itself downloads nothing."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from reference_models.builder import Builder
+
+FILES = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "resnet-weights": ("microsoft/resnet-50", "model.safetensors"),
+}
+_RESNET_DEPTHS = (3, 4, 6, 3)
+
+
+class Offline(Exception):
+    """The model is neither cached nor reachable."""
+
+
+def download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(*FILES[name]))
+    except Exception as error:
+        raise Offline(f"{FILES[name][0]} can't be downloaded: {error}") from error
+
+
+def resnet50() -> onnx.ModelProto:
+    """ResNet-50 with its published weights, built here so that no test needs PyTorch."""
+    from safetensors.numpy import load_file
+
+    weights, b = load_file(download("resnet-weights")), Builder()
+
+    def unit(name: str, x: str, stride: int = 1, relu: bool = True) -> str:
+        kernel = weights[f"resnet.{name}.convolution.weight"]
+        x = b.op("Conv", name, x, kernel, strides=[stride] * 2, pads=[kernel.shape[-1] // 2] * 4)
+        moments = (
+            weights[f"resnet.{name}.normalization.{k}"] for k in ("weight", "bias", "running_mean", "running_var")
+        )
+        x = b.op("BatchNormalization", f"{name}.norm", x, *moments)
+        return b.op("Relu", f"{name}.relu", x) if relu else x
+
+    x = unit("embedder.embedder", b.input("pixel_values", b.normal(1, 3, 224, 224)), stride=2)
+    x = b.op("MaxPool", "pool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for stage, depth in enumerate(_RESNET_DEPTHS):
+        for block in range(depth):
+            at, stride = f"encoder.stages.{stage}.layers.{block}", 2 if stage and not block else 1
+            y = unit(f"{at}.layer.2", unit(f"{at}.layer.1", unit(f"{at}.layer.0", x), stride), relu=False)
+            shortcut = x if block else unit(f"{at}.shortcut", x, stride, relu=False)
+            x = b.op("Relu", f"{at}.relu", b.op("Add", f"{at}.add", y, shortcut))
+    x = b.op("Flatten", "flatten", b.op("GlobalAveragePool", "average", x))
+    return b.model(b.op("Gemm", "logits", x, weights["classifier.1.weight"], weights["classifier.1.bias"], transB=1))
+
+
+def quantised_by_nncf(path: Path, shape: tuple[int, ...]) -> Any:
+    """An ov.Model, quantised with NNCF's defaults on Gaussian images."""
+    import nncf
+    import openvino as ov
+
+    images = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in range(4)]
+    return nncf.quantize(ov.convert_model(path), nncf.Dataset(images), subset_size=len(images))
