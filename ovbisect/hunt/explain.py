@@ -1,5 +1,6 @@
 """Explain: the cause of a fault, from evidence on its smallest model."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -87,7 +88,10 @@ def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
     segment, error = checked.segment, checked.judgement.error
     exact = {port: checked.tensors[port].load for port in segment.inputs}
     doubles = [port for port in exact if checked.tensors[port].element == "f64"]
-    narrow = {**exact, **{port: partial(round_to, exact[port](), "f32") for port in doubles}}
+    narrow: dict[Port, Callable[[], Array]] = {
+        **exact,
+        **{port: partial(round_to, exact[port](), "f32") for port in doubles},
+    }
     ((_, wide_result),) = run(judge.graph, [segment.output], exact)
     ((_, narrow_result),) = run(judge.graph, [segment.output], narrow, as_declared=True, widest="f32")
     lost = measure(narrow_result, wide_result)

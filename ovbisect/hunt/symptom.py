@@ -120,7 +120,8 @@ class Symptom:
         if not nudged and "saturation" in self._excuses:
             loss = self._loss("setting", "int8 saturation", size, layers)
             return [replace(loss, workaround=saturation.REMEDY) if isinstance(loss, Finding) else loss]
-        text = f"The outputs differ by {size:.1e} because the model amplifies rounding: {evidence}."
+        why = "because the model amplifies rounding" if nudged else "only through the segments that were excused"
+        text = f"The outputs differ by {size:.1e} {why}: {evidence}."
         return [Note("sensitive", text, tuple(layer.name for layer in layers), self.device)]
 
     def _lossy_type(self) -> tuple[Cause, str] | None:

@@ -61,5 +61,5 @@ def _transposed_pads(node: Node, at: int, axis: Axis, wanted: Array | None) -> t
     size = ints(wanted)[at]
     if mode.startswith("same"):
         total = max(axis.reach + extra - size, 0)
-        begin = total // 2 if mode == "same_upper" else total - total // 2
+        begin = total - total // 2 if mode == "same_upper" else total // 2  # unlike a forward convolution
     return -begin, size + begin - axis.reach

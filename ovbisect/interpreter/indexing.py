@@ -1,6 +1,7 @@
 """Ops that pick or place elements by index."""
 
 import math
+from typing import Any
 
 import numpy as np
 

@@ -25,13 +25,17 @@ def interpolate(node: Node, x: Array, *inputs: Array) -> Array:
     wanted, rest = (inputs[0], inputs[1:]) if node.version >= 11 else (inputs[by_scale], inputs[2:])
     pads = [([*node.attributes[key], *[0] * x.ndim])[: x.ndim] for key in ("pads_begin", "pads_end")]
     result = np.pad(x, list(zip(*pads, strict=True)))
+    steps = []
     for axis, value in zip(ints(rest[0]) if rest else range(x.ndim), wanted.reshape(-1), strict=True):
         size = result.shape[axis]
         # The epsilon is OpenVINO's, against scales such as 1/3 that were rounded down.
         count = int(np.float32(size) * (np.float32(value) + np.float32(1e-6))) if by_scale else int(value)
         scale = np.float32(value) if by_scale else np.float32(count) / np.float32(size)
         if count != size or scale != 1:
-            result = _resize_axis(node, result, axis, _coordinates(node, size, count, scale), float(scale))
+            steps.append((axis, _coordinates(node, size, count, scale), float(scale)))
+    antialias = node.attributes["antialias"] and any(scale < 1 for _, _, scale in steps)
+    for step in steps:
+        result = _resize_axis(node, result, *step, antialias)
     return result if x.dtype.kind == "f" or node.attributes["mode"] == "nearest" else np.rint(result)
 
 
@@ -48,7 +52,7 @@ def _coordinates(node: Node, size: int, count: int, scale: np.float32) -> Array:
     return (at + half) / scale - (0 if mode == "tf_half_pixel_for_nn" else half)
 
 
-def _resize_axis(node: Node, x: Array, axis: int, coordinates: Array, scale: float) -> Array:
+def _resize_axis(node: Node, x: Array, axis: int, coordinates: Array, scale: float, antialias: bool) -> Array:
     mode, last, at = node.attributes["mode"], x.shape[axis] - 1, coordinates.astype(np.float64)
     if mode == "nearest":
         return x.take(np.clip(_nearest(node.attributes["nearest_mode"], at, scale), 0, last).astype(np.int64), axis)
@@ -56,7 +60,7 @@ def _resize_axis(node: Node, x: Array, axis: int, coordinates: Array, scale: flo
         places = np.floor(at)[:, None] + np.arange(-1, 3)
         weights = _cubic(np.abs(places - at[:, None]), node.attributes["cube_coeff"])
     else:
-        squeeze = min(scale, 1.0) if mode == "linear" and node.attributes["antialias"] else 1.0
+        squeeze = scale if mode == "linear" and antialias else 1.0
         radius = int(np.ceil(1 / squeeze))
         at = np.clip(at, 0, last) if mode == "linear_onnx" else at
         places = np.floor(at)[:, None] + np.arange(1 - radius, radius + 1)

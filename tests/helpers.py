@@ -1,0 +1,115 @@
+"""Ways to run ovbisect, and plain runs to check it against."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime
+import openvino as ov
+import pytest
+
+import ovbisect
+from ovbisect.runtimes.workers.openvino_graph import Loaded
+
+F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+COMMAND = (sys.executable, "-m", "ovbisect")
+
+
+def hunt(model, **options):
+    """Defaults differ between machines, so tests pin the device and the precision."""
+    return ovbisect.accuracy(model, **{"device": "CPU", "precision": "f32", **options})
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise ValueError(f"{constant} is not strict JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+def command(*arguments, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    return Run(done.returncode, done.stdout, done.stderr)
+
+
+def accuracy_command(model, *arguments, **options):
+    return command("accuracy", model, "-d", "CPU", "--precision", "f32", *arguments, **options)
+
+
+def save(model, path):
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(model, path)
+    return path
+
+
+def read(model):
+    return ov.Core().read_model(model.SerializeToString())
+
+
+def lone_ir(model, folder):
+    path = folder / "lone" / "model.xml"
+    ov.save_model(read(model), path, compress_to_fp16=False)
+    return path
+
+
+def converted(model, folder, compress=False):
+    """An IR beside its ONNX."""
+    source = save(model, folder / "beside" / "model.onnx")
+    ov.save_model(ov.convert_model(source), source.with_suffix(".xml"), compress_to_fp16=compress)
+    return source.with_suffix(".xml")
+
+
+def graph_of(model, folder):
+    """The Graph of an ov.Model or an ONNX proto, made in this process."""
+    loaded, weights = Loaded(model if isinstance(model, ov.Model) else read(model)), folder / "weights"
+    loaded.write_weights(weights)
+    return loaded.described(weights)
+
+
+def on_openvino(model, inputs, earlier=None):
+    compiled = ov.Core().compile_model(model if isinstance(model, ov.Model) else read(model), "CPU", F32)
+    if earlier is not None:
+        compiled({**inputs, **earlier})
+    return [np.array(value) for value in compiled(inputs).values()]
+
+
+def on_onnxruntime(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+
+
+def is_wrong(model, inputs, earlier=None, rtol=1e-4):
+    for ours, theirs in zip(on_openvino(model, inputs, earlier), on_onnxruntime(model, inputs), strict=True):
+        limit = rtol * np.abs(theirs).max() if theirs.dtype.kind == "f" else 0
+        if ours.shape != theirs.shape or not np.abs(ours.astype(float) - theirs).max() <= limit:
+            return True
+    return False
+
+
+def needs_fault(model, inputs, earlier=None):
+    """A test of an OpenVINO bug first checks by a plain run that the bug is there."""
+    if not is_wrong(model, inputs, earlier):
+        pytest.skip(f"OpenVINO {ov.get_version()} doesn't have this fault on this CPU")
+
+
+def kinds(report):
+    return {note.kind for note in report.notes}
+
+
+def note(report, kind):
+    return next(each for each in report.notes if each.kind == kind)
+
+
+def blamed(report):
+    return [(finding.cause, finding.nodes) for finding in report.findings]

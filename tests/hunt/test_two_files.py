@@ -1,0 +1,141 @@
+"""--reference-model, and the ONNX beside an IR."""
+
+import math
+
+import numpy as np
+import onnx
+import openvino as ov
+import pytest
+
+from reference_models import healthy, planting
+from reference_models.builder import Builder
+from reference_models.faults import FAULTS
+from tests.helpers import blamed, converted, hunt, kinds, lone_ir, needs_fault, note, read, save
+
+MODEL = healthy.transformer()
+
+
+def test_a_node_scaled_by_a_thousandth_is_blamed_alone():
+    planted = planting.scale_node(MODEL, "block1/expand", 1.001)
+    assert blamed(hunt(planted, reference_model=MODEL)) == [("model", ("block1/expand", "block1/expand/planted"))]
+    assert blamed(hunt(MODEL, reference_model=planted)) == [("model", ("block1/expand",))]
+
+
+@pytest.mark.parametrize("as_ir", [(False, False), (True, False), (False, True), (True, True)])
+def test_changed_weights_are_blamed_between_any_formats(as_ir):
+    planted = planting.scale_constant(
+        planting.scale_constant(MODEL, "block0/key_const1", 1.001), "block1/reduce_const1", 1.001
+    )
+    target, reference = (read(model) if ir else model for model, ir in zip((planted, MODEL), as_ir, strict=True))
+    assert blamed(hunt(target, reference_model=reference)) == [
+        ("model", ("block0/key",)),
+        ("model", ("block1/reduce",)),
+    ]
+
+
+def test_a_fault_in_the_scores_shows_beside_the_mask():
+    planted = planting.scale_constant(MODEL, "block0/scale_const1", 1.001)
+    assert blamed(hunt(planted, reference_model=MODEL)) == [("model", ("block0/scale",))]
+
+
+def test_bisection_takes_a_logarithm_of_compiles():
+    planted = planting.scale_constant(MODEL, "block1/value_const1", 1.001)
+    report = hunt(planted, reference_model=MODEL, strategy="bisect")
+    assert blamed(report) == [("model", ("block1/value",))]
+    assert report.cost.compiles <= math.log2(report.coverage[0].nodes) + 2
+
+
+def test_a_devices_fault_is_not_blamed_on_the_file_too():
+    model, inputs = FAULTS["matvec_mul_fusion"].build()
+    needs_fault(model, inputs)
+    (finding,) = hunt(model, reference_model=model, inputs=inputs).findings
+    assert (finding.nodes, finding.reference) == (("matvec", "scale"), "onnxruntime")
+
+
+def test_f16_weights_are_a_loss_and_hide_no_small_fault(tmp_path):
+    path = converted(MODEL, tmp_path, compress=True)
+    report = hunt(path)
+    assert report.outputs[0].statistics.rel_l2 < 1e-5
+    assert (report.verdict, "f16" in note(report, "loss").text) == ("pass", True)
+    assert [finding.cause for finding in hunt(path, max_error=1e-5).findings] == ["tolerance"]
+    save(planting.scale_node(MODEL, "block1/reduce", 1.0002), path.with_suffix(".onnx"))
+    assert blamed(hunt(path)) == [("model", ("block1/reduce",))]
+
+
+def test_files_that_share_no_name_are_still_compared(tmp_path):
+    renamed = read(MODEL)
+    for at, op in enumerate(renamed.get_ordered_ops()):
+        op.set_friendly_name(f"node{at}")
+        for output in op.outputs():
+            output.get_tensor().set_names(set())
+    inputs = {
+        renamed.inputs[0].get_node().get_friendly_name(): np.arange(16).reshape(2, 8),
+        renamed.inputs[1].get_node().get_friendly_name(): np.ones((2, 8), int),
+    }
+    report = hunt(renamed, reference_model=MODEL, inputs=inputs)
+    own, other = report.coverage
+    assert (report.verdict, other.segments, other.unpaired) == ("pass", 1, own.taps)
+    assert "by position" in note(report, "scope").text
+    assert (
+        hunt(renamed, reference_model=planting.scale_node(MODEL, "block0/expand", 1.01), inputs=inputs).verdict
+        == "diverged"
+    )
+
+
+def scaled_chain(first, second):
+    b = Builder()
+    x = b.op("MatMul", "first", b.input("x", b.normal(4, 8)), first * b.normal(8, 8))
+    x = b.op("MatMul", "second", b.op("Transpose", "flip", x), second * b.normal(4, 4))
+    return b.model(b.op("Softmax", "last", x))
+
+
+def test_a_scale_that_moved_past_a_named_tensor_is_no_fault():
+    assert hunt(scaled_chain(2, 0.5), reference_model=scaled_chain(1, 1)).verdict == "pass"
+    assert blamed(hunt(scaled_chain(2, 2), reference_model=scaled_chain(1, 1))) == [
+        ("model", ("first",)),
+        ("model", ("second",)),
+    ]
+
+
+def test_a_scalar_that_conversion_made_a_vector_is_no_fault(tmp_path):
+    b = Builder()
+    x = b.op("Tanh", "tanh", b.input("x", b.normal(2, 3, 4), ["a", "b", 4]))
+    rows = b.op("Mul", "rows", *(b.op("Gather", f"size{at}", b.op("Shape", f"shape{at}", x), at) for at in (0, 1)))
+    pattern = b.op("Concat", "pattern", b.op("Unsqueeze", "vector", rows, [0]), [4], axis=0)
+    report = hunt(converted(b.model(b.op("Softmax", "y", b.op("Reshape", "flat", x, pattern))), tmp_path))
+    assert (report.verdict, report.coverage[1].unchecked) == ("pass", 0)
+
+
+def quantised(scale):
+    b = Builder()
+    x = b.input("x", b.normal(8, 16))
+    if scale:
+        x = b.op("DequantizeLinear", "dq", b.op("QuantizeLinear", "q", x, scale, np.uint8(128)), scale, np.uint8(128))
+    return b.model(b.op("Tanh", "y", b.op("MatMul", "dense", x, b.normal(16, 16, scale=0.2))))
+
+
+def test_added_quantisers_are_a_loss_that_max_error_judges():
+    fine = hunt(quantised(0.03), reference_model=quantised(None))
+    assert (fine.verdict, "loss" in kinds(fine)) == ("pass", True)
+    assert [finding.cause for finding in hunt(quantised(1.0), reference_model=quantised(None)).findings] == [
+        "tolerance"
+    ]
+
+
+def test_an_unrelated_onnx_beside_the_ir_is_set_aside_with_a_note(tmp_path):
+    path = lone_ir(healthy.cnn(), tmp_path)
+    onnx.save(MODEL, path.with_suffix(".onnx"))
+    report = hunt(path)
+    assert (report.verdict, report.reference) == ("pass", "numpy")
+    assert "was not used" in note(report, "scope").text
+
+
+def test_weights_that_f16_cannot_hold_are_no_pass(tmp_path):
+    b = Builder()
+    model = b.model(b.op("MatMul", "dense", b.input("x", b.normal(4, 32)), b.normal(32, 32, scale=4e-8)))
+    source = save(model, tmp_path / "model.onnx")
+    x = ov.opset13.parameter([4, 32], np.float32, name="x")
+    halves = ov.opset13.constant(onnx.numpy_helper.to_array(model.graph.initializer[0]).astype(np.float16))
+    target = ov.Model([ov.opset13.matmul(x, ov.opset13.convert(halves, "f32"), False, False)], [x])
+    (finding,) = hunt(target, reference_model=source).findings
+    assert "f16" in finding.text

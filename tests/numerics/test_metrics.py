@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import is_blank, measure
+from ovbisect.numerics.rounding import lossiest, round_to
+from ovbisect.numerics.statistics import describe
+
+FLOOR = tolerances.floor("f32")
+NORMAL = np.random.default_rng(0).standard_normal(10_000)
+
+
+def test_figures_worked_by_hand():
+    error = measure(np.array([3.0, 4.5, 0, 0]), np.array([3.0, 4, 0, 0]), median=True)
+    assert (error.rel_l2, error.peak, error.median) == pytest.approx((0.1, 0.125, 0))
+
+
+@given(arrays(np.float32, st.integers(0, 20)))
+def test_any_tensor_agrees_with_itself(values):
+    assert measure(values, values.astype(np.float64)).is_zero
+    assert describe(values, values).outside_limits == 0
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e25, 1e200])
+def test_the_error_is_free_of_scale(scale):
+    assert measure(NORMAL * scale * 1.001, NORMAL * scale).rel_l2 == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -3.4028235e38, -np.inf])
+def test_mask_values_dont_swamp_the_norm(mask):
+    expected = np.where(np.arange(NORMAL.size) % 4 == 0, mask, NORMAL)
+    assert measure(np.where(expected == mask, mask, 0), expected).rel_l2 == pytest.approx(1)
+    assert not FLOOR.admits(measure(np.where(expected == mask, mask, NORMAL * 1.001), expected))
+    assert FLOOR.admits(measure(expected.astype(np.float32), expected))
+    assert not FLOOR.admits(measure(np.roll(np.where(expected == mask, mask, np.roll(NORMAL, -1)), 1), expected))
+
+
+def test_two_masks_may_overflow_and_a_16_bit_device_may_clamp_one():
+    assert measure(np.array([-np.inf, 1]), np.array([-6.8e38, 1])).is_zero
+    assert measure(np.array([-65504.0, 1]), np.array([-3.4e38, 1]), "f16").is_zero
+    assert measure(np.array([-65504.0, 1]), np.array([-3.4e38, 1]), "f32").mismatches == 1
+
+
+def test_one_bad_element_is_not_diluted():
+    expected = np.tile(NORMAL, 400)
+    actual = expected.copy()
+    actual[7] += 0.01
+    error = measure(actual, expected)
+    assert error.rel_l2 < FLOOR.rel_l2
+    assert not FLOOR.admits(error)
+
+
+def test_the_median_tells_a_small_fault_everywhere_from_a_few_flips():
+    flipped = NORMAL + (np.arange(NORMAL.size) < 3) * 0.05
+    flips, fault = measure(flipped, NORMAL, median=True), measure(NORMAL * 1.0003, NORMAL, median=True)
+    assert flips.rel_l2 > fault.rel_l2
+    assert flips.median == 0 < FLOOR.median < fault.median
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        ([np.nan, 1], [1.0, 1]),
+        ([1.0, 1], [np.nan, 1]),
+        ([np.inf, 1], [-np.inf, 1]),
+        ([np.nan, 1], [1, np.nan]),
+        ([2**60 + 1], [2**60]),
+        ([True], [False]),
+        ([[1.0]], [1.0]),
+        ([1e-9], [0.0]),
+    ],
+)
+def test_what_must_agree_exactly(actual, expected):
+    assert not FLOOR.admits(measure(np.array(actual), np.array(expected)))
+
+
+def test_slack_excuses_only_its_own_elements_and_only_so_far():
+    expected, slack = np.array([1, 5, 9]), np.array([1.0, 0, 0])
+    assert measure(np.array([2, 5, 9]), expected, excused=slack).is_zero
+    assert measure(np.array([3, 5, 9]), expected, excused=slack).mismatches == 1
+    assert measure(np.array([1, 6, 9]), expected, excused=slack).mismatches == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "blank"),
+    [([], True), ([np.nan] * 2, True), ([0, 0], True), ([0, 1, 0], False), ([3], False), ([np.nan, 1], False)],
+)
+def test_blank_tensors(values, blank):
+    assert is_blank(np.array(values)) is blank
+
+
+def test_statistics_worked_by_hand():
+    stats = describe(np.array([[1, 2], [3, 4.5]], np.float32), np.array([[1, 2], [3, 4.0]]), rtol=0.1, atol=0.0)
+    assert (stats.max_abs, stats.mean_abs, stats.percentiles["p50"], stats.outside_limits) == (0.5, 0.125, 0, 0.25)
+    assert (stats.worst_index, stats.worst_value, stats.worst_reference_value) == ((1, 1), 4.5, 4)
+    assert (stats.passing_atol, stats.passing_rtol) == pytest.approx((0.1, 0.125))
+    assert (stats.rel_l2, stats.sqnr_db) == pytest.approx((0.5 / 30**0.5, 10 * np.log10(120)))
+    assert stats.cosine == pytest.approx(32 / (30 * 34.25) ** 0.5)
+    assert stats.max_ulps == 2**20
+
+
+def test_neighbouring_floats_are_one_ulp_apart():
+    values = np.array([1.5, 1e-20, -7e8], np.float32)
+    assert describe(np.nextafter(values, np.float32(0)), values).max_ulps == 1
+
+
+def test_no_tolerance_passes_a_misplaced_nan():
+    stats = describe(np.array([1, np.nan, np.inf]), np.array([1.0, 2, np.inf]))
+    assert (stats.nan, stats.inf, stats.reference_nan, stats.reference_inf) == (1, 1, 0, 1)
+    assert (stats.worst_index, stats.passing_atol, stats.passing_rtol) == ((1,), None, None)
+
+
+@given(arrays(np.float32, 8))
+def test_rounding_to_bf16_matches_ml_dtypes(values):
+    import ml_dtypes
+
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(round_to(values, "bf16"), values.astype(ml_dtypes.bfloat16).astype(np.float64))
+
+
+def test_the_lossiest_format():
+    assert [lossiest(p) for p in (["f64", "i8"], ["f32", "f16"], ["f16", "bf16"])] == ["f32", "f16", "bf16"]

@@ -1,0 +1,123 @@
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+from ovbisect.model.graph import Port
+from ovbisect.model.pairing import with_source_names
+from ovbisect.model.probe import Probe, Record
+from ovbisect.runtimes.pool import open_pool
+from ovbisect.runtimes.runtime import Ledger
+from ovbisect.runtimes.workers.onnx_file import OnnxFile
+from reference_models import healthy
+from reference_models.builder import Builder
+from tests.helpers import F32, save
+
+X = np.linspace(-1, 1, 600, dtype=np.float32)
+
+
+@pytest.fixture
+def pool():
+    with open_pool(60, Ledger(2**30)) as opened:
+        yield opened
+
+
+def port_of(graph, name):
+    return next(port for port in graph.consumers if name in graph.tensor(port).names)
+
+
+def runtime_of(pool, engine, folder):
+    b = Builder()
+    path = save(b.model(b.op("Neg", "neg", b.op("Exp", "exp", b.input("x", X, ["n"])))), folder / "model.onnx")
+    if engine == "onnxruntime":
+        return pool.onnxruntime(pool.read_onnx(path)())
+    model = pool.read(path)()
+    return pool.numpy(model) if engine == "numpy" else pool.device(model, "CPU", F32)
+
+
+@pytest.mark.parametrize("engine", ["CPU", "onnxruntime", "numpy"])
+def test_every_runtime_reads_a_probe_alike(pool, tmp_path, engine):
+    runtime = runtime_of(pool, engine, tmp_path)
+    x, middle, y = (port_of(runtime.graph, name) for name in ("x", "exp_out", "neg_out"))
+    pattern, fed = pool.store(np.array([2, 3, 4], np.float32)), {x: pool.store(X)}
+
+    def results(*ports, **probe):
+        record = runtime.run(Probe(ports, **{"calls": (fed,), **probe}), "")
+        return [call[port].load() for call in record.calls for port in ports]
+
+    replayed = results(middle, y, calls=({**fed, middle: pool.store(X)},))
+    np.testing.assert_allclose(replayed, [np.exp(X), -X], 1e-6)
+    np.testing.assert_allclose(results(y, pins={middle: pattern}), [-np.resize([2, 3, 4], 600)])
+    np.testing.assert_allclose(results(y, nudges={middle: pattern}), [-np.exp(X) * np.resize([2, 3, 4], 600)], 1e-6)
+    np.testing.assert_allclose(results(y, calls=(fed, {x: pool.store(-X)})), [-np.exp(X), -np.exp(-X)], 1e-6)
+
+
+def test_probes_are_cached_and_counted_and_their_files_go_with_them(pool, tmp_path):
+    runtime = runtime_of(pool, "CPU", tmp_path)
+    call = {Port(0): pool.store(X)}
+    assert runtime.run(Probe((), (call,), whole=True), "") is runtime.run(Probe((), (call,), whole=True), "")
+    assert (pool.ledger.probes, pool.ledger.compiles) == (1, 1)
+    before = set(pool.folder.glob("*.tensor"))
+    record = runtime.run(Probe((Port(1),), (call,)), "", keep=False)
+    assert set(pool.folder.glob("*.tensor")) > before
+    del record
+    gc.collect()
+    assert set(pool.folder.glob("*.tensor")) == before
+
+
+def test_a_death_is_a_result_and_the_next_probe_runs(pool, tmp_path):
+    others = psutil.Process().children()
+    runtime = runtime_of(pool, "CPU", tmp_path)
+    (worker,) = set(psutil.Process().children()) - set(others)
+    probe = Probe((), ({Port(0): pool.store(X)},), whole=True)
+    worker.suspend()
+    pending = runtime.start(probe, "", keep=False)
+    worker.kill()
+    assert (pending().how, pending().reason) == ("died", "SIGKILL")
+    assert isinstance(runtime.run(probe, ""), Record)
+
+
+def test_onnx_weights_stay_in_the_users_file(tmp_path):
+    model = healthy.transformer()
+    weights = OnnxFile(path := save(model, tmp_path / "model.onnx")).weights
+    expected = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer if len(t.raw_data) > 1024}
+    assert {stored.path for stored in weights.values()} == {str(path)}
+    np.testing.assert_equal({name: stored.load() for name, stored in weights.items()}, expected)
+
+
+def test_external_data_may_not_leave_the_models_folder(tmp_path):
+    onnx.save(healthy.cnn(), path := tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    model = onnx.load(path, load_external_data=False)
+    next(t for t in model.graph.initializer if t.external_data).external_data[0].value = "../weights"
+    (inner := tmp_path / "inner").mkdir()
+    (inner / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="outside its folder"):
+        OnnxFile(inner / "model.onnx")
+
+
+def test_nodes_with_equal_names_and_commas_are_told_apart(pool, tmp_path):
+    b = Builder()
+    tensor = b.input("x", b.normal(4, 4))
+    for at in range(3):
+        tensor = b.op("Softmax", f"softmax{at}", tensor, axis=at % 2)
+        b.nodes[-1].name = "a,b"
+    path = save(b.model(tensor), tmp_path / "model.onnx")
+    model = pool.read(path)()
+    graph = with_source_names(model.graph, pool.read_onnx(path)().graph)
+    record = pool.device(model, "CPU", F32).run(Probe((), ({Port(0): pool.store(b.inputs["x"])},), whole=True), "")
+    assert [graph.nodes[node.writes].layer for node in record.executed] == [
+        (at + 1, "a,b", "Softmax") for at in range(3)
+    ]
+
+
+def test_the_openvino_worker_needs_only_numpy_and_openvino():
+    code = (
+        "import sys; sys.modules['openvino_telemetry'] = None; import openvino, numpy; before = set(sys.modules);"
+        "import ovbisect.runtimes.workers.openvino_worker;"
+        "print({name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'numpy'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'ovbisect'}"
