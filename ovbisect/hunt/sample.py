@@ -1,5 +1,6 @@
 """The hunt on one device and one sample."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -76,6 +77,9 @@ class SampleHunt:
                 f"On {device}, {count} node{'s' * (count > 1)} had no independent reference. "
                 "Give the ONNX with --reference-model, or accept that with --allow-unchecked."
             )
+        if split := self._sweep.tapper.split:
+            text = "Taps split some fusions and left the outputs unchanged. Those layers were checked unfused."
+            outcome.notes.append(Note("scope", text, summary.names(graph, itertools.chain(*split)), device))
         if self._sweep.over_limit:
             text = f"One segment alone needs {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
             outcome.notes.append(Note("scope", text, (), device))
@@ -103,7 +107,12 @@ class SampleHunt:
         # Against the model's own file: a difference between files says nothing of what taps may hide.
         symptom = worst(errors_between(self._actual, self.expected[0], self._precision)) if self.expected[0] else 0.0
         tapper = taps.Tapper(
-            self.target, self.sample, self.untouched, symptom, progress=lambda doing: progress(doing, 0, 0)
+            self.target,
+            self.sample,
+            self.untouched,
+            symptom,
+            progress=lambda doing: progress(doing, 0, 0),
+            needed=frozenset(forced),
         )
         return Sweep(self.subject, tapper, paired, self.stand_ins)
 

@@ -11,6 +11,7 @@ from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Graph
+from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Layer, Note, NoteKind
 
 Swept = Sequence[tuple[Reference, Sequence[Checked]]]
@@ -109,11 +110,19 @@ _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
 def excuse_notes(graph: Graph, device: str, checked: Sequence[Checked]) -> list[Note]:
     notes = []
     for excuse, (kind, text) in _EXCUSES.items():
-        if excused := [each.judgement for each in checked if each.judgement.excuse == excuse and not each.is_faulty]:
+        if excused := [each.judgement for each in checked if each.judgement.excuse == excuse and _is_notable(each)]:
             count = "1 segment" if len(excused) == 1 else f"{len(excused)} segments"
             nodes = names(graph, {index for each in excused for index in each.nodes})
             notes.append(Note(kind, text.format(count=count, error=f"{max(map(_size, excused)):.1e}"), nodes, device))
     return notes
+
+
+def _is_notable(checked: Checked) -> bool:
+    """Noise that lifts only the worst element over the floor is not worth a note."""
+    judgement = checked.judgement
+    return not checked.is_faulty and (
+        judgement.excuse != "sensitive" or _size(judgement) > tolerances.floor("f32").rel_l2
+    )
 
 
 def lossiest_segments(graph: Graph, checked: Sequence[Checked]) -> list[graphs.Layer]:

@@ -1,5 +1,6 @@
 """Tap quietly: make outputs only of tensors that the device already writes to memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from ovbisect.search import Outcome, first_bad
 _SHARE_OF_SYMPTOM = 0.1
 # Each drop costs a binary search. The first few are strict, since a small fault can hide behind a large one.
 _STRICT_DROPS, _MOST_DROPS = 4, 12
+_MOST_ROUNDS = 2
 
 
 class NotQuiet(Exception):
@@ -26,6 +28,10 @@ def candidates(graph: Graph, executed: Sequence[Executed], pins: Tensors) -> set
     written = (
         {node.writes for node in executed if node.writes is not None} if executed else set(range(len(graph.nodes)))
     )
+    # A kernel takes in a final Transpose only if its result is not an output.
+    written -= {
+        node.writes for node in executed if len(node.nodes) > 1 and graph.nodes[node.nodes[-1]].op == "Transpose"
+    }
     unpinned = graph.downstream(random_nodes(graph), pins)
     states = {port for node in graph.nodes if node.op == "Assign" for port in node.inputs}
     return (
@@ -67,6 +73,16 @@ def _through_dequantisation(graph: Graph, operands: Sequence[Port], fused: Colle
     return found
 
 
+def split_fusions(before: Sequence[Executed], after: Sequence[Executed]) -> set[tuple[int, ...]]:
+    """The fused nodes of one execution graph that no single node of the other holds together."""
+    homes: dict[int, set[int]] = defaultdict(set)
+    for at, node in enumerate(after):
+        for index in node.nodes:
+            homes[index].add(at)
+    placed = ((node.nodes, [homes[index] for index in node.nodes if index in homes]) for node in before)
+    return {nodes for nodes, places in placed if len(places) > 1 and not set.intersection(*places)}
+
+
 @dataclass
 class Tapper:
     """Runs the whole model with taps, and drops those that change its outputs."""
@@ -77,20 +93,42 @@ class Tapper:
     symptom: float
     dropped: list[Port] = field(default_factory=list)
     progress: Callable[[str], None] = lambda doing: None
+    needed: frozenset[Port] = frozenset()
+    """Taps around ops that a reference lacks. They are worth a split fusion."""
+    split: set[tuple[int, ...]] = field(default_factory=set)
+    """The fusions that stayed split, with the outputs unchanged."""
+    _searches: int = 0
+    _rounds: int = 0
 
     def record(self, taps: Collection[Port]) -> Record | None:
         """The run with these taps, if it is quiet. Otherwise one tap is dropped, and None asks for a new plan."""
         ordered = sorted(taps)
         if (record := self._quiet_run(ordered, keep=True)) is not None:
-            return record
-        if len(self.dropped) >= _MOST_DROPS:
+            return None if self._drop_splitters(record, taps) else record
+        if self._searches >= _MOST_DROPS:
             raise NotQuiet
         self.progress("Finding a tap that changes the outputs")
         boundary = first_bad(
             len(ordered), lambda count: Outcome.GOOD if self._quiet_run(ordered[:count], keep=False) else Outcome.BAD
         )
         self.dropped.append(ordered[boundary.bad - 1])
+        self._searches += 1
         return None
+
+    def _drop_splitters(self, tapped: Record, taps: Collection[Port]) -> bool:
+        """A tap can split a fusion and so hide a fault that the outputs don't show. Drop those at its edges."""
+        graph, fresh = self.target.graph, split_fusions(self.untouched.executed, tapped.executed) - self.split
+        self.split |= fresh
+        edges = {
+            port for nodes in fresh for index in nodes for port in (*graph.nodes[index].inputs, *graph.ports(index))
+        }
+        splitters = sorted(edges.intersection(taps) - self.needed)
+        if splitters and self._rounds < _MOST_ROUNDS:
+            self.dropped += splitters
+            self.split -= fresh
+            self._rounds += 1
+            return True
+        return False
 
     def _quiet_run(self, taps: Sequence[Port], keep: bool) -> Record | None:
         if not taps:
@@ -102,7 +140,7 @@ class Tapper:
         graph = self.target.graph
         precision = output_precision(graph, tapped)
         moves = errors_between(outputs_of(graph, tapped.last), outputs_of(graph, self.untouched.last), precision)
-        strict = len(self.dropped) < _STRICT_DROPS
+        strict = self._searches < _STRICT_DROPS
         return all(
             tolerances.still(precision).admits(move)
             or (

@@ -86,8 +86,10 @@ def test_piper_with_its_random_ops_pinned(download, tmp_path, as_ir):
     assert report.outputs[0].statistics.shape[-1] > 20 * 256
 
 
-def test_kokoro_amplifies_rounding_and_passes_within_a_memory_limit(download):
-    report = hunt(download("kokoro"), data_shape="input_ids[1,12]", memory_limit="2G")
+def test_kokoro_amplifies_rounding_and_passes(download):
+    # A voice of realistic size keeps the speech short.
+    voice = {"style": 0.1 * np.random.default_rng(0).standard_normal((1, 256)), "speed": np.ones(1)}
+    report = hunt(download("kokoro"), data_shape="input_ids[1,12]", inputs=voice)
     assert report.outputs[0].statistics.rel_l2 > 1e-3
     assert (report.verdict, bool(note(report, "sensitive").nodes)) == ("pass", True)
 

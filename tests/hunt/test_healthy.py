@@ -1,11 +1,15 @@
 """Models that must pass, and what their reports must say."""
 
+import tempfile
+
 import numpy as np
 import onnx
 import openvino as ov
 import pytest
 from onnx import helper
 
+from ovbisect.hunt.taps import split_fusions
+from ovbisect.model.probe import Executed
 from reference_models import faults, healthy
 from reference_models.builder import Builder
 from tests.helpers import converted, hunt, kinds, lone_ir, note, on_onnxruntime, on_openvino, read, save
@@ -43,6 +47,14 @@ def test_quiet_taps_keep_the_fusions_and_cost_one_compile():
     assert_fully_checked(report)
     assert report.cost.compiles == 2
     assert any({"block0/softmax", "block0/context"} <= set(layer.nodes) for layer in report.layers)
+
+
+def test_a_split_fusion_is_noticed_but_a_larger_or_copied_one_is_not():
+    def executed(*groups):
+        return [Executed("Subgraph", nodes, nodes[-1], "f32") for nodes in groups]
+
+    before = executed((1, 2, 3), (4, 5), (6, 7), (8, 9))
+    assert split_fusions(before, executed((1, 2), (3,), (4, 5, 6, 7), (7,), (9,))) == {(1, 2, 3)}
 
 
 def test_the_operand_that_a_convolution_adds_onto_is_not_tapped():
@@ -223,6 +235,23 @@ def test_limits_on_the_outputs_come_on_top():
     assert [finding.cause for finding in strict.findings] == ["tolerance"]
     assert hunt(model, atol=strict.outputs[0].statistics.passing_atol).verdict == "pass"
     assert hunt(model, max_error=1e-12, samples=3).verdict == "diverged"
+
+
+def test_the_memory_limit_bounds_the_tensors_held_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def peak(limit):
+        held = []
+        report = hunt(
+            healthy.transformer(blocks=3),
+            data_shape="input_ids[8,64]",
+            memory_limit=limit,
+            log=lambda line: held.append(sum(path.stat().st_size for path in tmp_path.glob("*/*.tensor"))),
+        )
+        assert_fully_checked(report)
+        return max(held)
+
+    assert peak("2M") <= 2 * 2**20 < peak(None) / 3
 
 
 def test_layers_have_their_own_and_their_accumulated_error():
