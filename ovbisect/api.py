@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from ovbisect.errors import InputError
 from ovbisect.hunt.accuracy import hunt
 from ovbisect.hunt.options import DEFAULT_TIMEOUT, Options, memory_in_bytes
+from ovbisect.model.probe import property_text
 from ovbisect.results import Report
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def accuracy(
     locate_only: bool = False,
     allow_unchecked: bool = False,
     layers: bool = False,
+    skip_pass: str | Sequence[str] = (),
+    out: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     log: Callable[[str], None] | None = None,
 ) -> Report:
@@ -70,7 +73,7 @@ def accuracy(
             shape=shape,
             data_shape=data_shape,
             precision=precision,
-            config={str(key): _property_text(value) for key, value in (config or {}).items()},
+            config={str(key): property_text(value) for key, value in (config or {}).items()},
             rtol=rtol,
             atol=atol,
             max_error=max_error,
@@ -79,6 +82,8 @@ def accuracy(
             locate_only=locate_only,
             allow_unchecked=allow_unchecked,
             layers=layers,
+            skip_pass=[skip_pass] if isinstance(skip_pass, str) else skip_pass,
+            out=None if out is None else Path(out),
             progress=progress or (lambda doing, done, total: None),
             log=log or (lambda line: None),
         )
@@ -91,13 +96,6 @@ def _sources(inputs: InputLike | Sequence[InputLike] | None) -> list[InputLike]:
     if not all(isinstance(source, str | os.PathLike | Mapping) for source in sources):
         raise InputError("inputs takes paths, or arrays by input name. Write inputs={'name': array}.")
     return sources  # type: ignore[return-value]
-
-
-def _property_text(value: object) -> str:
-    if isinstance(value, bool):
-        return "YES" if value else "NO"
-    # An openvino.Type, or one of OpenVINO's enums.
-    return value.get_type_name() if hasattr(value, "get_type_name") else str(getattr(value, "name", value))
 
 
 @contextlib.contextmanager

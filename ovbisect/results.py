@@ -30,6 +30,26 @@ Status = Literal["healthy", "faulty", "not exercised", "unchecked"]
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """The guilty rewrite, with the ops that it removed and added. Both are empty if it changed a node in place."""
+
+    name: str
+    node: str | None
+    """The user's node at which the pass matched, if skipping it there alone heals the fault."""
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Something that was tried on the fault's smallest model."""
+
+    name: str
+    result: Literal["heals", "still wrong", "no effect", "fails"]
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault, on one device."""
 
@@ -54,10 +74,19 @@ class Finding:
     context: tuple[str, ...] = ()
     """Nodes that were found right, but without which the fault doesn't show."""
     passes: tuple[str, ...] = ()
+    """The passes whose skipping heals the fault; without the pass filter, the group that holds the guilty one."""
+    rewrite: Rewrite | None = None
+    experiments: tuple[Experiment, ...] = ()
     confirmed: bool = False
     """Whether a remedy, applied to the whole model, was seen to heal this fault."""
+    confirmation: str = ""
+    """What that check showed, or why there was none."""
     workaround: str | None = None
+    """One that needs no ovbisect, and was checked on the whole model."""
+    repaired: str | None = None
+    """The path of the repaired model, if that is the workaround."""
     reproducer: str | None = None
+    """The folder that holds `reproduce.py`."""
 
 
 @dataclass(frozen=True)

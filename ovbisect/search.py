@@ -66,3 +66,35 @@ def minimise(items: Sequence[Item], test: Callable[[tuple[Item, ...]], Outcome])
         if run == 1 and len(kept) == before:
             return kept
         run = max(1, min(run, len(kept)) // 2)
+
+
+def cures(
+    suspects: Sequence[Item], test: Callable[[tuple[Item, ...]], tuple[Outcome, Sequence[Item]]]
+) -> Sequence[tuple[Item, ...]]:
+    """Find smallest sets of suspects whose removal turns a bad run good.
+
+    `test` removes a set, and returns the outcome and the suspects that acted in that run. Each suspect
+    is tried alone, and all that cure are returned. Failing that, they are removed together: one at a
+    time, so that a mandatory one is left in, and with any that step in for a removed one. At most
+    two probes go to each suspect, before the one set that cures is minimised.
+    """
+    results: dict[tuple[Item, ...], tuple[Outcome, Sequence[Item]]] = {}
+
+    def outcome(removed: tuple[Item, ...]) -> Outcome:
+        if removed not in results:
+            results[removed] = test(removed)
+        return results[removed][0]
+
+    if singles := [(suspect,) for suspect in suspects if outcome((suspect,)) is Outcome.GOOD]:
+        return singles
+    # One that is mandatory alone may not be once the others are out, so it is tried last.
+    queue = sorted(suspects, key=lambda suspect: outcome((suspect,)) is Outcome.UNRUNNABLE)
+    removed: tuple[Item, ...] = ()
+    for suspect in queue:
+        candidate = (*removed, suspect)
+        if outcome(candidate) is Outcome.GOOD:
+            return [minimise(candidate, lambda part: Outcome.BAD if outcome(part) is Outcome.GOOD else Outcome.GOOD)]
+        if outcome(candidate) is Outcome.BAD:
+            removed = candidate
+            queue += [each for each in dict.fromkeys(results[candidate][1]) if each not in queue]
+    return []

@@ -58,6 +58,12 @@ _NEVER_REPLACED = (".xml", ".bin", ".onnx", ".npz", ".npy", ".pb", ".tflite", ".
     default="auto",
     help="Quiet taps, or a search over prefixes. auto bisects if taps can't be made quiet.",
 )
+@click.option(
+    "--skip-pass", multiple=True, metavar="NAME[@NODE]", help="Run with a transformation pass off; repeatable."
+)
+@click.option(
+    "-o", "--out", type=_PATH, metavar="DIR", help="For reproducers and repairs. Default: a new ovbisect-out folder."
+)
 @click.option("--locate-only", is_flag=True, help="Stop after naming the segments.")
 @click.option("--allow-unchecked", is_flag=True, help="Pass even if some ops had no reference.")
 @click.option("--layers", is_flag=True, help="Give every layer's statistics.")

@@ -42,6 +42,8 @@ class Options:
     locate_only: bool = False
     allow_unchecked: bool = False
     layers: bool = False
+    skip_pass: Sequence[str] = ()
+    out: Path | None = None
     progress: Progress = lambda doing, done, total: None
     log: Callable[[str], None] = lambda line: None
 

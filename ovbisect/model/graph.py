@@ -73,6 +73,8 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     value: Stored | None = None
     """A Constant's data."""
+    key: str = ""
+    """What OpenVINO's passes and execution graph call it. Unlike its name, it is unique."""
 
     @property
     def is_source(self) -> bool:
@@ -160,7 +162,7 @@ class Graph:
 
     def to_json(self) -> dict[str, Any]:
         nodes = [
-            [n.op, n.version, n.layer, n.inputs, n.outputs, n.attributes, n.value and n.value.to_json()]
+            [n.op, n.version, n.layer, n.inputs, n.outputs, n.attributes, n.value and n.value.to_json(), n.key]
             for n in self.nodes
         ]
         return {"nodes": nodes, "inputs": self.inputs, "outputs": self.outputs}
@@ -179,8 +181,9 @@ class Graph:
                 ),
                 attributes,
                 value and Stored.from_json(value),
+                key,
             )
-            for op, version, layer, inputs, outputs, attributes, value in fields["nodes"]
+            for op, version, layer, inputs, outputs, attributes, value, key in fields["nodes"]
         ]
         inputs, outputs = ({name: Port(*port) for name, port in fields[key].items()} for key in ("inputs", "outputs"))
         return Graph(nodes, inputs, outputs)

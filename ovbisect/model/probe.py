@@ -6,8 +6,36 @@ from typing import Any, Literal, NamedTuple
 
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored
+from ovbisect.model.trace import Skip, Trace
 
 Tensors = Mapping[Port, Stored]
+
+
+class Barrier(NamedTuple):
+    """An identity on one input of a node."""
+
+    node: int
+    position: int
+    op: str
+
+
+class Changes(NamedTuple):
+    """Alterations that should leave the model's meaning as it is."""
+
+    skips: tuple[Skip, ...] = ()
+    barriers: tuple[Barrier, ...] = ()
+    extras: tuple[Port, ...] = ()
+    """Extra outputs, which are not recorded."""
+
+    def plus(self, other: "Changes") -> "Changes":
+        return Changes(self.skips + other.skips, self.barriers + other.barriers, self.extras + other.extras)
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "Changes":
+        skips, barriers, extras = fields
+        return Changes(
+            tuple(Skip(*s) for s in skips), tuple(Barrier(*b) for b in barriers), tuple(Port(*p) for p in extras)
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +58,9 @@ class Probe:
     nudges: Tensors = field(default_factory=dict)
     """Tensors multiplied by these values, repeated likewise."""
     properties: Mapping[str, str] = field(default_factory=dict)
+    changes: Changes = field(default_factory=Changes)
+    watch: str = ""
+    """A pass whose rewrites the Trace should show op by op."""
     static: bool = False
     """Compile for the shapes that are fed, not for those declared."""
     shapes_only: bool = False
@@ -46,6 +77,8 @@ class Probe:
             self.whole,
             self.static,
             self.shapes_only,
+            self.changes,
+            self.watch,
             *(frozenset(m.items()) for m in maps),
         )
 
@@ -62,6 +95,7 @@ class Probe:
             **{
                 **fields,
                 "outputs": tuple(Port(*port) for port in fields["outputs"]),
+                "changes": Changes.from_json(fields["changes"]),
                 "calls": tuple(tensors_from_json(call) for call in fields["calls"]),
                 **{name: tensors_from_json(fields[name]) for name in _TENSOR_FIELDS},
             }
@@ -90,6 +124,9 @@ class Record:
     executed: tuple[Executed, ...] = ()
     precision: str = "f32"
     """What the compiled model really uses, whatever was asked for."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """The compiled model's properties, read back."""
+    trace: Trace | None = None
 
     @property
     def last(self) -> Tensors:
@@ -107,7 +144,7 @@ class Record:
         """The Record takes over its files, which last as long as any of its tensors is held."""
         calls = tuple({p: t.owned() for p, t in tensors_from_json(call).items()} for call in fields["calls"])
         executed = tuple(Executed(kind, tuple(nodes), *rest) for kind, nodes, *rest in fields["executed"])
-        return Record(calls, executed, fields["precision"])
+        return Record(calls, executed, fields["precision"], fields["settings"])
 
 
 Stage = Literal["read", "build", "compile", "infer"]
@@ -120,11 +157,20 @@ class Unrunnable:
     how: Literal["threw", "died", "hung"]
     stage: Stage
     reason: str
+    trace: Trace | None = None
 
     def __str__(self) -> str:
         during = {"read": "reading", "build": "cutting", "compile": "compiling", "infer": "running"}[self.stage]
         verb = {"threw": "failed", "died": "died", "hung": "hung"}[self.how]
         return f"{verb} while {during} the model: {self.reason}"
+
+
+def property_text(value: object) -> str:
+    """A property's value as OpenVINO parses it."""
+    if isinstance(value, bool):
+        return "YES" if value else "NO"
+    # An openvino.Type, or one of OpenVINO's enums.
+    return value.get_type_name() if hasattr(value, "get_type_name") else str(getattr(value, "name", value))
 
 
 def tensors_to_json(tensors: Tensors) -> list[Any]:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ovbisect.model import files
 from ovbisect.model.graph import Dimension, Graph, Port
 from ovbisect.model.probe import Tensors, Unrunnable
 from ovbisect.model.stored import Stored, store
+from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.process import Answer, Worker
 from ovbisect.runtimes.runtime import Ledger, Runtime
@@ -31,6 +32,7 @@ class Model:
     path: Path
     graph: Graph
     source: dict[str, Any]
+    trace: Trace | None = None
 
 
 @dataclass
@@ -44,18 +46,47 @@ class Pool:
     def store(self, array: Array) -> Stored:
         return store(array, self.folder).owned()
 
-    def worker(self, role: str, tag: str = "") -> Worker:
-        if role + tag not in self._workers:
-            self._workers[role + tag] = Worker(role, self.folder, self.timeout)
-        return self._workers[role + tag]
+    def worker(self, role: str, tag: str = "", environment: Mapping[str, str] | None = None) -> Worker:
+        key = f"{role} {tag} {environment or {}}"
+        if key not in self._workers:
+            self._workers[key] = Worker(role, self.folder, self.timeout, environment)
+        return self._workers[key]
+
+    def warm_up_filter(self, model: Model) -> None:
+        """Have the worker with the pass filter read the model, while other work goes on."""
+        self.worker("filtered").send("load", source=model.source)
+
+    @functools.cached_property
+    def filter_problem(self) -> str | None:
+        """Why the pass filter can't be used, or None once it has shown that it works."""
+        answer = self.worker("filtered").send("check_filter").get()
+        return answer.reason if isinstance(answer, Unrunnable) else None
+
+    def forget(self, model: Model) -> None:
+        """Free a model that was read only to be checked."""
+        self.worker("filtered" if model.trace else "openvino").send("forget", source=model.source).get()
 
     def read(
-        self, path: Path, shapes: Mapping[int, Sequence[Dimension]] | None = None, convert: bool = False
+        self,
+        path: Path,
+        shapes: Mapping[int, Sequence[Dimension]] | None = None,
+        convert: bool = False,
+        skips: Sequence[Skip] | None = None,
     ) -> Callable[[], Model]:
-        """Begin reading a model with OpenVINO. `shapes` reshapes inputs, by their position."""
-        source = {"path": str(path.absolute()), "shapes": list((shapes or {}).items()), "convert": convert}
+        """Begin reading a model with OpenVINO. `shapes` reshapes inputs, by their position.
+
+        `convert` uses `convert_model`; with `skips`, even none, that runs under the pass filter.
+        """
+        worker = self.worker("openvino" if skips is None else "filtered")
+        log = None if skips is None else self.folder / f"{uuid.uuid4().hex}.trace"
+        source = {
+            "path": str(path.absolute()),
+            "shapes": list((shapes or {}).items()),
+            "convert": convert,
+            "skips": list(skips or ()),
+        }
         weights = str(self.folder / f"{uuid.uuid4().hex}.weights")
-        answer = self.worker("openvino").send("describe", source=source, weights=weights)
+        answer = worker.send("describe", source=source, weights=weights, trace=log and str(log))
 
         def wait() -> Model:
             fields = answer.get()
@@ -69,9 +100,9 @@ class Pool:
                 raise OvbisectError(f"OpenVINO {fields}. Check {path}, or try another OpenVINO release.")
             graph = self._graph(fields)
             graph.fetch_weights = functools.cache(
-                lambda: _expect(self.worker("openvino").send("write_weights", source=source, weights=weights))
+                lambda: _expect(worker.send("write_weights", source=source, weights=weights))
             )
-            return Model(path, graph, source)
+            return Model(path, graph, source, read_trace(log) if log else None)
 
         return wait
 
@@ -128,6 +159,13 @@ class Pool:
     def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
         worker = self.worker("openvino")
         return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, properties)
+
+    def filtered(self, device: Runtime) -> Runtime:
+        return replace(device, worker=self.worker("filtered"), traces=self.folder)
+
+    def under(self, device: Runtime, environment: Mapping[str, str]) -> Runtime:
+        """Some settings are read once in a process, from its environment."""
+        return replace(device, worker=self.worker("filtered" if device.traces else "openvino", "", environment))
 
     def reference_device(self, model: Model, device: str) -> Runtime:
         worker = self.worker("openvino", "reference")

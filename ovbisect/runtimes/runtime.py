@@ -2,13 +2,16 @@
 
 import functools
 import time
+import uuid
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import OvbisectError
-from ovbisect.model.graph import Graph
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.probe import Changes, Probe, Record, Tensors, Unrunnable
+from ovbisect.model.trace import read_trace
 from ovbisect.runtimes.process import Worker
 
 Result = Record | Unrunnable
@@ -55,7 +58,10 @@ class Runtime:
     properties: Mapping[str, str] = field(default_factory=dict)
     pins: Tensors = field(default_factory=dict)
     constants: Tensors = field(default_factory=dict)
-    """Like the properties and the pins, these apply to every probe."""
+    changes: Changes = field(default_factory=Changes)
+    """Like the properties, the pins and the constants, these apply to every probe."""
+    traces: Path | None = None
+    """The folder for the pass filter's logs, if the worker has that filter."""
 
     def start(self, probe: Probe, purpose: str, keep: bool = True) -> Callable[[], Result]:
         """Begin a probe, and return a function that waits for its result."""
@@ -64,6 +70,7 @@ class Runtime:
             properties={**self.properties, **probe.properties},
             pins={**self.pins, **probe.pins},
             constants={**self.constants, **probe.constants},
+            changes=self.changes.plus(probe.changes),
         )
         key = (id(self.worker), id(self.graph), self.engine, probe.key())
         if (known := self.ledger.recall(key)) is not None:
@@ -71,12 +78,15 @@ class Runtime:
         self.ledger.probes += 1
         self.ledger.compiles += self.is_device
         began = time.perf_counter()
-        answer = self.worker.send("run", source=self.source(), engine=self.engine, probe=probe.to_json())
+        log = self.traces and self.traces / f"{uuid.uuid4().hex}.trace"
+        tracing = {"trace": str(log)} if log else {}
+        answer = self.worker.send("run", source=self.source(), engine=self.engine, probe=probe.to_json(), **tracing)
 
         @functools.cache
         def wait() -> Result:
             fields = answer.get()
             result = fields if isinstance(fields, Unrunnable) else Record.from_json(fields)
+            result = replace(result, trace=read_trace(log)) if log else result
             if isinstance(result, Unrunnable) and "No space left on device" in result.reason:
                 raise OvbisectError(
                     "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
@@ -88,6 +98,15 @@ class Runtime:
             return result
 
         return wait
+
+    def save(self, probe: Probe, path: Path) -> tuple[list[Port], list[Port]] | None:
+        """Write the probe's model to a file. Returns its inputs and outputs in order, or None if that failed."""
+        probe = replace(probe, changes=self.changes.plus(probe.changes))
+        ends = self.worker.send("save", source=self.source(), probe=probe.to_json(), path=str(path)).get()
+        if isinstance(ends, Unrunnable):
+            self.ledger.log(f"{self.name}: saving {path.name} failed: {ends.reason}")
+            return None
+        return [Port(*port) for port in ends["inputs"]], [Port(*port) for port in ends["outputs"]]
 
     def run(self, probe: Probe, purpose: str, keep: bool = True) -> Result:
         return self.start(probe, purpose, keep)()

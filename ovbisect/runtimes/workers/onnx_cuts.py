@@ -47,6 +47,16 @@ class OnnxCut:
             found[name] = array.astype(elements.NATIVE.get(element, array.dtype), copy=False)
         return found
 
+    def standalone(self) -> tuple[Any, list[Port]]:
+        """The model with its weights inside and its inputs' shapes declared, and those inputs."""
+        inputs = [port for port in sorted(self._fed) if port not in self._probe.constants]
+        feeds, names = self.feeds(self._probe.calls[0]), [self._name(port) for port in inputs]
+        for value in [value for value in self._body.input if value.name not in names]:
+            array, code = feeds[value.name], value.type.tensor_type.elem_type
+            self._body.initializer.add(name=value.name, data_type=code, dims=array.shape, raw_data=array.tobytes())
+            self._body.input.remove(value)
+        return with_shapes(self.model, feeds), inputs
+
     def _name(self, port: Port) -> str:
         return self._file.graph.tensor(port).names[0]
 

@@ -34,6 +34,13 @@ class Actions:
         graph = self._load(source["path"]).graph
         return {"graph": graph.to_json(), "versions": {"onnxruntime": onnxruntime.__version__}}
 
+    def save(self, source: dict[str, Any], probe: dict[str, Any], path: str) -> dict[str, Any]:
+        """Write the probe's model as ONNX, and return the order of its inputs and outputs."""
+        asked = Probe.from_json(probe)
+        model, inputs = OnnxCut(self._load(source["path"]), asked, asked.outputs, {}).standalone()
+        Path(path).write_bytes(model.SerializeToString())
+        return {"inputs": inputs, "outputs": asked.outputs}
+
     def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
         file, asked = self._load(source["path"]), Probe.from_json(probe)
         outputs = list(dict.fromkeys([*asked.outputs, *(file.graph.outputs.values() if asked.whole else ())]))

@@ -9,9 +9,9 @@ import openvino as ov
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe
 from ovbisect.numerics.rounding import Array, round_to
+from ovbisect.runtimes.workers import openvino_repairs
 from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
-
-ops = ov.opset13
+from ovbisect.runtimes.workers.openvino_names import Constant, ops
 
 
 class Cut(NamedTuple):
@@ -20,8 +20,10 @@ class Cut(NamedTuple):
     outputs: list[Port]
 
 
-def build(loaded: Loaded, probe: Probe) -> Cut:
+def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
     graph, copy = loaded.graph, loaded.copy()
+    if to_save:
+        copy.restore_names(graph)
     computed = {port: _patterned(copy, port, probe) for port in (*probe.pins, *probe.nudges)}
     own = list(graph.outputs.values()) if probe.whole else []
     extra = [port for port in dict.fromkeys(probe.outputs) if port not in own]
@@ -33,7 +35,7 @@ def build(loaded: Loaded, probe: Probe) -> Cut:
     fed = {port: parameter.output(0) for port, parameter in parameters.items()}
     for port in set(cone.inputs) & probe.constants.keys():
         tensor = to_tensor(probe.constants[port].load(), copy.output(port).get_element_type())
-        fed[port] = ov.op.Constant(tensor).output(0)
+        fed[port] = Constant(tensor).output(0)
     for index in cone.nodes:
         for position, port in enumerate(graph.nodes[index].inputs):
             if port in fed:
@@ -42,8 +44,14 @@ def build(loaded: Loaded, probe: Probe) -> Cut:
         if graph.nodes[index].op == "ReadValue":
             computed[Port(index)] = _initial_state(copy.node(index))
 
+    for barrier in probe.changes.barriers:
+        if barrier.node in cone.nodes:
+            openvino_repairs.insert(copy.node(barrier.node), barrier)
+
     taps = [computed[port] if port in computed else copy.output(port) for port in extra]
     results = [ops.result(ops.shape_of(tap) if probe.shapes_only else tap) for tap in taps]
+    unrecorded = (port for port in probe.changes.extras if port.node in cone.nodes and port not in (*own, *extra))
+    results += [ops.result(copy.output(port)) for port in unrecorded]
     model = copy.model
     if probe.whole:
         model.add_results(results)
@@ -63,6 +71,7 @@ def _parameter(copy: Copy, port: Port, probe: Probe) -> Any:
     if parameter.get_type_name() != "Parameter":
         parameter = ops.parameter(output.get_partial_shape(), output.get_element_type())
         parameter.set_friendly_name(f"cut_{port.node}_{port.output}")
+        parameter.output(0).get_tensor().set_names({parameter.get_friendly_name()})
     if probe.static:
         parameter.set_partial_shape(ov.PartialShape(list(shape)))
     elif output.get_partial_shape().rank.is_dynamic:  # no plugin takes an unknown rank
@@ -77,7 +86,7 @@ def _initial_state(read: Any) -> Any:
         initial = read.input_value(0)
     else:
         zeros = np.zeros([dimension.min_length for dimension in state.get_partial_shape()])
-        initial = ov.op.Constant(to_tensor(zeros, state.get_element_type())).output(0)
+        initial = Constant(to_tensor(zeros, state.get_element_type())).output(0)
     for consumer in state.get_target_inputs():
         consumer.replace_source_output(initial)
     return initial
@@ -91,7 +100,7 @@ def _patterned(copy: Copy, port: Port, probe: Probe) -> Any:
     shape = ops.shape_of(original)
     count = ops.reshape(ops.reduce_prod(shape, np.int64(0)), np.array([1]), False)
     repeats = ops.add(ops.divide(count, np.array([pattern.size])), np.array([2]))
-    tiled = ops.tile(ov.op.Constant(to_tensor(pattern, original.get_element_type())), repeats)
+    tiled = ops.tile(Constant(to_tensor(pattern, original.get_element_type())), repeats)
     filled = ops.reshape(ops.slice(tiled, np.array([0]), count, np.array([1])), shape, False)
     replacement = (filled if port in probe.pins else ops.multiply(original, filled)).output(0)
     for consumer in consumers:

@@ -82,6 +82,7 @@ class Loaded:
             tuple(self._port(source) for source in op.input_values()),
             outputs,
             {} if info.name in ("Constant", "Parameter") else _attributes(op),
+            key=self.keys[index],
         )
         if info.name != "Constant" or outputs[0].element not in elements.DECODABLE:
             return node
@@ -101,6 +102,10 @@ class Copy:
 
     def node(self, index: int) -> Any:
         return self._by_key[self._keys[index]]
+
+    def restore_names(self, graph: Graph) -> None:
+        for key, node in zip(self._keys, graph.nodes, strict=True):
+            self._by_key[key].set_friendly_name(node.layer.name)
 
     def output(self, port: Port) -> Any:
         return self.node(port.node).output(port.output)

@@ -1,7 +1,9 @@
 """OpenVINO as a runtime. It needs only the standard library, numpy and openvino."""
 
+import contextlib
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,13 @@ import openvino as ov
 
 from ovbisect.model import elements
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Executed, Probe, Record
+from ovbisect.model.probe import Executed, Probe, Record, property_text
 from ovbisect.model.stored import Stored, store
+from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.runtimes.workers import openvino_cuts
+from ovbisect.runtimes.workers import openvino_cuts, pass_filter
 from ovbisect.runtimes.workers.openvino_graph import Loaded
+from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -25,18 +29,26 @@ class Actions:
         self._core = ov.Core()
         self._models: dict[str, Loaded] = {}
 
-    def _load(self, source: dict[str, Any]) -> Loaded:
+    def _load(self, source: dict[str, Any], trace: str | None = None) -> Loaded:
         key = json.dumps(source)
         if key not in self._models:
-            model = ov.convert_model(source["path"]) if source["convert"] else self._core.read_model(source["path"])
+            # An ONNX file that is converted goes through passes, which the source may ask to skip.
+            with pass_filter.armed(trace, (Skip(*skip) for skip in source["skips"])):
+                model = ov.convert_model(source["path"]) if source["convert"] else self._core.read_model(source["path"])
             if source["shapes"]:
                 self._context.stage("build")
                 model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})
             self._models[key] = Loaded(model)
         return self._models[key]
 
-    def describe(self, source: dict[str, Any], weights: str) -> dict[str, Any]:
-        graph = self._load(source).described(Path(weights))
+    def load(self, source: dict[str, Any]) -> None:
+        self._load(source)
+
+    def forget(self, source: dict[str, Any]) -> None:
+        self._models.pop(json.dumps(source), None)
+
+    def describe(self, source: dict[str, Any], weights: str, trace: str | None) -> dict[str, Any]:
+        graph = self._load(source, trace).described(Path(weights))
         return {"graph": graph.to_json(), "versions": {"openvino": ov.get_version()}}
 
     def write_weights(self, source: dict[str, Any], weights: str) -> None:
@@ -54,8 +66,8 @@ class Actions:
         }
 
     def try_settings(self, device: str, properties: dict[str, str]) -> None:
-        parameter = openvino_cuts.ops.parameter([1], np.float32)
-        self._core.compile_model(ov.Model([openvino_cuts.ops.relu(parameter)], [parameter]), device, properties)
+        parameter = ops.parameter([1], np.float32)
+        self._core.compile_model(ov.Model([ops.relu(parameter)], [parameter]), device, properties)
 
     def sizes(self, source: dict[str, Any], shapes: list[Any], ports: list[Any]) -> list[int | None]:
         copy = self._load(source).copy()
@@ -65,12 +77,25 @@ class Actions:
         found = (copy.output(Port(*port)).get_partial_shape() for port in ports)
         return [math.prod(shape.to_shape()) if shape.is_static else None for shape in found]
 
-    def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
+    def save(self, source: dict[str, Any], probe: dict[str, Any], path: str) -> dict[str, Any]:
+        """Write the probe's model as IR, and return the order of its inputs and outputs."""
+        cut = openvino_cuts.build(self._load(source), Probe.from_json(probe), to_save=True)
+        ov.save_model(cut.model, path, compress_to_fp16=False)
+        return {"inputs": cut.inputs, "outputs": cut.outputs}
+
+    def enter(self, folder: str) -> None:
+        """OpenVINO writes its snapshots to the current folder."""
+        os.chdir(folder)
+
+    def run(
+        self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
+    ) -> dict[str, Any]:
         loaded, asked = self._load(source), Probe.from_json(probe)
         self._context.stage("build")
         cut = openvino_cuts.build(loaded, asked)
         self._context.stage("compile")
-        compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
+        with pass_filter.armed(trace, asked.changes.skips, asked.watch):
+            compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
         executed = _execution_graph(compiled, loaded)
         request = compiled.create_infer_request()
         calls = []
@@ -83,7 +108,7 @@ class Actions:
             request.start_async()
             request.wait()
             calls.append(self._outputs(request, cut.outputs))
-        return Record(tuple(calls), executed, _precision(compiled, executed)).to_json()
+        return Record(tuple(calls), executed, _precision(compiled, executed), _settings(compiled)).to_json()
 
     def _outputs(self, request: Any, ports: list[Port]) -> Mapping[Port, Stored]:
         found: dict[Port, Stored] = {}
@@ -116,6 +141,14 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
                 precision = info["runtimePrecision"].astype(str).lower().replace("fp", "f")
                 found.append(Executed(kind, known, loaded.index_of.get(names[-1]), precision))
     return tuple(found)
+
+
+def _settings(compiled: Any) -> dict[str, str]:
+    found = {}
+    for key in compiled.get_property("SUPPORTED_PROPERTIES"):
+        with contextlib.suppress(RuntimeError, TypeError):  # some have no Python type
+            found[key] = property_text(compiled.get_property(key))
+    return found
 
 
 def _precision(compiled: Any, executed: tuple[Executed, ...]) -> str:

@@ -40,8 +40,13 @@ def serve(role: str, folder: Path) -> None:
     threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, folder), daemon=True).start()
     # Without this module OpenVINO uses a stub, and can send nothing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    module = importlib.import_module(f"ovbisect.runtimes.workers.{role}_worker")
-    actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
+    try:
+        module = importlib.import_module(f"ovbisect.runtimes.workers.{role}_worker")
+        actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
+    except Exception as error:
+        # The parent quotes this last line. An orderly exit would abort on the listener's lock, and bury it.
+        print(f"it can't start: {type(error).__name__}: {' '.join(str(error).split())}", flush=True)
+        os._exit(1)
     while True:
         request = json.loads(requests.get())
         try:

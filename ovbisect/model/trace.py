@@ -1,0 +1,83 @@
+"""What OpenVINO's passes did to a model, from the pass filter's log."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+_NAMESPACE = re.compile(r"^[^<]*::")
+# These annotate nodes for later passes or for the plugin, and rewrite nothing.
+_ONLY_MARKS = re.compile(r"Mark|^(Disable|Enable|Keep|Init|Validate)|RuntimeInfo|Attribute|^(Propagate|Align)")
+
+
+class Skip(NamedTuple):
+    name: str
+    node: str = ""
+    """The node's key in the Graph; empty for everywhere."""
+
+
+class Rewrite(NamedTuple):
+    name: str
+    node: str
+    """Empty for a pass over the whole model, which has no matcher to name."""
+    is_lowering: bool = False
+    """Whether it is a step of Snippets, the CPU plugin's code generator, and not of the graph's pipeline."""
+
+
+class Change(NamedTuple):
+    """The ops that one rewrite removed and added, as (type, name)."""
+
+    node: str
+    before: tuple[tuple[str, str], ...]
+    after: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    passes: tuple[str, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
+    vetoes: tuple[Skip, ...] = ()
+    changes: tuple[Change, ...] = ()
+    """Those of the watched pass."""
+
+    def suspects(self) -> list[str]:
+        """The passes that can be blamed: matchers first, in the order in which they fired."""
+        real = [each for each in self.rewrites if not each.is_lowering and not _ONLY_MARKS.search(each.name)]
+        return list(dict.fromkeys(each.name for each in sorted(real, key=lambda each: not each.node)))
+
+
+def read_trace(log: Path) -> Trace:
+    """Reads the log and deletes it. One that a crash cut short gives what it holds."""
+    fields = log.read_bytes().decode(errors="replace").split("\0")[:-1] if log.exists() else []
+    log.unlink(missing_ok=True)
+    passes, rewrites, vetoes, changes = [], [], [], []
+    # For each pass that is running: its name, and whether anything ran inside it.
+    running: list[tuple[str, bool]] = []
+    ops: dict[str, Counter[tuple[str, str]]] = {"B": Counter(), "A": Counter()}
+    for kind, full_name, node in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
+        name = _NAMESPACE.sub("", full_name)
+        in_snippets = any("snippets" in each.lower() for each in (full_name, *(outer for outer, _ in running)))
+        if kind in "PR" and running:
+            running[-1] = running[-1][0], True
+        if kind == "P":
+            passes.append(name)
+            running.append((full_name, False))
+        elif kind in "CE" and running:
+            # A group heals whenever its matcher does, so only a pass with nothing inside it is named.
+            if not running.pop()[1] and kind == "C":
+                rewrites.append(Rewrite(name, "", in_snippets))
+        elif kind == "V":
+            vetoes.append(Skip(name, node))
+        elif kind == "W":
+            ops = {"B": Counter(), "A": Counter()}
+        elif kind in ops:
+            ops[kind][re.sub(r".*::|>", "", full_name), node] += 1
+        elif kind == "R":
+            rewrites.append(Rewrite(name, node, in_snippets))
+            if ops["A"]:
+                changes.append(Change(node, tuple(ops["B"] - ops["A"]), tuple(ops["A"] - ops["B"])))
+                ops = {"B": Counter(), "A": Counter()}
+    # The pass in which the process died.
+    rewrites += [Rewrite(_NAMESPACE.sub("", name), "") for name, has_inner in running[-1:] if not has_inner]
+    return Trace(tuple(dict.fromkeys(passes)), tuple(rewrites), tuple(vetoes), tuple(changes))

@@ -1,0 +1,8 @@
+"""The parts of OpenVINO's API that moved between releases."""
+
+import openvino as ov
+
+# Before 2025.0 these were only in `openvino.runtime`, which 2026.0 removed.
+_home = ov if hasattr(ov, "opset13") else ov.runtime
+ops = _home.opset13
+Constant = _home.op.Constant

@@ -1,0 +1,41 @@
+"""Loads and arms the pass filter. It must be loaded before OpenVINO is imported."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ovbisect.model.trace import Skip
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Raises OSError, with the reason for users."""
+    if os.environ.get("OVBISECT_PASS_FILTER") == "off":
+        raise OSError("OVBISECT_PASS_FILTER is off")
+    built = next(Path(__file__).parent.glob("_pass_filter*.so"), None)
+    if built is None:
+        raise OSError("it was not built: it needs Linux, and a C++ compiler when ovbisect is installed from source")
+    loaded = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
+    loaded.ovbisect_attach.restype = ctypes.c_bool
+    return loaded
+
+
+@contextlib.contextmanager
+def armed(log: str | None, skips: Iterable[Skip] = (), watch: str = "") -> Iterator[None]:
+    """Log every rewrite to the file `log`, and veto the skipped ones. Without a log, do nothing."""
+    if log is None:
+        yield
+        return
+    if not library().ovbisect_attach():
+        raise OSError("this OpenVINO build doesn't export the functions that it intercepts")
+    with open(log, "ab") as file:
+        library().ovbisect_arm(file.fileno(), watch.encode())
+        for name, node in skips:
+            library().ovbisect_skip(name.encode(), node.encode())
+        try:
+            yield
+        finally:
+            library().ovbisect_arm(-1, b"")
