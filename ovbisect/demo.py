@@ -1,6 +1,8 @@
 """A small model on which OpenVINO really errs."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -49,14 +51,16 @@ def build(width: int = 3, gain: float = 1.0) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def run_demo(progress: Callable[[str, int, int], None] | None = None, width: int = 3) -> tuple[str, Report]:
+def run_demo(
+    progress: Callable[[str, int, int], None] | None = None, out: Path | None = None, width: int = 3
+) -> tuple[str, Report]:
     """What the demo shows, in words, and its report."""
-    report = accuracy(build(width), device="CPU", precision="f32", progress=progress)
+    report = accuracy(build(width), device="CPU", precision="f32", out=out, progress=progress)
     if report.verdict == "diverged":
-        return _REAL, report
+        return _REAL, replace(report, model="demo.onnx")
     planted = accuracy(
-        build(width, 1.001), reference_model=build(width), device="CPU", precision="f32", progress=progress
+        build(width, 1.001), reference_model=build(width), device="CPU", precision="f32", out=out, progress=progress
     )
     if report.verdict != "pass" or planted.verdict != "diverged":
         raise OvbisectError("The demo found neither the real fault nor the planted one. Please report this.")
-    return _FIXED.format(version=report.environment["openvino"].partition("-")[0]), planted
+    return _FIXED.format(version=report.environment["openvino"].partition("-")[0]), replace(planted, model="demo.onnx")

@@ -12,9 +12,11 @@ class InputError(OvbisectError):
     """A file or an option is wrong. The command exits with 2."""
 
 
-def choices(wrong: str, known: Iterable[str], most: int = 12) -> str:
-    """A sentence that points from a wrong name to the right ones."""
+def choices(wrong: str, known: Iterable[str], most: int = 12, nearest: bool = False) -> str:
+    """A sentence that points from a wrong name to the right ones. `nearest` lists the most similar first."""
     names = list(known)
+    if nearest:
+        names.sort(key=lambda name: -difflib.SequenceMatcher(None, wrong.lower(), name.lower()).ratio())
     by_lower = {name.lower(): name for name in names}
     close = difflib.get_close_matches(wrong.lower(), by_lower, n=1)
     listed = ", ".join(names[:most]) + (", ..." if len(names) > most else "")

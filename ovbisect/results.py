@@ -31,7 +31,7 @@ Status = Literal["healthy", "faulty", "not exercised", "unchecked"]
 
 @dataclass(frozen=True)
 class Rewrite:
-    """The guilty rewrite, with the ops that it removed and added. Both are empty if it changed a node in place."""
+    """The guilty rewrite, with the ops before and after it as formulas. They are equal if only attributes changed."""
 
     name: str
     node: str | None

@@ -1,43 +1,25 @@
 """A target that throws, dies or hangs: find the smallest model that fails the same way."""
 
-import re
 from dataclasses import replace
+from functools import partial
 
 from ovbisect.hunt.bisect import Prefixes
+from ovbisect.hunt.case import Crash, outcome_of
+from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import Region, fill, grown
-from ovbisect.hunt.shrink import GROWTH, Small, Trial, smallest
+from ovbisect.hunt.shrink import GROWTH, Shrinker, Small
 from ovbisect.hunt.subject import Subject
 from ovbisect.model import elements
 from ovbisect.model.graph import STATE_OPS
 from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
 from ovbisect.model.segments import split
-from ovbisect.runtimes.runtime import Result, Runtime
+from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, first_bad
 
-# Names, sizes and addresses change with the cut, while the failure stays the same.
-_INCIDENTAL = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*[\d/#]\S*")
-_WORDS_THAT_TELL = 12
 
-
-def outcome_of(result: Result, failure: Unrunnable) -> Outcome:
-    """Bad only for the same failure. Another one says nothing about this one."""
-    if isinstance(result, Record):
-        return Outcome.GOOD
-    return Outcome.BAD if _signature(result) == _signature(failure) else Outcome.UNRUNNABLE
-
-
-def _signature(failure: Unrunnable) -> tuple[str, ...]:
-    # Corrupted memory kills with any signal, at any later stage.
-    if failure.how == "died":
-        return ("died",)
-    return (failure.how, failure.stage, *_INCIDENTAL.sub("", failure.reason).split()[:_WORDS_THAT_TELL])
-
-
-def locate_crash(
-    subject: Subject, target: Runtime, reference: Reference, sample: Tensors, failure: Unrunnable
-) -> Small | None:
-    graph = subject.graph
+def locate_crash(subject: Subject, target: Runtime, judge: Judge, sample: Tensors, failure: Unrunnable) -> Small | None:
+    graph, reference = subject.graph, judge.reference
     ends = {
         port
         for port, users in graph.consumers.items()
@@ -46,12 +28,9 @@ def locate_crash(
     }
     prefixes = Prefixes(graph, split(graph, ends | set(graph.outputs.values())))
 
-    def attempt(probe: Probe | None, purpose: str) -> Trial:
-        return Trial(Outcome.UNRUNNABLE if probe is None else outcome_of(target.run(probe, purpose), failure))
-
     def test(count: int) -> Outcome:
         subject.options.progress("Bisecting the crash", 0, 0)
-        return attempt(Probe(prefixes.live(count), (sample,)), f"the first {count} layers").outcome
+        return outcome_of(target.run(Probe(prefixes.live(count), (sample,)), f"the first {count} layers"), failure)
 
     good, bad = first_bad(len(prefixes.segments), test)
     suspects = prefixes.segments[good:bad]
@@ -60,7 +39,7 @@ def locate_crash(
     for steps in (0,) if failure.how == "hung" else (0, *GROWTH):
         region = _region(subject, target, reference, grown(graph, nodes, steps), sample)
         for candidate in [region, replace(region, static=True)] if region else []:
-            if small := smallest(candidate, candidate.layers, attempt):
+            if small := Shrinker(target, candidate, partial(Crash, judge, failure=failure)).smallest(candidate.layers):
                 return small
     return None
 

@@ -1,53 +1,29 @@
 """From faulty segments to findings."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from ovbisect.hunt import saturation
-from ovbisect.hunt.compression import is_quantised
+from ovbisect.hunt.case import Case, Trial
 from ovbisect.hunt.differences import Differences
-from ovbisect.hunt.explain import explain
+from ovbisect.hunt.explain.causes import Explainer
+from ovbisect.hunt.explain.conversion import explain_conversion, shrink_conversion
+from ovbisect.hunt.explain.lab import Lab
+from ovbisect.hunt.fault import Fault, fault_at, named_layers
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.replay import Checked
-from ovbisect.hunt.shrink import Small, shrink
+from ovbisect.hunt.shrink import Small, in_place, shrink
 from ovbisect.hunt.subject import Subject
-from ovbisect.model.graph import Graph, Layer
-from ovbisect.model.probe import Tensors
-from ovbisect.results import Cause, Finding
+from ovbisect.model.graph import Layer
+from ovbisect.model.probe import Probe, Tensors
+from ovbisect.results import Cause
 from ovbisect.runtimes.runtime import Runtime
+from ovbisect.search import Outcome
 
 # Beyond so many faulty segments, the rest are reported whole.
 MOST_SHRUNK = 24
-
-
-def named_layers(graph: Graph, nodes: Iterable[int]) -> tuple[Layer, ...]:
-    """The layers to name: without those that only decompress a weight, unless there are no others."""
-    inside = [index for index in nodes if not graph.nodes[index].is_source]
-    working = [index for index in inside if index not in graph.fixed or not _decompresses(graph, index)]
-    return graph.layers(working or inside)
-
-
-def _decompresses(graph: Graph, index: int) -> bool:
-    behind = graph.cone(graph.ports(index)).nodes
-    is_half = graph.nodes[index].op == "Convert" and len(behind) == 2
-    return is_half or is_quantised(graph, behind)
-
-
-def finding_at(layers: Sequence[Layer], device: str, cause: Cause, text: str, reference: str = "") -> Finding:
-    return Finding(
-        device, cause, tuple(each.name for each in layers), tuple(each.op for each in layers), text, reference
-    )
-
-
-@dataclass(frozen=True)
-class Fault:
-    """A finding, with what it rests on."""
-
-    layers: tuple[Layer, ...]
-    finding: Finding
-    checked: Checked
-    small: Small | None = None
+# Each experiment on such a fault compiles the whole model.
+_MOST_IN_PLACE = 1
 
 
 @dataclass
@@ -57,46 +33,76 @@ class Findings:
     subject: Subject
     target: Runtime
     sample: Tensors
+    known: Collection[Layer] = ()
+    """Layers that an earlier hunt on this device blamed."""
     faults: list[Fault] = field(default_factory=list)
 
-    def in_order(self) -> list[Finding]:
-        return [fault.finding for fault in sorted(self.faults, key=lambda fault: fault.layers[-1:])]
+    def in_order(self) -> list[Fault]:
+        return sorted(self.faults, key=lambda fault: fault.layers[-1:])
 
     def add_device_faults(self, judge: Judge, checked: Sequence[Checked]) -> None:
-        options = self.subject.options
-        faulty = [(number, each) for number, each in enumerate(checked, start=1) if each.is_faulty]
+        options, faulty = self.subject.options, self._faulty(checked)
+        if faulty and not options.locate_only:
+            self.subject.pool.warm_up_filter(self.subject.model)
         for done, (number, each) in enumerate(faulty):
-            options.progress("Shrinking", done, len(faulty))
+            options.progress("Shrinking and explaining", done, len(faulty))
+            goes_deep = not options.locate_only and done < MOST_SHRUNK
             if each.judgement.excuse == "saturation":
-                text = "int8 products saturate, as on CPUs without VNNI: with 7-bit weights the segment is right"
-                fault = self._fault(judge, number, each, "setting", text, each.judgement.nodes)
-                self._add(replace(fault, finding=replace(fault.finding, confirmed=True, workaround=saturation.REMEDY)))
-            elif options.locate_only or done >= MOST_SHRUNK:
+                self._add_saturated(judge, number, each, goes_deep)
+            elif goes_deep:
+                self._add_shrunk(judge, number, each)
+            else:
                 why = "--locate-only was given" if options.locate_only else f"only {MOST_SHRUNK} segments are shrunk"
                 self._add(self._fault(judge, number, each, "unknown", f"not looked for, since {why}"))
-            else:
-                self._add_shrunk(judge, number, each)
+
+    def _faulty(self, checked: Sequence[Checked]) -> list[tuple[int, Checked]]:
+        return [
+            (number, each)
+            for number, each in enumerate(checked, start=1)
+            if each.is_faulty and set(self.known).isdisjoint(self.subject.graph.layers(each.segment.nodes))
+        ]
+
+    def _add_saturated(self, judge: Judge, number: int, checked: Checked, goes_deep: bool) -> None:
+        fault = self._fault(judge, number, checked, "setting", saturation.EVIDENCE, checked.judgement.nodes)
+        fault.update(confirmed=True, confirmation=saturation.CONFIRMATION, workaround=saturation.REMEDY)
+        if smalls := goes_deep and shrink(self.target, judge, checked, self.sample):
+            fault.explain(smalls[0], self._explainer(smalls[0]).known("setting", saturation.EVIDENCE))
+            self._set_context(fault, smalls[0])
+        self._add(fault)
 
     def _add_shrunk(self, judge: Judge, number: int, checked: Checked) -> None:
-        graph = self.subject.graph
         blamed = {layer for fault in self.faults if fault.small for layer in fault.layers}
         smalls = shrink(self.target, judge, checked, self.sample, blamed)
         if smalls is None:
-            text = "the segment is wrong inside the model, and right when it is cut out"
-            self._add(self._fault(judge, number, checked, "unknown", text))
+            self._add_uncut(judge, number, checked)
         for small in sorted(smalls or (), key=lambda each: each.layers):
             # The segment's inputs were checked in their own segments, so whatever lies outside it is context.
-            nodes = small.region.nodes_of(small.layers)
-            inside = [index for index in nodes if index in checked.segment.nodes]
-            cause, text = explain(judge, small)
-            if cause == "narrowing" and self._inherits_narrowing(inside):
+            inside = [index for index in small.nodes if index in checked.segment.nodes]
+            explanation = self._explainer(small).fault()
+            if explanation.cause == "narrowing" and self._inherits_narrowing(inside):
                 continue
-            fault = self._fault(judge, number, checked, cause, text, inside)
-            context = tuple(layer.name for layer in named_layers(graph, nodes) if layer not in fault.layers)
-            finding = replace(fault.finding, reproduced=True, context=context)
+            fault = self._fault(judge, number, checked, explanation.cause, explanation.text, inside)
+            fault.explain(small, explanation)
+            self._set_context(fault, small)
             if len(smalls or ()) > 1:  # the segment's error belongs to none of its faults alone
-                finding = _measured(finding, small.trial.faulty[0].judgement)
-            self._add(replace(fault, finding=finding, small=small))
+                fault.measure(small.trial.faulty[0].judgement)
+            self._add(fault)
+
+    def _add_uncut(self, judge: Judge, number: int, checked: Checked) -> None:
+        text = "the segment is wrong inside the model, and right when it is cut out"
+        fault = self._fault(judge, number, checked, "unknown", text)
+        earlier = sum(each.small is not None and each.small.case.probe.whole for each in self.faults)
+        if small := earlier < _MOST_IN_PLACE and in_place(self.target, judge, checked, self.sample):
+            fault.explain(small, self._explainer(small).fault())
+        self._add(fault)
+
+    def _explainer(self, small: Small) -> Explainer:
+        likely = dict.fromkeys(fault.finding.passes for fault in self.faults if fault.finding.passes)
+        return Explainer(Lab(self.subject.pool, small), list(likely))
+
+    def _set_context(self, fault: Fault, small: Small) -> None:
+        needed = named_layers(self.subject.graph, small.nodes)
+        fault.update(reproduced=True, context=tuple(layer.name for layer in needed if layer not in fault.layers))
 
     def _inherits_narrowing(self, nodes: Sequence[int]) -> bool:
         """A value too wide for 32 bits is lost once, not again at each layer that reads it."""
@@ -106,8 +112,7 @@ class Findings:
         return not narrowed.isdisjoint(graph.layers(graph.cone(graph.ports(nodes[-1]), narrow).nodes))
 
     def add_differences(self, differences: Differences, checked: Sequence[Checked]) -> None:
-        graph, judge = self.subject.graph, differences.judge
-        faulty = [(number, each) for number, each in enumerate(checked, start=1) if each.is_faulty]
+        graph, judge, faulty = self.subject.graph, differences.judge, self._faulty(checked)
         on_device = {layer for fault in self.faults for layer in fault.layers}
         for done, (number, each) in enumerate(faulty):
             self.subject.options.progress("Comparing the files", done, len(faulty))
@@ -117,7 +122,21 @@ class Findings:
                 self._add(self._fault(judge, number, each, "unknown", text))
             for fine in narrowed or ():
                 fault = self._fault(judge, number, fine, *differences.cause(fine))
-                self._add(replace(fault, finding=replace(fault.finding, reproduced=True)))
+                fault.update(reproduced=True)
+                if not self.subject.options.locate_only:
+                    self._shrink_difference(fault, judge, fine)
+                self._add(fault)
+
+    def _shrink_difference(self, fault: Fault, judge: Judge, difference: Checked) -> None:
+        segment = difference.segment
+        small = shrink_conversion(judge, difference, self.sample) if fault.finding.cause == "conversion" else None
+        if small is None:
+            case = Case(judge, Probe((segment.output,), (difference.feeds,)))
+            fault.small = Small(self.target, case, Trial(Outcome.BAD, None, [difference]), segment.nodes)
+        elif explanation := explain_conversion(Lab(self.subject.pool, small)):
+            fault.explain(small, explanation)
+        else:
+            fault.small = small
 
     def _fault(
         self, judge: Judge, number: int, checked: Checked, cause: Cause, text: str, nodes: Sequence[int] = ()
@@ -125,36 +144,14 @@ class Findings:
         graph, segment = self.subject.graph, checked.segment
         # An input that is itself an output has no layer but its own.
         layers = named_layers(graph, nodes or segment.nodes) or (graph.nodes[segment.output.node].layer,)
-        finding = replace(finding_at(layers, self.target.name, cause, text, judge.reference.label), segment=number)
-        return Fault(layers, _measured(finding, checked.judgement), checked)
+        fault = fault_at(layers, self.target.name, cause, text, judge.reference.label)
+        fault.update(segment=number)
+        fault.measure(checked.judgement)
+        return fault
 
     def _add(self, fault: Fault) -> None:
-        for at, earlier in enumerate(self.faults):
+        for earlier in self.faults:
             if earlier.finding.cause == fault.finding.cause and set(earlier.layers).intersection(fault.layers):
-                layers = tuple(sorted({*earlier.layers, *fault.layers}))
-                names, ops = tuple(each.name for each in layers), tuple(each.op for each in layers)
-                self.faults[at] = replace(
-                    earlier, layers=layers, finding=replace(earlier.finding, nodes=names, ops=ops)
-                )
+                earlier.place(sorted({*earlier.layers, *fault.layers}))
                 return
         self.faults.append(fault)
-
-
-def _measured(finding: Finding, judgement: Judgement) -> Finding:
-    error, tolerance = judgement.error, judgement.tolerance
-    assert error is not None
-    assert tolerance is not None
-    left, symptom = judgement.unexplained or error, ""
-    if not left.same_shape:
-        symptom = "the output has the wrong shape"
-    elif left.mismatches:
-        symptom = f"{left.mismatches:,} integer, NaN or Inf element{'s differ' if left.mismatches > 1 else ' differs'}"
-    elif left.rel_l2 <= tolerance.rel_l2 and left.peak > tolerance.peak:
-        symptom = (
-            f"the worst element is off by {left.peak:.1e} of the RMS, where rounding explains {tolerance.peak:.0e}"
-        )
-    elif left.rel_l2 <= tolerance.rel_l2:
-        symptom = (
-            f"the median element is off by {left.median:.1e} of the RMS, where rounding explains {tolerance.median:.0e}"
-        )
-    return replace(finding, own_error=error.size, tolerance=tolerance.rel_l2, symptom=symptom)

@@ -33,6 +33,8 @@ class Judge:
     unrounded: frozenset[int] = frozenset()
     constants: Tensors = field(default_factory=dict)
     """Other values for constants, which both sides were given."""
+    strict: bool = False
+    """Allow no excuse, to find what an excused difference comes from."""
 
     def for_run(self, record: Record) -> "Judge":
         """The judge of tensors from this run, which tells the precision and the fusions."""
@@ -50,6 +52,8 @@ class Judge:
         if floor.admits(error):
             idle = segment.output in self.pins or (is_blank(expected) and self._reads_values(segment))
             return Judgement("not exercised" if idle else "healthy", error, floor)
+        if self.strict:
+            return Judgement("faulty", error, floor)
         if error.same_shape and self._adds_quantisers(segment, feeds):
             return Judgement("healthy", error, None, "quantised", segment.nodes)
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ovbisect.errors import InputError, choices
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.shapes import Shapes
+from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 
 STRATEGIES = ("auto", "sweep", "bisect")
 PRECISIONS = ("f32", "f16", "bf16")
@@ -60,6 +61,11 @@ class Options:
             raise InputError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
         if self.samples is not None and not 1 <= self.samples <= MOST_SAMPLES:
             raise InputError(f"--samples is {self.samples}. Give a number from 1 to {MOST_SAMPLES}.")
+
+    @property
+    def most_loss(self) -> float:
+        """What a lossy precision, setting or quantisation may cost an output."""
+        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
 
     @property
     def properties(self) -> dict[str, str]:

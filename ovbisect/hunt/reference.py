@@ -32,7 +32,7 @@ class Reference:
         return f"{self.runtime.name} on {self.other_file.name}" if self.other_file else self.runtime.name
 
     @cached_property
-    def _ours(self) -> dict[Port, Port]:
+    def ours(self) -> dict[Port, Port]:
         return {theirs: ours for ours, theirs in self.pairing.ports.items()}
 
     @cached_property
@@ -49,22 +49,22 @@ class Reference:
         used = (
             p for i in sorted(self.lacking) for p in graph.ports(i) if graph.consumers[p] or p in graph.outputs.values()
         )
-        return tuple(self._ours[port] for port in used if port in self._ours)
+        return tuple(self.ours[port] for port in used if port in self.ours)
 
     @cached_property
     def before_stand_ins(self) -> tuple[Port, ...]:
         """The inputs of those nodes, up to which the model can still be checked."""
         graph = self.runtime.graph
         inputs = (p for i in sorted(self.lacking) for p in graph.nodes[i].inputs if p.node not in graph.fixed)
-        return tuple(self._ours[p] for p in inputs if p in self._ours and not graph.nodes[p.node].is_source)
+        return tuple(self.ours[p] for p in inputs if p in self.ours and not graph.nodes[p.node].is_source)
 
     def pairs(self, port: Port) -> bool:
         return port in self.pairing.ports
 
     def cone(self, outputs: Iterable[Port], cuts: Container[Port]) -> Cone:
         """Its own nodes behind these tensors, and the target's tensors that they read."""
-        cone = self.runtime.graph.cone([self.pairing.ports[port] for port in outputs], _Through(self._ours, cuts))
-        return Cone(cone.nodes, tuple(self._ours[port] for port in cone.inputs if port in self._ours))
+        cone = self.runtime.graph.cone([self.pairing.ports[port] for port in outputs], _Through(self.ours, cuts))
+        return Cone(cone.nodes, tuple(self.ours[port] for port in cone.inputs if port in self.ours))
 
     def lacks_in(self, cone: Cone) -> list[Node]:
         return [self.runtime.graph.nodes[index] for index in cone.nodes if index in self.lacking]
@@ -73,8 +73,8 @@ class Reference:
         self, outputs: Sequence[Port], feeds: Tensors, purpose: str, nudges: Tensors | None = None
     ) -> Callable[[], Answer]:
         """Begin computing `outputs`, from whichever of `feeds` lie nearest to them."""
-        needed = self._theirs({port: feeds[port] for port in self.cone(outputs, feeds).inputs if port in feeds})
-        probe = Probe(tuple(self.pairing.ports[port] for port in outputs), (needed,), nudges=self._theirs(nudges or {}))
+        needed = self.theirs({port: feeds[port] for port in self.cone(outputs, feeds).inputs if port in feeds})
+        probe = Probe(tuple(self.pairing.ports[port] for port in outputs), (needed,), nudges=self.theirs(nudges or {}))
         pending = self.runtime.start(probe, purpose, keep=False)
 
         def wait() -> Answer:
@@ -92,10 +92,10 @@ class Reference:
         self, samples: Sequence[Tensors], purpose: str, nudges: Tensors | None = None
     ) -> Callable[[], list[dict[str, Stored]] | Unrunnable]:
         """Begin running the whole model. Inner tensors in a sample stand in for its own, as outputs too."""
-        calls = tuple(self._theirs(sample) for sample in samples)
+        calls = tuple(self.theirs(sample) for sample in samples)
         outputs = tuple(port for port in self.pairing.outputs.values() if port not in calls[0])
         pending = (
-            self.runtime.start(Probe(outputs, calls, nudges=self._theirs(nudges or {})), purpose) if outputs else None
+            self.runtime.start(Probe(outputs, calls, nudges=self.theirs(nudges or {})), purpose) if outputs else None
         )
 
         def wait() -> list[dict[str, Stored]] | Unrunnable:
@@ -117,9 +117,9 @@ class Reference:
         return replace(self, runtime=replace(self.runtime, name=ONNX_REFERENCE, engine=ONNX_REFERENCE))
 
     def with_pins(self, pins: Tensors) -> "Reference":
-        return replace(self, runtime=replace(self.runtime, pins=self._theirs(pins)))
+        return replace(self, runtime=replace(self.runtime, pins=self.theirs(pins)))
 
-    def _theirs(self, tensors: Tensors) -> dict[Port, Stored]:
+    def theirs(self, tensors: Tensors) -> dict[Port, Stored]:
         return {self.pairing.ports[port]: tensor for port, tensor in tensors.items() if self.pairs(port)}
 
 

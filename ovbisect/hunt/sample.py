@@ -1,7 +1,7 @@
 """The hunt on one device and one sample."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -10,7 +10,9 @@ import numpy as np
 from ovbisect.hunt import summary, taps
 from ovbisect.hunt.bisect import as_one_segment, bisect
 from ovbisect.hunt.differences import Differences
+from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.findings import Findings
+from ovbisect.hunt.handover.recheck import Recheck
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins, worst
@@ -20,11 +22,12 @@ from ovbisect.hunt.saturation import mark_saturation
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.sweep import Sweep
 from ovbisect.hunt.symptom import Symptom
+from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Record, Tensors
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics import tolerances
-from ovbisect.results import Coverage, Finding, Layer, Note
+from ovbisect.results import Coverage, Layer, Note
 from ovbisect.runtimes.runtime import Runtime
 
 
@@ -32,11 +35,13 @@ from ovbisect.runtimes.runtime import Runtime
 class Outcome:
     """The parts of a Report that a hunt adds."""
 
-    findings: list[Finding] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
+    recheck: Recheck | None = None
+    """How to try a remedy on the whole model."""
 
 
 @dataclass
@@ -49,11 +54,12 @@ class SampleHunt:
     references: Sequence[Reference]
     expected: Sequence[Outputs | None]
     """By reference; None where it can't run the whole model."""
+    known: Collection[graphs.Layer] = ()
     outcome: Outcome = field(default_factory=Outcome)
 
     def run(self) -> Outcome:
         subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
-        findings = Findings(subject, self.target, self.sample)
+        findings = Findings(subject, self.target, self.sample, self.known)
         swept = []
         for reference, expected in zip(self.references, self.expected, strict=True):
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
@@ -67,7 +73,19 @@ class SampleHunt:
                 findings.add_differences(differences, checked)
             swept.append((reference, checked))
             self._summarise(reference, checked)
-        outcome.findings += findings.in_order()
+        outcome.faults += findings.in_order()
+        own, checked = swept[0]
+        outcome.recheck = Recheck(
+            subject,
+            self.target,
+            Judge(subject.pool, graph, own, subject.pins).for_run(self.untouched),
+            self.sample,
+            self.stand_ins,
+            self.expected[0],
+            self.untouched,
+            checked,
+            self._sweep.taps,
+        )
 
         unchecked = summary.unchecked_notes(graph, device, swept)
         outcome.notes += unchecked
@@ -83,7 +101,7 @@ class SampleHunt:
         if self._sweep.over_limit:
             text = f"One segment alone needs {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
             outcome.notes.append(Note("scope", text, (), device))
-        if not outcome.findings:
+        if not any(each.is_faulty for _, checked in swept for each in checked) or not (outcome.faults or self.known):
             self._account(swept)
         return outcome
 
@@ -124,7 +142,7 @@ class SampleHunt:
             text = "The bisection ended at a segment that Replay found healthy, so every segment was swept."
             self.outcome.notes.append(Note("scope", text, (), device))
         try:
-            return self._sweep.check(judge)
+            return self._sweep.check(judge, self.subject.options.layers)
         except taps.NotQuiet:
             reason = "too many taps change the outputs"
             checked = self._bisect(judge, expected) if strategy == "auto" else None
@@ -188,8 +206,8 @@ class SampleHunt:
                 partial(self._sweep.accumulated, reference),
             )
             for entry in symptom.account():
-                if isinstance(entry, Finding):
-                    outcome.findings.append(entry)
+                if isinstance(entry, Fault):
+                    outcome.faults.append(entry)
                 elif isinstance(entry, Note):
                     # One note of the outputs' sensitivity says all that one of the segments' would.
                     outcome.notes = [

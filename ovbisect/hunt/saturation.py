@@ -19,6 +19,8 @@ from ovbisect.runtimes.runtime import Runtime
 REMEDY = (
     "quantise the weights to 7 bits (NNCF's overflow_fix=ENABLE, onnxruntime's reduce_range), or use a CPU with VNNI"
 )
+EVIDENCE = "int8 products saturate, as on CPUs without VNNI"
+CONFIRMATION = "with 7-bit weights in the whole model, the segment is right"
 # Saturation that costs less than the step of an 8-bit quantiser is a loss like the quantiser's own.
 _ONE_STEP = 2.0**-8
 _PRODUCTS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")

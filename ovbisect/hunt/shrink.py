@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from ovbisect.hunt.case import Case, InPlace, Trial
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.region import Region, fill, grown
 from ovbisect.hunt.replay import Checked
 from ovbisect.model.graph import Layer
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
-from ovbisect.model.segments import segment_at
+from ovbisect.model.probe import Probe, Tensors
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, minimise
 
@@ -17,73 +18,60 @@ GROWTH = (1, 3, 9)
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A cut, run on the target and judged."""
-
-    outcome: Outcome
-    record: Record | None = None
-    faulty: Sequence[Checked] = ()
-
-
-@dataclass(frozen=True)
 class Small:
-    """A smallest model that shows a fault."""
+    """A smallest model that shows a fault. Where no cut shows it, that is the whole model."""
 
-    region: Region
-    layers: tuple[Layer, ...]
-    probe: Probe
+    target: Runtime
+    case: Case
     trial: Trial
+    nodes: tuple[int, ...]
+    """Those at which to look for the cause."""
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.target.graph.layers(self.nodes)
 
 
-def try_cut(target: Runtime, judge: Judge, probe: Probe | None, purpose: str) -> Trial:
-    if probe is None:
-        return Trial(Outcome.UNRUNNABLE)
-    feeds = {**probe.calls[-1], **probe.constants}
-    running = target.start(probe, purpose)
-    # The cut holds no fed tensor's producer, so each output's whole cone is compared.
-    expected = judge.reference.compute(probe.outputs, feeds, purpose)
-    record = running()
-    if isinstance(record, Unrunnable) or isinstance(expected, Unrunnable):
-        return Trial(Outcome.UNRUNNABLE)
-    faulty = []
-    for port in probe.outputs:
-        segment, actual = segment_at(judge.graph, port, feeds), record.last[port]
-        judgement = judge.for_run(record).judge(segment, feeds, actual.load(), expected[port].load())
-        if judgement.status == "faulty":
-            faulty.append(Checked(segment, judgement, {**feeds, port: actual}))
-    return Trial(Outcome.BAD if faulty else Outcome.GOOD, record, faulty)
+@dataclass
+class Shrinker:
+    """Runs each set of a region's layers at most once."""
 
+    target: Runtime
+    region: Region
+    case_of: Callable[[Probe], Case]
 
-def smallest(region: Region, layers: Sequence[Layer], attempt: Callable[[Probe | None, str], Trial]) -> Small | None:
-    """None if these layers don't show the fault."""
-    trials: dict[tuple[Layer, ...], Trial] = {}
+    def __post_init__(self) -> None:
+        self._bad: dict[tuple[Layer, ...], Small] = {}
 
-    def test(subset: tuple[Layer, ...]) -> Outcome:
-        trials[subset] = attempt(region.cut(subset), f"a cut of {len(subset)} layer{'s' * (len(subset) > 1)}")
-        return trials[subset].outcome
+    def test(self, layers: tuple[Layer, ...]) -> Outcome:
+        if layers in self._bad:
+            return Outcome.BAD
+        if (probe := self.region.cut(layers)) is None:
+            return Outcome.UNRUNNABLE
+        case = self.case_of(probe)
+        trial = case.attempt(self.target, f"a cut of {len(layers)} layer{'s' * (len(layers) > 1)}")
+        if trial.outcome is Outcome.BAD:
+            self._bad[layers] = Small(self.target, case, trial, tuple(self.region.nodes_of(layers)))
+        return trial.outcome
 
-    if not layers or test(tuple(layers)) is not Outcome.BAD:
-        return None
-    kept = minimise(layers, test)
-    probe = region.cut(kept)
-    assert probe is not None
-    return Small(region, kept, probe, trials[kept])
+    def smallest(self, layers: Sequence[Layer]) -> Small | None:
+        """None if these layers don't show the fault."""
+        if not layers or self.test(tuple(layers)) is not Outcome.BAD:
+            return None
+        return self._bad[minimise(layers, self.test)]
 
 
 def shrink(
-    target: Runtime, judge: Judge, checked: Checked, sample: Tensors, blamed: Collection[Layer]
+    target: Runtime, judge: Judge, checked: Checked, sample: Tensors, blamed: Collection[Layer] = ()
 ) -> list[Small] | None:
     """The faults of a segment besides those in `blamed` layers; None if no cut reproduces any."""
-
-    def attempt(probe: Probe | None, purpose: str) -> Trial:
-        return try_cut(target, judge, probe, purpose)
-
     for region in _regions(judge, checked, sample):
-        if attempt(region.cut(region.layers), "the segment alone").outcome is not Outcome.BAD:
+        shrinker = Shrinker(target, region, partial(Case, judge))
+        if shrinker.test(region.layers) is not Outcome.BAD:
             continue
         found: list[Small] = []
         rest = [layer for layer in region.layers if layer not in blamed]
-        while (small := smallest(region, rest, attempt)) is not None:
+        while (small := shrinker.smallest(rest)) is not None:
             found.append(small)
             rest = [layer for layer in rest if layer not in small.layers]
         # A grown region can reproduce a neighbour's fault, which says nothing of this segment's.
@@ -92,6 +80,14 @@ def shrink(
         if found or own.intersection(blamed):
             return found
     return None
+
+
+def in_place(target: Runtime, judge: Judge, checked: Checked, sample: Tensors) -> Small | None:
+    """The whole model with only this segment's taps, if that shows the fault."""
+    taps = tuple(sorted(checked.tensors.keys() - sample.keys() | {checked.segment.output}))
+    case = InPlace(judge, Probe(taps, (sample,), whole=True), checked)
+    trial = case.attempt(target, "the whole model, tapped around one segment")
+    return Small(target, case, trial, checked.segment.nodes) if trial.outcome is Outcome.BAD else None
 
 
 def _regions(judge: Judge, checked: Checked, sample: Tensors) -> Iterator[Region]:

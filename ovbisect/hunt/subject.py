@@ -10,11 +10,13 @@ from ovbisect.hunt import pins as pinning
 from ovbisect.hunt.compression import share_rounding
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.reference import Reference
+from ovbisect.hunt.skips import parse_skips
 from ovbisect.model import elements, files
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.inputs.shapes import parse_shapes
 from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
-from ovbisect.model.probe import Tensors
+from ovbisect.model.probe import Changes, Tensors
+from ovbisect.model.trace import Skip
 from ovbisect.results import Note
 from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, Model, Pool
 from ovbisect.runtimes.runtime import Runtime
@@ -36,13 +38,15 @@ class Subject:
     other: Reference | None = None
     """The reference that runs another file."""
     notes: list[Note] = field(default_factory=list)
+    skips: tuple[Skip, ...] = ()
 
     @property
     def graph(self) -> Graph:
         return self.model.graph
 
     def target(self, device: str) -> Runtime:
-        return replace(self.pool.device(self.model, device, self.options.properties), pins=self.pins)
+        runtime = replace(self.pool.device(self.model, device, self.options.properties), pins=self.pins)
+        return replace(self.pool.filtered(runtime), changes=Changes(self.skips)) if self.skips else runtime
 
     def references(self, device: str) -> list[Reference]:
         """Those that run the model's own file come first. The last is the one that the outputs are reported against."""
@@ -76,7 +80,7 @@ def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
         pool.worker(NUMPY).start()
     model, onnx = _read(pool, options, reading, reading_onnx)
     _refuse_odd_ends(model.graph)
-    subject = Subject(pool, options, model, onnx)
+    subject = Subject(pool, options, model, onnx, skips=parse_skips(pool, model.graph, options.skip_pass))
     if name not in (None, ONNXRUNTIME, NUMPY):
         assert name is not None
         _check_reference_device(pool, name)
@@ -200,6 +204,8 @@ def _setup_notes(subject: Subject) -> list[Note]:
     if other is None and subject.own.runtime.engine == NUMPY:
         remedy = "Leave out -r." if subject.onnx else "To check it, give the original ONNX with --reference-model."
         notes.append(Note("scope", f"The conversion to OpenVINO's graph was not checked. {remedy}"))
+    if subject.skips:
+        notes.append(Note("scope", f"The run was with {', '.join(subject.options.skip_pass)} skipped."))
     if any(node.op == "ReadValue" for node in graph.nodes):
         notes.append(Note("scope", "The model has state. Only a first call, on a fresh state, was checked."))
     return notes

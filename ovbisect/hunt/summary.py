@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ovbisect.hunt import saturation
-from ovbisect.hunt.findings import named_layers
+from ovbisect.hunt.fault import named_layers
 from ovbisect.hunt.judgement import Excuse, Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked

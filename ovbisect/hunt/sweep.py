@@ -36,18 +36,18 @@ class Sweep:
     def taps(self) -> set[Port]:
         return self.candidates - {*self.tapper.dropped, *self.subject.graph.outputs.values()}
 
-    def check(self, judge: Judge) -> list[Checked]:
+    def check(self, judge: Judge, with_statistics: bool) -> list[Checked]:
         options, checked = self.subject.options, list[Checked]()
 
         def statistics(segment: Segment, actual: Stored, expected: Stored) -> Statistics | None:
-            if not options.layers:
+            if not with_statistics:
                 return None
             return describe(actual.load(), expected.load(), judge.precision_of(segment), options.rtol, options.atol)
 
         for segments, record, left in self._windows(judge.reference):
             options.progress(f"Replaying on {judge.reference.label}", len(checked), len(checked) + left)
             window = replay(judge.for_run(record), segments, {**self.tapper.sample, **record.last}, describe=statistics)
-            own_run = self._own_run(judge.reference, segments) if options.layers else {}
+            own_run = self._own_run(judge.reference, segments) if with_statistics else {}
             checked += [
                 replace(each, accumulated=statistics(each.segment, record.last[port], own_run[port]))
                 if (port := each.segment.output) in own_run

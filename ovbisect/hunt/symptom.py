@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.hunt import saturation, summary
-from ovbisect.hunt.findings import finding_at
+from ovbisect.hunt.fault import Fault, fault_at
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.options import Options
@@ -15,25 +15,10 @@ from ovbisect.model.graph import Layer, Port
 from ovbisect.model.probe import Tensors, Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
-from ovbisect.results import Cause, Finding, Note, Output
+from ovbisect.results import Cause, Note
 
 Doubt = str
-Account = Finding | Note | Doubt
-
-
-def broken_limit(output: Output, options: Options) -> str | None:
-    """How an output fails whatever the segments show, in words."""
-    stats, name = output.statistics, output.name
-    if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
-        theirs = f"{stats.reference_nan:,} and {stats.reference_inf:,}"
-        return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, where the reference has {theirs}"
-    if (options.rtol is not None or options.atol is not None) and stats.outside_limits:
-        return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits"
-    if options.max_error is not None and stats.shape != stats.reference_shape:
-        return f"{name} has another shape than the reference's"
-    if options.max_error is not None and (stats.rel_l2 or 0) > options.max_error:
-        return f"{name} is off by {stats.rel_l2:.1e}, over --max-error {options.max_error:g}"
-    return None
+Account = Fault | Note | Doubt
 
 
 @dataclass(frozen=True)
@@ -68,10 +53,15 @@ class Symptom:
         if is_exact or (rounding and size <= 2 * worst(self._errors)):
             return rounding
         loss = self._loss("tolerance", "saving the weights in f16", size, ())
-        text = f"{loss.text.rstrip('.')}. The table is against the reference with its weights rounded likewise."
-        if isinstance(loss, Finding):
-            loss = replace(loss, workaround="save the model with compress_to_fp16=False")
-        return [*rounding, replace(loss, text=text) if reference.runtime.constants else loss]
+        table = " The table is against the reference with its weights rounded likewise." * bool(
+            reference.runtime.constants
+        )
+        if isinstance(loss, Note):
+            return [*rounding, replace(loss, text=loss.text + table)]
+        loss.update(
+            text=f"{loss.finding.text}.{table}", workaround="save the model with compress_to_fp16=False (not checked)"
+        )
+        return [*rounding, loss]
 
     @cached_property
     def _errors(self) -> dict[str, Error]:
@@ -81,18 +71,14 @@ class Symptom:
     def _excuses(self) -> set[str]:
         return {each.judgement.excuse for each in self.checked if each.judgement.excuse}
 
-    @property
-    def _limit(self) -> float:
-        return tolerances.DEFAULT_MAX_ERROR if self.options.max_error is None else self.options.max_error
-
-    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Finding | Note:
+    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Fault | Note:
         label = self.judge.reference.label
-        if size > self._limit:
-            return finding_at(
+        if size > self.options.most_loss:
+            return fault_at(
                 layers,
                 self.device,
                 cause,
-                f"{what} costs the outputs {size:.1e}, over --max-error {self._limit:g}",
+                f"{what} costs the outputs {size:.1e}, over --max-error {self.options.most_loss:g}",
                 label,
             )
         text = f"{what[0].upper()}{what[1:]} costs the outputs {size:.1e} against {label}."
@@ -102,7 +88,7 @@ class Symptom:
         judge, size, lossy = self.judge, worst(self._errors), self._lossy_type()
         rounding = tolerances.accumulated(judge.precision, len(self.checked))
         symptoms = {name: error for name, error in self._errors.items() if not rounding.admits(error)}
-        if not symptoms and (lossy is None or size <= self._limit):
+        if not symptoms and (lossy is None or size <= self.options.most_loss):
             return [self._loss(*lossy, size, ())] if lossy and size else []
         sensitivity = Sensitivity(
             judge, self.checked, self.sample, self.actual, self.expected, symptoms or self._errors
@@ -119,7 +105,9 @@ class Symptom:
             return [self._loss(*lossy, size, layers)]
         if not nudged and "saturation" in self._excuses:
             loss = self._loss("setting", "int8 saturation", size, layers)
-            return [replace(loss, workaround=saturation.REMEDY) if isinstance(loss, Finding) else loss]
+            if isinstance(loss, Fault):
+                loss.update(workaround=saturation.REMEDY)
+            return [loss]
         why = "because the model amplifies rounding" if nudged else "only through the segments that were excused"
         text = f"The outputs differ by {size:.1e} {why}: {evidence}."
         return [Note("sensitive", text, tuple(layer.name for layer in layers), self.device)]

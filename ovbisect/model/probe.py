@@ -28,7 +28,7 @@ class Changes(NamedTuple):
     """Extra outputs, which are not recorded."""
 
     def plus(self, other: "Changes") -> "Changes":
-        return Changes(self.skips + other.skips, self.barriers + other.barriers, self.extras + other.extras)
+        return Changes(*(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Changes":
@@ -163,6 +163,11 @@ class Unrunnable:
         during = {"read": "reading", "build": "cutting", "compile": "compiling", "infer": "running"}[self.stage]
         verb = {"threw": "failed", "died": "died", "hung": "hung"}[self.how]
         return f"{verb} while {during} the model: {self.reason}"
+
+
+def cut_name(port: Port) -> str:
+    """What the input is called that feeds a tensor at which a model was cut."""
+    return f"cut_{port.node}_{port.output}"
 
 
 def property_text(value: object) -> str:

@@ -1,7 +1,6 @@
 """What OpenVINO's passes did to a model, from the pass filter's log."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,12 +24,21 @@ class Rewrite(NamedTuple):
     """Whether it is a step of Snippets, the CPU plugin's code generator, and not of the graph's pipeline."""
 
 
+class Term(NamedTuple):
+    """An op of a model in the middle of compilation."""
+
+    op: str
+    name: str
+    inputs: tuple[str, ...]
+    """Their keys among the model's terms."""
+
+
 class Change(NamedTuple):
-    """The ops that one rewrite removed and added, as (type, name)."""
+    """All the ops of a model before and after one rewrite."""
 
     node: str
-    before: tuple[tuple[str, str], ...]
-    after: tuple[tuple[str, str], ...]
+    before: dict[str, Term]
+    after: dict[str, Term]
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,10 @@ class Trace:
         return list(dict.fromkeys(each.name for each in sorted(real, key=lambda each: not each.node)))
 
 
+def short_name(name: str) -> str:
+    return _NAMESPACE.sub("", name)
+
+
 def read_trace(log: Path) -> Trace:
     """Reads the log and deletes it. One that a crash cut short gives what it holds."""
     fields = log.read_bytes().decode(errors="replace").split("\0")[:-1] if log.exists() else []
@@ -54,9 +66,9 @@ def read_trace(log: Path) -> Trace:
     passes, rewrites, vetoes, changes = [], [], [], []
     # For each pass that is running: its name, and whether anything ran inside it.
     running: list[tuple[str, bool]] = []
-    ops: dict[str, Counter[tuple[str, str]]] = {"B": Counter(), "A": Counter()}
+    ops: dict[str, dict[str, Term]] = {"B": {}, "A": {}}
     for kind, full_name, node in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
-        name = _NAMESPACE.sub("", full_name)
+        name = short_name(full_name)
         in_snippets = any("snippets" in each.lower() for each in (full_name, *(outer for outer, _ in running)))
         if kind in "PR" and running:
             running[-1] = running[-1][0], True
@@ -70,14 +82,16 @@ def read_trace(log: Path) -> Trace:
         elif kind == "V":
             vetoes.append(Skip(name, node))
         elif kind == "W":
-            ops = {"B": Counter(), "A": Counter()}
+            ops = {"B": {}, "A": {}}
         elif kind in ops:
-            ops[kind][re.sub(r".*::|>", "", full_name), node] += 1
+            links, _, node_name = node.partition(":")
+            address, *inputs = links.split()
+            ops[kind][address] = Term(re.sub(r".*::|>", "", full_name), node_name, tuple(inputs))
         elif kind == "R":
             rewrites.append(Rewrite(name, node, in_snippets))
             if ops["A"]:
-                changes.append(Change(node, tuple(ops["B"] - ops["A"]), tuple(ops["A"] - ops["B"])))
-                ops = {"B": Counter(), "A": Counter()}
+                changes.append(Change(node, ops["B"], ops["A"]))
+                ops = {"B": {}, "A": {}}
     # The pass in which the process died.
-    rewrites += [Rewrite(_NAMESPACE.sub("", name), "") for name, has_inner in running[-1:] if not has_inner]
+    rewrites += [Rewrite(short_name(name), "") for name, has_inner in running[-1:] if not has_inner]
     return Trace(tuple(dict.fromkeys(passes)), tuple(rewrites), tuple(vetoes), tuple(changes))

@@ -12,7 +12,7 @@ from ovbisect.numerics.statistics import Statistics
 from ovbisect.results import Coverage, Finding, Layer, Report
 
 _LABEL_WIDTH = 20
-_FULL_FINDINGS, _LISTED_FINDINGS, _ROWS = 3, 12, 8
+_FULL_FINDINGS, _LISTED_FINDINGS, _ROWS = 2, 12, 8
 _NAME_ROOM = 180
 
 Row = tuple[str, str]
@@ -62,7 +62,7 @@ def _shortened(names: Sequence[str], separator: str = ", ") -> str:
     return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
 
 
-def _place(finding: Finding) -> str:
+def place(finding: Finding) -> str:
     separator = ", " if finding.cause in ("tolerance", "precision") and finding.segment is None else " -> "
     return _shortened([f"{name} ({op})" for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
 
@@ -78,31 +78,49 @@ def _finding(report: Report, finding: Finding, is_first: bool) -> list[Row]:
         )
         position = f", segment {finding.segment} of {next(counts, '?')}" if finding.segment else ""
         device = f", on {finding.device}" if len({c.device for c in report.coverage}) > 1 else ""
-        rows.append((label, _place(finding) + position + device))
-    if finding.symptom:
-        rows.append(("Its own error", finding.symptom))
-    elif finding.own_error is not None:
-        rows.append(("Its own error", f"{finding.own_error:.1e}, where rounding explains {finding.tolerance:.0e}"))
+        rows.append((label, place(finding) + position + device))
+    rows.append(("Its own error", own_error(finding)))
     if finding.context:
         rows.append(("It also needs", f"{_shortened(finding.context)}, which were found right"))
     rows.append(("Cause", f"{finding.cause}: {finding.text}"))
-    if finding.workaround:
-        rows.append(("Workaround", finding.workaround))
-    if (
-        not finding.confirmed
-        and finding.nodes
-        and finding.cause != "model"
-        and (finding.segment or finding.cause == "crash")
-    ):
-        alone = "the fault shows in these layers alone, but " if finding.reproduced else ""
-        rows.append(("Confirmed", f"no: {alone}no remedy was tried on the whole model"))
+    if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
+        rows += [("  before", "; ".join(rewrite.before)), ("  after", "; ".join(rewrite.after) or "nothing")]
+    return [*rows, *_remedies(finding)]
+
+
+def own_error(finding: Finding) -> str:
+    if finding.symptom or finding.own_error is None:
+        return finding.symptom
+    return f"{finding.own_error:.1e}, where rounding explains {finding.tolerance:.0e}"
+
+
+def _remedies(finding: Finding) -> list[Row]:
+    rows = []
+    if finding.confirmed:
+        rows.append(("Confirmed", finding.confirmation))
+    elif finding.cause != "model" and (finding.confirmation or finding.segment or finding.cause == "crash"):
+        alone = "the fault shows in these layers alone; " if finding.reproduced else ""
+        rows.append(("Confirmed", f"no: {alone}{finding.confirmation or 'no remedy was tried on the whole model'}"))
+    rows.append(("Workaround", finding.workaround or ("none found" if finding.confirmation else "")))
+    told = f"{finding.text} {finding.confirmation} {finding.workaround}"
+    healing = (each.remedy for each in finding.experiments if each.result == "heals")
+    rows.append(("Also heals it alone", "; ".join(each for each in healing if each.split()[-1] not in told)))
+    if finding.reproducer:
+        count = len(finding.nodes) + len(finding.context)
+        size = f" ({count} node{'s' * (count > 1)})" if finding.reproduced else ""
+        rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}, with issue.md beside it"))
+    elif finding.confirmation:
+        rows.append(("Reproducer", "none: no saved model showed the fault"))
     return rows
 
 
 def _more_findings(findings: Sequence[Finding], everything: bool) -> str:
     shown = findings if everything else findings[:_LISTED_FINDINGS]
-    rows = [(_last_layer(f), f.device, f.cause, _number(f.own_error)) for f in shown]
-    return _table(rows, ("also wrong", "device", "cause", "own error"), len(findings) - len(shown))
+    rows = [
+        (_last_layer(f), f.device, " ".join((f.cause, *f.passes[:1])), _number(f.own_error), f.reproducer or "-")
+        for f in shown
+    ]
+    return _table(rows, ("also wrong", "device", "cause", "own error", "reproducer"), len(findings) - len(shown))
 
 
 def _last_layer(finding: Finding) -> str:

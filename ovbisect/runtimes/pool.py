@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import shutil
+import subprocess
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,14 +15,14 @@ from typing import Any
 from ovbisect.errors import InputError, OvbisectError, choices
 from ovbisect.model import files
 from ovbisect.model.graph import Dimension, Graph, Port
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Changes, Tensors, Unrunnable
 from ovbisect.model.stored import Stored, store
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
-from ovbisect.runtimes.process import Answer, Worker
+from ovbisect.runtimes.process import Answer, Worker, end_script, start_script
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
-ONNXRUNTIME, NUMPY, ONNX_REFERENCE = "onnxruntime", "numpy", "onnx.reference"
+ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
 _MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
 
 
@@ -42,6 +43,11 @@ class Pool:
     ledger: Ledger
     versions: dict[str, str] = field(default_factory=dict)
     _workers: dict[str, Worker] = field(default_factory=dict)
+    _warm: list[dict[str, Any]] = field(default_factory=list)
+    _scripts: list["subprocess.Popen[bytes]"] = field(default_factory=list)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
 
     def store(self, array: Array) -> Stored:
         return store(array, self.folder).owned()
@@ -54,13 +60,19 @@ class Pool:
 
     def warm_up_filter(self, model: Model) -> None:
         """Have the worker with the pass filter read the model, while other work goes on."""
-        self.worker("filtered").send("load", source=model.source)
+        if model.source not in self._warm:
+            self._warm.append(model.source)
+            self.worker("filtered").send("load", source=model.source)
 
     @functools.cached_property
     def filter_problem(self) -> str | None:
         """Why the pass filter can't be used, or None once it has shown that it works."""
         answer = self.worker("filtered").send("check_filter").get()
         return answer.reason if isinstance(answer, Unrunnable) else None
+
+    @property
+    def has_tried_filter(self) -> bool:
+        return "filter_problem" in vars(self)
 
     def forget(self, model: Model) -> None:
         """Free a model that was read only to be checked."""
@@ -157,11 +169,23 @@ class Pool:
         return {port: count for port, count in zip(ports, counts, strict=True) if count is not None}
 
     def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
-        worker = self.worker("openvino")
+        worker = self.worker("filtered" if model.trace else "openvino")
         return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, properties)
 
     def filtered(self, device: Runtime) -> Runtime:
-        return replace(device, worker=self.worker("filtered"), traces=self.folder)
+        return device if device.traces else replace(device, worker=self.worker("filtered"), traces=self.folder)
+
+    def unfiltered(self, device: Runtime) -> Runtime:
+        """As a user's own program would run it."""
+        return replace(device, worker=self.worker("openvino"), traces=None, changes=Changes())
+
+    def run_script(self, path: Path) -> "subprocess.Popen[bytes]":
+        self._scripts.append(start_script(path))
+        return self._scripts[-1]
+
+    def converter(self, onnx: Runtime) -> Runtime:
+        """Runs a part of an ONNX model as `convert_model` leaves it, on the `numpy` reference."""
+        return Runtime(CONVERTER, onnx.graph, self.worker("converter"), onnx.source, self.ledger, traces=self.folder)
 
     def under(self, device: Runtime, environment: Mapping[str, str]) -> Runtime:
         """Some settings are read once in a process, from its environment."""
@@ -188,6 +212,8 @@ class Pool:
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
+        for script in self._scripts:
+            end_script(script)
 
 
 @contextlib.contextmanager

@@ -126,3 +126,22 @@ def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
         for line in stream:
             lines.put(line)
     lines.put(b"")
+
+
+def start_script(path: Path) -> "subprocess.Popen[bytes]":
+    quiet, environment = subprocess.DEVNULL, {**os.environ, **_NO_TELEMETRY}
+    return subprocess.Popen(
+        [sys.executable, str(path)], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
+    )
+
+
+def end_script(process: "subprocess.Popen[bytes]") -> None:
+    """A script that shows a hang has a child of its own."""
+    if process.poll() is None:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for each in psutil.Process(process.pid).children(recursive=True):
+                each.kill()
+        process.kill()
+        process.wait()

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovbisect.errors import OvbisectError
 from ovbisect.model.graph import Graph, Port
@@ -15,6 +15,13 @@ from ovbisect.model.trace import read_trace
 from ovbisect.runtimes.process import Worker
 
 Result = Record | Unrunnable
+
+
+class Ends(NamedTuple):
+    """The tensors that a saved model's inputs and outputs stand for, in order."""
+
+    inputs: list[Port]
+    outputs: list[Port]
 
 
 @dataclass
@@ -65,13 +72,7 @@ class Runtime:
 
     def start(self, probe: Probe, purpose: str, keep: bool = True) -> Callable[[], Result]:
         """Begin a probe, and return a function that waits for its result."""
-        probe = replace(
-            probe,
-            properties={**self.properties, **probe.properties},
-            pins={**self.pins, **probe.pins},
-            constants={**self.constants, **probe.constants},
-            changes=self.changes.plus(probe.changes),
-        )
+        probe = self._completed(probe)
         key = (id(self.worker), id(self.graph), self.engine, probe.key())
         if (known := self.ledger.recall(key)) is not None:
             return lambda: known
@@ -99,14 +100,30 @@ class Runtime:
 
         return wait
 
-    def save(self, probe: Probe, path: Path) -> tuple[list[Port], list[Port]] | None:
-        """Write the probe's model to a file. Returns its inputs and outputs in order, or None if that failed."""
-        probe = replace(probe, changes=self.changes.plus(probe.changes))
-        ends = self.worker.send("save", source=self.source(), probe=probe.to_json(), path=str(path)).get()
+    def save(self, probe: Probe, path: Path) -> Ends | None:
+        """Write the probe's model to a file; None if that failed."""
+        return self._write("save", probe, path=str(path))
+
+    def snapshots(self, probe: Probe, folder: Path) -> Ends | None:
+        """Write the probe's model as it is after each pass."""
+        self.ledger.compiles += 1
+        return self._write("snapshots", probe, engine=self.engine, folder=str(folder))
+
+    def _write(self, action: str, probe: Probe, **place: str) -> Ends | None:
+        ends = self.worker.send(action, source=self.source(), probe=self._completed(probe).to_json(), **place).get()
         if isinstance(ends, Unrunnable):
-            self.ledger.log(f"{self.name}: saving {path.name} failed: {ends.reason}")
+            self.ledger.log(f"{self.name}: writing a model failed: {ends.reason}")
             return None
-        return [Port(*port) for port in ends["inputs"]], [Port(*port) for port in ends["outputs"]]
+        return Ends(*([Port(*port) for port in ends[side]] for side in Ends._fields))
+
+    def _completed(self, probe: Probe) -> Probe:
+        return replace(
+            probe,
+            properties={**self.properties, **probe.properties},
+            pins={**self.pins, **probe.pins},
+            constants={**self.constants, **probe.constants},
+            changes=self.changes.plus(probe.changes),
+        )
 
     def run(self, probe: Probe, purpose: str, keep: bool = True) -> Result:
         return self.start(probe, purpose, keep)()

@@ -1,13 +1,11 @@
 """The OpenVINO worker with the pass filter loaded ahead of it."""
 
-import contextlib
 from pathlib import Path
 
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.runtimes.workers import pass_filter
 
-with contextlib.suppress(OSError):  # `check_filter` gives the reason
-    pass_filter.library()
+pass_filter.preload()
 
 import numpy as np
 import openvino as ov

@@ -1,6 +1,7 @@
 """The ONNX model that a Probe describes. Weights are inputs, so that they stay mapped and are never copied."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,14 +49,18 @@ class OnnxCut:
         return found
 
     def standalone(self) -> tuple[Any, list[Port]]:
-        """The model with its weights inside and its inputs' shapes declared, and those inputs."""
+        """The model with its weights inside, and its inputs. Only a static probe declares their sizes."""
         inputs = [port for port in sorted(self._fed) if port not in self._probe.constants]
         feeds, names = self.feeds(self._probe.calls[0]), [self._name(port) for port in inputs]
         for value in [value for value in self._body.input if value.name not in names]:
             array, code = feeds[value.name], value.type.tensor_type.elem_type
             self._body.initializer.add(name=value.name, data_type=code, dims=array.shape, raw_data=array.tobytes())
             self._body.input.remove(value)
-        return with_shapes(self.model, feeds), inputs
+        with_shapes(self.model, feeds)
+        for value in () if self._probe.static else self._body.input:
+            for dimension in value.type.tensor_type.shape.dim:
+                dimension.ClearField("dim_value")
+        return self.model, inputs
 
     def _name(self, port: Port) -> str:
         return self._file.graph.tensor(port).names[0]
@@ -116,3 +121,10 @@ def with_shapes(model: Any, feeds: Mapping[str, Array]) -> Any:
         for size in feeds[value.name].shape:
             value.type.tensor_type.shape.dim.add().dim_value = size
     return model
+
+
+def save_cut(file: OnnxFile, probe: Probe, path: Path) -> dict[str, Any]:
+    """Write the probe's model, and return the order of its inputs and outputs."""
+    model, inputs = OnnxCut(file, probe, probe.outputs, {}).standalone()
+    path.write_bytes(model.SerializeToString())
+    return {"inputs": inputs, "outputs": probe.outputs}

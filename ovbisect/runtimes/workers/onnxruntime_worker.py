@@ -14,7 +14,7 @@ from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe, Record
 from ovbisect.model.stored import store
 from ovbisect.numerics.rounding import Array
-from ovbisect.runtimes.workers.onnx_cuts import OnnxCut, with_shapes
+from ovbisect.runtimes.workers.onnx_cuts import OnnxCut, save_cut, with_shapes
 from ovbisect.runtimes.workers.onnx_file import OnnxFile
 from ovbisect.runtimes.workers.serve import Context
 
@@ -35,11 +35,7 @@ class Actions:
         return {"graph": graph.to_json(), "versions": {"onnxruntime": onnxruntime.__version__}}
 
     def save(self, source: dict[str, Any], probe: dict[str, Any], path: str) -> dict[str, Any]:
-        """Write the probe's model as ONNX, and return the order of its inputs and outputs."""
-        asked = Probe.from_json(probe)
-        model, inputs = OnnxCut(self._load(source["path"]), asked, asked.outputs, {}).standalone()
-        Path(path).write_bytes(model.SerializeToString())
-        return {"inputs": inputs, "outputs": asked.outputs}
+        return save_cut(self._load(source["path"]), Probe.from_json(probe), Path(path))
 
     def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
         file, asked = self._load(source["path"]), Probe.from_json(probe)

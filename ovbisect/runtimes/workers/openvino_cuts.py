@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Probe
+from ovbisect.model.probe import Probe, cut_name
 from ovbisect.numerics.rounding import Array, round_to
 from ovbisect.runtimes.workers import openvino_repairs
 from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
@@ -70,7 +70,7 @@ def _parameter(copy: Copy, port: Port, probe: Probe) -> Any:
     parameter = output.get_node()
     if parameter.get_type_name() != "Parameter":
         parameter = ops.parameter(output.get_partial_shape(), output.get_element_type())
-        parameter.set_friendly_name(f"cut_{port.node}_{port.output}")
+        parameter.set_friendly_name(cut_name(port))
         parameter.output(0).get_tensor().set_names({parameter.get_friendly_name()})
     if probe.static:
         parameter.set_partial_shape(ov.PartialShape(list(shape)))

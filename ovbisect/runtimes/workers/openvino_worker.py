@@ -22,6 +22,8 @@ from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.serve import Context
 
+_SNAPSHOTS = "OV_ENABLE_SERIALIZE_TRACING"
+
 
 class Actions:
     def __init__(self, context: Context) -> None:
@@ -83,9 +85,19 @@ class Actions:
         ov.save_model(cut.model, path, compress_to_fp16=False)
         return {"inputs": cut.inputs, "outputs": cut.outputs}
 
-    def enter(self, folder: str) -> None:
-        """OpenVINO writes its snapshots to the current folder."""
+    def snapshots(self, source: dict[str, Any], engine: str, probe: dict[str, Any], folder: str) -> dict[str, Any]:
+        """Compile, and have OpenVINO save the model in `folder` after each pass."""
+        asked = Probe.from_json(probe)
+        cut, before = openvino_cuts.build(self._load(source), asked), os.getcwd()
+        self._context.stage("compile")
         os.chdir(folder)
+        os.environ[_SNAPSHOTS] = "1"
+        try:
+            self._core.compile_model(cut.model, engine, dict(asked.properties))
+        finally:
+            del os.environ[_SNAPSHOTS]
+            os.chdir(before)
+        return {"inputs": cut.inputs, "outputs": cut.outputs}
 
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None

@@ -39,6 +39,8 @@ bool (*real_run_pass_with_flag)(Object*, Shared*, Shared*, bool);
 ForeignString (*name_of_pass)(const Object*);
 const ForeignString& (*name_of_node)(const Object*);
 std::vector<Shared> (*ordered_ops)(const Object*);
+size_t (*input_count)(const Object*);
+const Object* (*input_node)(const Object*, size_t);
 
 struct Skip {
     std::string pass, node;  // an empty node means everywhere
@@ -70,13 +72,18 @@ bool is_vetoed(const std::string& pass, const std::string& node) {
     return false;
 }
 
+std::string address(const Object* node) { return std::to_string(reinterpret_cast<size_t>(node)); }
+
+// Logs each op's type, and then its address, those of its inputs, a colon and its name.
 // Holds no node once it returns: a node that is kept alive still counts as a consumer of its inputs.
 void record_ops(char kind) {
-    if (!current_model || !ordered_ops) return;
+    if (!current_model || !ordered_ops || !input_count || !input_node) return;
     for (const Shared& node : ordered_ops(current_model)) {
         const Object& object = *node;
         char* type = abi::__cxa_demangle(typeid(object).name(), nullptr, nullptr, nullptr);
-        record(kind, type ? type : "", name_of_node(&object).text);
+        std::string links = address(&object);
+        for (size_t at = 0; at < input_count(&object); ++at) links += ' ' + address(input_node(&object, at));
+        record(kind, type ? type : "", links + ':' + name_of_node(&object).text);
         std::free(type);
     }
 }
@@ -167,6 +174,8 @@ bool ovbisect_attach() {
     dl_iterate_phdr(find_openvino, &library);
     if (!library) return false;
     resolve(library, ordered_ops, "_ZNK2ov5Model15get_ordered_opsEv");
+    resolve(library, input_count, "_ZNK2ov4Node14get_input_sizeEv");
+    resolve(library, input_node, "_ZNK2ov4Node18get_input_node_ptrEm");
     resolve(library, real_run_pass, RUN_PASS);
     resolve(library, real_run_pass_with_flag, RUN_PASS "b");
     const bool has_names =

@@ -23,6 +23,11 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def preload() -> None:
+    with contextlib.suppress(OSError):  # arming it gives the reason
+        library()
+
+
 @contextlib.contextmanager
 def armed(log: str | None, skips: Iterable[Skip] = (), watch: str = "") -> Iterator[None]:
     """Log every rewrite to the file `log`, and veto the skipped ones. Without a log, do nothing."""

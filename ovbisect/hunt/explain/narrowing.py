@@ -1,4 +1,4 @@
-"""Explain: the cause of a fault, from evidence on its smallest model."""
+"""Devices compute i64 and f64 in 32 bits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,43 +7,17 @@ import numpy as np
 
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.replay import Checked
-from ovbisect.hunt.shrink import Small
 from ovbisect.interpreter.registry import OPS, Flow, Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array, round_to
-from ovbisect.results import Cause
-from ovbisect.runtimes.pool import ONNXRUNTIME
 
 _NARROW = {"i64": np.int32, "u64": np.int32, "u32": np.int32}
 
 
-def explain(judge: Judge, small: Small) -> tuple[Cause, str]:
-    """The first cause that fits, with its evidence in words."""
-    checked, reference = small.trial.faulty[0], judge.reference
-    if evidence := _narrowing(judge, checked):
-        return "narrowing", evidence
-    agrees = checked.judgement.graph_agrees
-    if agrees and reference.runtime.engine == ONNXRUNTIME:
-        return "conversion", (
-            "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
-            "and onnxruntime gives something else"
-        )
-    if agrees:
-        return "unknown", f"the float64 interpreter sides with the target, so {reference.label} may be the one at fault"
-    if len(small.layers) == 1:
-        is_open = agrees is None and reference.runtime.engine == ONNXRUNTIME
-        doubt = "; the numpy reference lacks it, so its conversion may be at fault instead" if is_open else ""
-        return (
-            "kernel",
-            f"{small.layers[0].op} is wrong on its own{doubt}",
-        )
-    return "unknown", f"these {len(small.layers)} layers are wrong together, and right when any one is cut away"
-
-
-def _narrowing(judge: Judge, checked: Checked) -> str | None:
+def narrowing(judge: Judge, checked: Checked) -> str | None:
     """Whether the segment needs more than 32 bits for a value that a device holds in 32."""
     graph, segment = judge.graph, checked.segment
     ports = [

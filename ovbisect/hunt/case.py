@@ -1,0 +1,148 @@
+"""A probe together with what counts as its fault, so that searches and experiments judge alike."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.reference import Answer
+from ovbisect.hunt.replay import Checked, replay
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.segments import segment_at
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import align
+from ovbisect.runtimes.runtime import Result, Runtime
+from ovbisect.search import Outcome
+
+# Names, sizes and addresses change with the cut, while the failure stays the same.
+_INCIDENTAL = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*[\d/#]\S*")
+_WORDS_THAT_TELL = 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run, judged."""
+
+    outcome: Outcome
+    result: Result | None = None
+    faulty: Sequence[Checked] = ()
+
+    @property
+    def record(self) -> Record | None:
+        return self.result if isinstance(self.result, Record) else None
+
+    @property
+    def heals(self) -> bool:
+        return self.outcome is Outcome.GOOD
+
+
+class Limit(NamedTuple):
+    """A plain test of one output, for a reproducer."""
+
+    rtol: float = 0.0
+    atol: float = 1e300
+    rel_l2: float | None = None
+
+
+@dataclass
+class Case:
+    """A cut that gives wrong numbers."""
+
+    judge: Judge
+    probe: Probe
+
+    @cached_property
+    def feeds(self) -> Tensors:
+        return {**self.probe.calls[-1], **self.probe.constants}
+
+    @cached_property
+    def expected(self) -> Answer:
+        # The cut holds no fed tensor's producer, so each output's whole cone is compared.
+        return self.judge.reference.compute(self.probe.outputs, self.feeds, "the same cut")
+
+    def attempt(self, target: Runtime, purpose: str) -> Trial:
+        return self.assess(target.run(self.probe, purpose))
+
+    def assess(self, result: Result) -> Trial:
+        if isinstance(result, Unrunnable) or isinstance(self.expected, Unrunnable):
+            return Trial(Outcome.UNRUNNABLE, result)
+        faulty, judge = [], self.judge.for_run(result)
+        for port in self.probe.outputs:
+            segment, actual = segment_at(judge.graph, port, self.feeds), result.last[port]
+            judgement = judge.judge(segment, self.feeds, actual.load(), self.expected[port].load())
+            if judgement.status == "faulty":
+                faulty.append(Checked(segment, judgement, {**self.feeds, port: actual}))
+        return Trial(Outcome.BAD if faulty else Outcome.GOOD, result, faulty)
+
+    def limits(self, trial: Trial) -> dict[Port, Limit]:
+        """Halfway, in orders of magnitude, between rounding and the fault, so that ties pass once it is fixed."""
+        assert not isinstance(self.expected, Unrunnable)
+        limits = {}
+        for each in trial.faulty:
+            port, error, tolerance = each.segment.output, each.judgement.error, each.judgement.tolerance
+            assert error is not None
+            assert tolerance is not None
+            is_gross = error.mismatches or not error.same_shape
+            share = tolerance.peak if is_gross else math.sqrt(error.peak * min(tolerance.peak, error.peak / 8))
+            limits[port] = self._limit(port, share)
+        return limits
+
+    def _limit(self, port: Port, share: float) -> Limit:
+        assert not isinstance(self.expected, Unrunnable)
+        expected = self.expected[port].load()
+        rounded = (float(f"{share * scale:.1e}") for scale in (1, align(expected, expected).rms or 1))
+        return Limit(*rounded) if expected.dtype.kind == "f" else Limit(0, 0)
+
+
+@dataclass
+class InPlace(Case):
+    """A segment that is wrong only inside the whole model, which the probe runs with that segment's taps."""
+
+    checked: Checked
+
+    @cached_property
+    def expected(self) -> Answer:
+        return self.judge.reference.compute([self.checked.segment.output], self.checked.feeds, "the segment")
+
+    def assess(self, result: Result) -> Trial:
+        if isinstance(result, Unrunnable):
+            return Trial(Outcome.UNRUNNABLE, result)
+        tensors = {**self.feeds, **{port: result.last[port] for port in self.probe.outputs}}
+        (again,) = replay(self.judge.for_run(result), [self.checked.segment], tensors)
+        outcome = {"faulty": Outcome.BAD, "healthy": Outcome.GOOD}.get(again.judgement.status, Outcome.UNRUNNABLE)
+        return Trial(outcome, result, [again] if again.is_faulty else ())
+
+
+@dataclass
+class Crash(Case):
+    """A model that throws, dies or hangs. It is healed only if it then gives no wrong numbers."""
+
+    failure: Unrunnable
+
+    def assess(self, result: Result) -> Trial:
+        if isinstance(result, Unrunnable) or isinstance(self.expected, Unrunnable):
+            return Trial(outcome_of(result, self.failure), result)
+        return Trial(Outcome.GOOD if super().assess(result).heals else Outcome.UNRUNNABLE, result)
+
+    def limits(self, trial: Trial) -> dict[Port, Limit]:
+        # With no noise to measure, only a gross error can be told from it.
+        share = math.sqrt(tolerances.floor(self.judge.precision).peak)
+        return {} if isinstance(self.expected, Unrunnable) else {p: self._limit(p, share) for p in self.expected}
+
+
+def outcome_of(result: Result, failure: Unrunnable) -> Outcome:
+    """Bad only for the same failure. Another one says nothing about this one."""
+    if isinstance(result, Record):
+        return Outcome.GOOD
+    return Outcome.BAD if _signature(result) == _signature(failure) else Outcome.UNRUNNABLE
+
+
+def _signature(failure: Unrunnable) -> tuple[str, ...]:
+    # Corrupted memory kills with any signal, at any later stage.
+    if failure.how == "died":
+        return ("died",)
+    return (failure.how, failure.stage, *_INCIDENTAL.sub("", failure.reason).split()[:_WORDS_THAT_TELL])

@@ -1,0 +1,1 @@
+"""Explain: the cause of a fault, from experiments on its smallest model."""

@@ -1,0 +1,109 @@
+"""The settings that can heal a fault, each with its meaning and its remedy."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbisect.hunt.case import Trial
+from ovbisect.hunt.explain.lab import Cure, Lab, Remedy, same_bits
+from ovbisect.model.probe import Record
+from ovbisect.results import Cause, Experiment
+from ovbisect.search import Outcome
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    remedy: Remedy
+    meaning: str
+    """What it shows when it heals a fault."""
+    cause: Cause | None = None
+    """Set for a lossy feature. The others only swap one implementation for another."""
+    devices: tuple[str, ...] = ()
+    """Empty for all."""
+
+    @property
+    def words(self) -> str:
+        assignments = " and ".join(f"{k}={v}" for k, v in {**self.remedy.properties, **self.remedy.environment}.items())
+        return assignments + (" in the environment" if self.remedy.environment else "")
+
+    @property
+    def cure(self) -> Cure:
+        return Cure(self.remedy, self.words)
+
+
+def _instruction_set(name: str) -> Setting:
+    remedy = Remedy(environment={"ONEDNN_MAX_CPU_ISA": name, "OV_CPU_MAX_ISA": name})
+    return Setting(f"instruction set {name}", remedy, f"the kernel for {name} is right", devices=("CPU",))
+
+
+# Narrow ones come first, since a wide one such as the execution mode heals whatever they do.
+SETTINGS = (
+    Setting("precision", Remedy({"INFERENCE_PRECISION_HINT": "f32"}), "it is right in f32", "precision"),
+    Setting("KV cache", Remedy({"KV_CACHE_PRECISION": "f32"}), "the KV cache is stored too coarsely", "setting"),
+    Setting(
+        "dynamic quantisation",
+        Remedy({"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}),
+        "activations are quantised to 8 bits at run time",
+        "setting",
+    ),
+    Setting(
+        "low-precision transformations",
+        Remedy({"LP_TRANSFORMS_MODE": "NO"}),
+        "it is right when its quantised layers are computed in floats",
+        "setting",
+    ),
+    Setting(
+        "execution mode",
+        Remedy({"EXECUTION_MODE_HINT": "ACCURACY"}),
+        "the PERFORMANCE mode gives up accuracy",
+        "setting",
+    ),
+    Setting("Snippets", Remedy({"SNIPPETS_MODE": "DISABLE"}), "Snippets generates wrong code for it", devices=("CPU",)),
+    Setting(
+        "fused attention",
+        Remedy({"GPU_ENABLE_SDPA_OPTIMIZATION": "NO"}),
+        "the fused attention kernel is at fault",
+        devices=("GPU",),
+    ),
+    Setting("threads", Remedy({"INFERENCE_NUM_THREADS": "1"}), "it is right on one thread", devices=("CPU",)),
+    _instruction_set("AVX2"),
+    _instruction_set("AVX"),
+)
+
+
+def try_settings(lab: Lab, settings: Iterable[Setting]) -> list[tuple[Setting, Experiment]]:
+    return [
+        (setting, Experiment(setting.name, _result(lab, setting), setting.words))
+        for setting in settings
+        if not setting.devices or lab.small.target.engine.startswith(setting.devices)
+    ]
+
+
+def _result(lab: Lab, setting: Setting) -> Literal["heals", "still wrong", "no effect", "fails"]:
+    before = lab.small.trial.record
+    asked = setting.remedy.properties
+    if before is not None and asked and asked.keys() <= before.settings.keys() and not ignored(asked, before):
+        return "no effect"  # it is set that way already
+    trial = lab.attempt(setting.remedy, f"with {setting.words}")
+    if trial.outcome is not Outcome.BAD:
+        return "heals" if trial.heals else "fails"
+    return "no effect" if _is_unchanged(before, trial) else "still wrong"
+
+
+def _is_unchanged(before: Record | None, trial: Trial) -> bool:
+    after = trial.record
+    return before is not None and after is not None and before.executed == after.executed and same_bits(before, after)
+
+
+def ignored(properties: Mapping[str, str], record: Record) -> dict[str, str]:
+    """What the compiled model says that it uses, where that is not what was asked for."""
+    used = {**record.settings, "INFERENCE_PRECISION_HINT": record.precision}
+    return {key: used[key] for key, value in properties.items() if _normal(used.get(key, value)) != _normal(value)}
+
+
+def _normal(value: str) -> str | float:
+    try:
+        return float(value)
+    except ValueError:
+        return {"TRUE": "YES", "FALSE": "NO"}.get(value.upper(), value.upper())

@@ -1,0 +1,88 @@
+"""Without the pass filter: OpenVINO saves the small model after each group of passes, and numpy runs those."""
+
+import hashlib
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ovbisect.errors import OvbisectError
+from ovbisect.hunt.explain.lab import Lab
+from ovbisect.model.probe import Probe, Record
+from ovbisect.runtimes.runtime import Ends
+from ovbisect.search import Outcome, first_bad
+
+_NAME = re.compile(r"(?P<model>.*?)_(?P<index>\d{3,})_(?:[^<]*::)?(?P<group>.+)")
+# A compile writes about 300 snapshots, each with all the weights.
+_MOST_WEIGHT_BYTES = 8 * 2**20
+_SNAPSHOTS = 400
+
+
+class Evidence(NamedTuple):
+    guilty: str | None = None
+    """The group after which the graph is first wrong."""
+    doubt: str = ""
+    """Why the passes are not cleared either."""
+
+
+def search_snapshots(lab: Lab) -> Evidence:
+    small, graph = lab.small, lab.small.target.graph
+    probe = small.case.probe
+    if small.trial.record is None or probe.whole:
+        return Evidence(doubt="snapshots need a small model that runs")
+    values = (graph.nodes[index].value for index in graph.cone(probe.outputs, probe.cuts).nodes)
+    weights = sum(each.nbytes for each in (*values, *probe.constants.values()) if each)
+    if weights > min(_MOST_WEIGHT_BYTES, shutil.disk_usage(lab.pool.folder).free // (2 * _SNAPSHOTS)):
+        return Evidence(doubt="its snapshots would be too large")
+    folder = lab.pool.new_folder()
+    try:
+        ends = small.target.snapshots(probe, folder)
+        steps = _distinct(folder)
+        if ends is None or not steps:
+            return Evidence(doubt="this OpenVINO wrote no snapshots")
+        return _first_wrong(lab, steps, ends)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _first_wrong(lab: Lab, steps: list[tuple[str, Path]], ends: Ends) -> Evidence:
+    # Position 0 is the model as it was read, and the last is what the device computes.
+    good, bad = first_bad(len(steps) + 1, lambda at: _interpreted(lab, *steps[at - 1], ends), patience=len(steps))
+    if bad == good + 1:
+        return Evidence(steps[bad - 1][0]) if bad <= len(steps) else Evidence()
+    return Evidence(doubt=f"the graph is right until {steps[good][0]}, whose snapshot can't be interpreted")
+
+
+def _distinct(folder: Path) -> list[tuple[str, Path]]:
+    """The groups that changed the model, in order. Their return values can't be trusted, so the files are compared."""
+    named = sorted(
+        (int(m["index"]), m["model"], m["group"], p) for p in folder.glob("*.xml") if (m := _NAME.match(p.stem))
+    )
+    steps, previous = [], b""
+    for _, model, group, path in named:
+        if model == named[0][1]:  # the others are bodies of loops and kernels
+            digest = hashlib.sha256(path.read_bytes() + path.with_suffix(".bin").read_bytes()).digest()
+            if digest != previous:
+                steps.append((group, path))
+            previous = digest
+    return steps
+
+
+def _interpreted(lab: Lab, group: str, path: Path, ends: Ends) -> Outcome:
+    pool, case, original = lab.pool, lab.small.case, lab.small.trial.record
+    assert original is not None
+    try:
+        model = pool.read(path)()
+    except OvbisectError:  # it has a plugin's own ops
+        return Outcome.UNRUNNABLE
+    inputs, outputs = list(model.graph.inputs.values()), list(model.graph.outputs.values())
+    if (len(inputs), len(outputs)) != (len(ends.inputs), len(ends.outputs)):
+        return Outcome.UNRUNNABLE
+    call = {theirs: case.feeds[ours] for ours, theirs in zip(ends.inputs, inputs, strict=True)}
+    result = pool.numpy(model).run(Probe(tuple(outputs), (call,)), f"the snapshot after {group}", keep=False)
+    pool.forget(model)
+    if not isinstance(result, Record):
+        return Outcome.UNRUNNABLE
+    tensors = {ours: result.last[theirs] for ours, theirs in zip(ends.outputs, outputs, strict=True)}
+    return case.assess(replace(original, calls=(tensors,))).outcome

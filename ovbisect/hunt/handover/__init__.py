@@ -1,0 +1,1 @@
+"""What the user takes away: proof on the whole model, a workaround and a reproducer."""

@@ -1,0 +1,94 @@
+"""The whole model, checked again under a remedy."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from ovbisect.hunt import taps
+from ovbisect.hunt.fault import Fault
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, worst
+from ovbisect.hunt.replay import Checked
+from ovbisect.hunt.subject import Subject
+from ovbisect.hunt.sweep import Sweep
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.runtimes.runtime import Result, Runtime
+
+
+@dataclass(frozen=True)
+class Rechecked:
+    graph: Graph
+    problem: str = ""
+    """Why the remedy can't be trusted for any fault."""
+    untouched: Record | None = None
+    checked: Sequence[Checked] = ()
+    error: float | None = None
+    """That of the outputs."""
+
+    def problem_for(self, fault: Fault) -> str:
+        if self.problem or self.untouched is None:
+            return self.problem
+        if fault.goal is not None:
+            return "" if fault.goal.assess(self.untouched).heals else "the outputs still break the limit"
+        statuses = {each.judgement.status for each in self._around(fault)}
+        if "faulty" in statuses:
+            return "the segment is still wrong"
+        return "" if "healthy" in statuses or fault.finding.cause == "crash" else "the segment can't be checked"
+
+    def own_error(self, fault: Fault) -> float | None:
+        return max((each.judgement.error.size for each in self._around(fault) if each.judgement.error), default=None)
+
+    def _around(self, fault: Fault) -> list[Checked]:
+        layers = set(fault.layers)
+        return [each for each in self.checked if not layers.isdisjoint(self.graph.layers(each.segment.nodes))]
+
+
+@dataclass(frozen=True)
+class Recheck:
+    subject: Subject
+    target: Runtime
+    judge: Judge
+    sample: Tensors
+    stand_ins: Tensors
+    expected: Outputs | None
+    untouched: Record | None = None
+    checked: Sequence[Checked] = ()
+    quiet_taps: Collection[Port] | None = None
+    """These three are from before any remedy, unless the model crashed. The same taps make it a controlled trial."""
+
+    def error_of(self, record: Record | None) -> float | None:
+        if record is None or self.expected is None:
+            return None
+        graph = self.subject.graph
+        return worst(errors_between(outputs_of(graph, record.last), self.expected, output_precision(graph, record)))
+
+    def run(self, target: Runtime, untouched: Result | None = None) -> Rechecked:
+        """`untouched` is the result without taps, if it comes from elsewhere, such as a saved file."""
+        subject, graph, reference = self.subject, self.subject.graph, self.judge.reference
+        untouched = untouched or target.run(Probe((), (self.sample,), whole=True), "the whole model with a remedy")
+        if isinstance(untouched, Unrunnable):
+            return Rechecked(graph, f"{target.name} {untouched}")
+        ports = self.quiet_taps
+        if ports is None:
+            written = taps.candidates(graph, untouched.executed, subject.pins)
+            ports = {p for p in (*written, *reference.stand_ins, *reference.before_stand_ins) if reference.pairs(p)}
+        error = self.error_of(untouched)
+        # With no execution graph to compare, only taps that move the outputs are dropped.
+        tapper = taps.Tapper(target, self.sample, replace(untouched, executed=()), error or 0.0)
+        try:
+            checked = Sweep(subject, tapper, set(ports), self.stand_ins).check(self.judge, with_statistics=False)
+        except taps.NotQuiet:
+            return Rechecked(graph, "too many taps change the outputs")
+        return Rechecked(graph, self._new_fault(checked), untouched, checked, error)
+
+    def _new_fault(self, checked: Sequence[Checked]) -> str:
+        graph = self.subject.graph
+        suspect = {
+            index
+            for each in self.checked
+            if each.judgement.status in ("faulty", "unchecked") or each.judgement.excuse == "saturation"
+            for index in each.segment.nodes
+            if not graph.nodes[index].is_source
+        }
+        fresh = (each for each in checked if each.is_faulty and suspect.isdisjoint(each.segment.nodes))
+        return next((f"{graph.nodes[each.segment.output.node].layer.name} turns out wrong" for each in fresh), "")

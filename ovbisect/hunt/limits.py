@@ -1,0 +1,98 @@
+"""Outputs that break a limit though no segment is faulty: does any experiment heal that?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ovbisect.hunt.case import Case, Limit, Trial
+from ovbisect.hunt.explain.causes import Explainer
+from ovbisect.hunt.explain.lab import Lab
+from ovbisect.hunt.fault import Fault, named_layers
+from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.observe import output_precision
+from ovbisect.hunt.options import Options
+from ovbisect.hunt.reference import Answer
+from ovbisect.hunt.replay import Checked
+from ovbisect.hunt.shrink import Small, shrink
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Record, Tensors, Unrunnable
+from ovbisect.numerics.statistics import Statistics, describe
+from ovbisect.runtimes.runtime import Result, Runtime
+from ovbisect.search import Outcome
+
+_MOST_EXCUSED = 3
+
+
+def broken_limit(name: str, stats: Statistics, options: Options) -> str | None:
+    """How an output fails whatever the segments show, in words."""
+    if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
+        theirs = f"{stats.reference_nan:,} and {stats.reference_inf:,}"
+        return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, where the reference has {theirs}"
+    if (options.rtol is not None or options.atol is not None) and stats.outside_limits:
+        return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits"
+    if options.max_error is not None and stats.shape != stats.reference_shape:
+        return f"{name} has another shape than the reference's"
+    if options.max_error is not None and (stats.rel_l2 or 0) > options.max_error:
+        return f"{name} is off by {stats.rel_l2:.1e}, over --max-error {options.max_error:g}"
+    return None
+
+
+@dataclass
+class OverLimit(Case):
+    """The whole model, with outputs that break the limits in `options`."""
+
+    wanted: Tensors
+    options: Options
+
+    @cached_property
+    def expected(self) -> Answer:
+        return self.wanted
+
+    def assess(self, result: Result) -> Trial:
+        if isinstance(result, Unrunnable):
+            return Trial(Outcome.UNRUNNABLE, result)
+        return Trial(Outcome.BAD if self._broken(result) else Outcome.GOOD, result)
+
+    def limits(self, trial: Trial) -> dict[Port, Limit]:
+        assert trial.record is not None
+        by_element = self.options.rtol is not None or self.options.atol is not None
+        return {
+            port: (Limit(stats.rtol or 0, stats.atol or 0) if by_element else Limit())._replace(
+                rel_l2=self.options.max_error
+            )
+            for port, stats in self._broken(trial.record).items()
+        }
+
+    def _broken(self, record: Record) -> dict[Port, Statistics]:
+        options, precision = self.options, output_precision(self.judge.graph, record)
+        described = {
+            port: describe(record.last[port].load(), expected.load(), precision, options.rtol, options.atol)
+            for port, expected in self.wanted.items()
+        }
+        return {port: stats for port, stats in described.items() if broken_limit("", stats, options)}
+
+
+def explain_limit(
+    fault: Fault, target: Runtime, goal: OverLimit, untouched: Record, judge: Judge, checked: Sequence[Checked]
+) -> None:
+    """`judge` and `checked` are those of the model's own file."""
+    whole = Small(target, goal, goal.assess(untouched), ())
+    if whole.trial.outcome is not Outcome.BAD:
+        return
+    lab, fault.goal = Lab(judge.pool, whole), goal
+    explanation = Explainer(lab).limit(fault.finding.cause, fault.finding.text)
+    fault.explain(whole, explanation)
+    if explanation.cause != "tolerance":
+        return
+    # A rewrite may have caused what was excused as rounding, as when x / 41 becomes x * (1 / 41) before a Floor.
+    excused = [each for each in checked if each.judgement.excuse in ("tie", "sensitive") and each.judgement.error]
+    excused.sort(key=lambda each: each.judgement.error.size if each.judgement.error else 0, reverse=True)
+    for each in excused[:_MOST_EXCUSED]:
+        for small in shrink(target, replace(judge, strict=True), each, goal.feeds) or ():
+            found = Explainer(Lab(judge.pool, small)).rewrite()
+            proofs = [c for c in (found.proofs if found else ()) if lab.attempt(c.remedy, f"with {c.words}").heals]
+            if found and proofs:
+                fault.explain(small, replace(found, text=f"{found.text}; {fault.finding.text}", proofs=proofs))
+                fault.place(named_layers(judge.graph, small.nodes))
+                fault.update(reproduced=True)
+                return

@@ -1,0 +1,51 @@
+"""One finding as a bug report."""
+
+from tabulate import tabulate
+
+from ovbisect.report.markdown import escaped, fenced
+from ovbisect.report.terminal import own_error, place, plain
+from ovbisect.results import Finding, Report
+
+
+def issue_text(report: Report, finding: Finding, script: str) -> str:
+    """It holds no path of the user's machine."""
+    environment = report.environment
+    device = environment["devices"].get(finding.device)
+    facts = {
+        "OpenVINO": environment["openvino"],
+        "Device": f"{finding.device} ({device})" if device else finding.device,
+        "Properties": ", ".join(f"{key}={value}" for key, value in environment["properties"].items()),
+        "System": f"{environment['platform']}, Python {environment['python']}",
+        "Layers": place(finding),
+        "They also need": ", ".join(finding.context),
+        "Reference": finding.reference,
+        "Error": own_error(finding),
+        "Cause": f"{finding.cause}: {finding.text}",
+        "Confirmed": f"{'yes' if finding.confirmed else 'no'}: {finding.confirmation}".removesuffix(": "),
+        "Workaround": finding.workaround or "none found",
+    }
+    blocks = [f"# {escaped(_title(finding))}", "\n".join(f"- **{k}:** {escaped(v)}" for k, v in facts.items() if v)]
+    if finding.rewrite and finding.rewrite.before:
+        sides = (("before", finding.rewrite.before), ("after", finding.rewrite.after))
+        lines = "\n".join(plain(f"{side + ':':8}{'; '.join(formulas) or 'nothing'}") for side, formulas in sides)
+        blocks += [f"## What {escaped(finding.rewrite.name)} does", fenced(lines)]
+    if finding.experiments:
+        rows = [[escaped(cell) for cell in (each.name, each.remedy, each.result)] for each in finding.experiments]
+        blocks += ["## Experiments", tabulate(rows, ("Experiment", "How", "Result"), "github", disable_numparse=True)]
+    blocks += [
+        "## To reproduce",
+        "Unpack the attached folder, which holds the model, its inputs and the expected outputs. "
+        "The script exits with 1 while the fault exists.",
+        fenced(f"pip install numpy openvino=={environment['openvino'].partition('-')[0]}\npython reproduce.py", "sh"),
+        f"<details><summary>reproduce.py</summary>\n\n{fenced(script, 'python')}\n\n</details>",
+        f"Found with ovbisect {environment['ovbisect']}.",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _title(finding: Finding) -> str:
+    ops = " -> ".join(finding.ops[-4:]) or "the model"
+    if finding.cause == "model":
+        return f"Two model files differ at {ops}; OpenVINO computes each correctly"
+    culprit = f" after {finding.passes[0]}" if finding.passes else ""
+    return f"{finding.device}: {'Crash in' if finding.cause == 'crash' else 'Wrong results from'} {ops}{culprit}"

@@ -1,0 +1,45 @@
+"""`convert_model` as a runtime: a cut of an ONNX file is converted under the pass filter, and interpreted."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from ovbisect.runtimes.workers import pass_filter
+
+pass_filter.preload()
+
+import openvino as ov
+
+from ovbisect.interpreter.run import run
+from ovbisect.model.probe import Probe, Record
+from ovbisect.model.stored import store
+from ovbisect.runtimes.workers.onnx_cuts import save_cut
+from ovbisect.runtimes.workers.onnx_file import OnnxFile
+from ovbisect.runtimes.workers.openvino_graph import Loaded
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._load = functools.cache(lambda path: OnnxFile(Path(path)))
+
+    def save(self, source: dict[str, Any], probe: dict[str, Any], path: str) -> dict[str, Any]:
+        return save_cut(self._load(source["path"]), Probe.from_json(probe), Path(path))
+
+    def run(
+        self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
+    ) -> dict[str, Any]:
+        asked, folder = Probe.from_json(probe), self._context.folder
+        cut, weights = folder / "to-convert.onnx", folder / "converted.weights"
+        ends = save_cut(self._load(source["path"]), asked, cut)
+        self._context.stage("compile")
+        with pass_filter.armed(trace, asked.changes.skips, asked.watch):
+            loaded = Loaded(ov.convert_model(cut))
+        loaded.write_weights(weights)
+        graph = loaded.described(weights)
+        self._context.stage("infer")
+        inputs = zip(graph.inputs.values(), ends["inputs"], strict=True)
+        values = dict(run(graph, list(graph.outputs.values()), {ours: asked.calls[-1][p].load for ours, p in inputs}))
+        outputs = zip(graph.outputs.values(), ends["outputs"], strict=True)
+        return Record(({port: store(values[ours], folder) for ours, port in outputs},)).to_json()
