@@ -133,10 +133,15 @@ class Findings:
         if small is None:
             case = Case(judge, Probe((segment.output,), (difference.feeds,)))
             fault.small = Small(self.target, case, Trial(Outcome.BAD, None, [difference]), segment.nodes)
-        elif explanation := explain_conversion(Lab(self.subject.pool, small)):
+            return
+        fault.small = small
+        if explanation := explain_conversion(Lab(self.subject.pool, small)):
             fault.explain(small, explanation)
-        else:
-            fault.small = small
+        # The IR has lost the nodes that were rewritten, so those of the ONNX are named.
+        source, behind = small.target.graph, judge.reference.cone([segment.output], difference.feeds).nodes
+        fault.place(named_layers(source, set(small.nodes).intersection(behind)))
+        needed = tuple(layer.name for layer in named_layers(source, small.nodes) if layer not in fault.layers)
+        fault.update(context=needed, text=f"{fault.finding.text}; the nodes are those of the ONNX file")
 
     def _fault(
         self, judge: Judge, number: int, checked: Checked, cause: Cause, text: str, nodes: Sequence[int] = ()

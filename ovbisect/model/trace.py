@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 _NAMESPACE = re.compile(r"^[^<]*::")
 # These annotate nodes for later passes or for the plugin, and rewrite nothing.
-_ONLY_MARKS = re.compile(r"Mark|^(Disable|Enable|Keep|Init|Validate)|RuntimeInfo|Attribute|^(Propagate|Align)")
+_ONLY_MARKS = re.compile(
+    r"Mark|^(Disable|Enable|Keep|Init|Validate)|RuntimeInfo|Attribute|Preserved|^(Propagate|Align)"
+)
 
 
 class Skip(NamedTuple):
@@ -48,6 +50,9 @@ class Trace:
     vetoes: tuple[Skip, ...] = ()
     changes: tuple[Change, ...] = ()
     """Those of the watched pass."""
+
+    def has_matcher(self, name: str) -> bool:
+        return any(each.name == name and each.node for each in self.rewrites)
 
     def suspects(self) -> list[str]:
         """The passes that can be blamed: matchers first, in the order in which they fired."""

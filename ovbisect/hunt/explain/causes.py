@@ -25,6 +25,8 @@ class Explanation:
     repairs: Iterable[Cure] = ()
     passes: tuple[str, ...] = ()
     rewrite: Rewrite | None = None
+    blame: str = ""
+    """The part of the text that names the passes."""
     experiments: tuple[Experiment, ...] = ()
 
 
@@ -99,8 +101,8 @@ class Explainer:
 
     def _transformation(self) -> Explanation | None:
         if self.lab.pool.filter_problem:
-            guilty, self._doubt = search_snapshots(self.lab)
-            text = f"a pass of the group {guilty}: OpenVINO's graph is right before it, and wrong after it"
+            guilty, self._doubt, previous = search_snapshots(self.lab)
+            text = f"a pass of the group {guilty}: OpenVINO's graph is right after {previous}, and wrong after this"
             return Explanation("transformation", text, passes=(guilty,)) if guilty else None
         search = PassSearch(self.lab)
         sets = search.sets(self.likely)
@@ -112,7 +114,9 @@ class Explainer:
             return None
         first, proofs = _peek(search.cures(sets))
         assert first is not None
-        return Explanation("transformation", blame(first), proofs, passes=first.passes, rewrite=first.rewrite)
+        return Explanation(
+            "transformation", first.blame, proofs, passes=first.passes, rewrite=first.rewrite, blame=first.blame
+        )
 
     def _in_the_plugin(self) -> Explanation:
         small = self.lab.small
@@ -149,13 +153,6 @@ class Explainer:
     @property
     def _unsearched(self) -> str:
         return f"; the passes were not cleared, since {self._doubt}" if self._doubt else ""
-
-
-def blame(cure: Cure) -> str:
-    assert cure.rewrite is not None
-    where = f", applied at {cure.rewrite.node}" if cure.rewrite.node else ""
-    others = f"; {listed(cure.passes[1:])} must be skipped with it" if cure.passes[1:] else ""
-    return f"the pass {cure.passes[0]}{where}{others}"
 
 
 def _peek(cures: Iterator[Cure]) -> tuple[Cure | None, Iterable[Cure]]:

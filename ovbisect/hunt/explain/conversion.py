@@ -1,10 +1,11 @@
 """A fault that `convert_model` baked into an IR: shrink the ONNX model under it, and search its passes."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
 from ovbisect.hunt.case import Case
-from ovbisect.hunt.explain.causes import Explanation, blame
+from ovbisect.hunt.explain.causes import Explanation
 from ovbisect.hunt.explain.lab import Lab
 from ovbisect.hunt.explain.passes import PassSearch
 from ovbisect.hunt.judge import Judge
@@ -47,9 +48,9 @@ def explain_conversion(lab: Lab) -> Explanation | None:
     """None if no pass is to blame, which leaves the frontend."""
     search = PassSearch(lab)
     sets = [] if lab.pool.filter_problem else search.sets()
-    cures = list(search.cures(sets[:1]))
+    cures = list(itertools.islice(search.cures(sets), 1))
     if not cures:
         return None
     return Explanation(
-        "transformation", f"in convert_model, {blame(cures[0])}", cures, passes=sets[0], rewrite=cures[0].rewrite
+        "transformation", f"{cures[0].blame}, in convert_model", cures, passes=sets[0], rewrite=cures[0].rewrite
     )

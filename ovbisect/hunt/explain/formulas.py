@@ -9,10 +9,18 @@ from ovbisect.model.trace import Change
 _MOST_TERMS = 40
 
 
+def layer_names(graph: Graph) -> dict[str, str]:
+    """The user's name for whatever a pass calls a node. The frontend names some ONNX nodes after their tensors."""
+    return {
+        key: node.layer.name
+        for node in graph.nodes
+        for key in ([node.key] if node.key else [node.layer.name, *(n for t in node.outputs for n in t.names)])
+    }
+
+
 def formulas(graph: Graph, change: Change) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """What the rewrite replaced, and what stands there now."""
-    names = {node.key or node.layer.name: node.layer.name for node in graph.nodes}
-    names |= {cut_name(port): graph.nodes[port.node].layer.name for port in graph.consumers}
+    names = layer_names(graph) | {cut_name(port): graph.nodes[port.node].layer.name for port in graph.consumers}
     return _side(change, False, names), _side(change, True, names)
 
 

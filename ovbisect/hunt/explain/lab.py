@@ -51,6 +51,8 @@ class Cure:
     """Completes "with ..."."""
     passes: tuple[str, ...] = ()
     rewrite: Rewrite | None = None
+    blame: str = ""
+    """These three are set where passes are skipped."""
 
 
 @dataclass

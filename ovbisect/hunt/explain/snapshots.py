@@ -24,6 +24,8 @@ class Evidence(NamedTuple):
     """The group after which the graph is first wrong."""
     doubt: str = ""
     """Why the passes are not cleared either."""
+    previous: str = "reading"
+    """The last group that changed it before that. Some groups have no name of their own."""
 
 
 def search_snapshots(lab: Lab) -> Evidence:
@@ -50,7 +52,8 @@ def _first_wrong(lab: Lab, steps: list[tuple[str, Path]], ends: Ends) -> Evidenc
     # Position 0 is the model as it was read, and the last is what the device computes.
     good, bad = first_bad(len(steps) + 1, lambda at: _interpreted(lab, *steps[at - 1], ends), patience=len(steps))
     if bad == good + 1:
-        return Evidence(steps[bad - 1][0]) if bad <= len(steps) else Evidence()
+        found = Evidence(steps[bad - 1][0]) if bad <= len(steps) else Evidence()
+        return found._replace(previous=steps[good - 1][0]) if good else found
     return Evidence(doubt=f"the graph is right until {steps[good][0]}, whose snapshot can't be interpreted")
 
 

@@ -87,6 +87,8 @@ class Baked:
         path = self._saved(pool.read(self._onnx, shapes)())
         again = self.rehunt(path, replace(self._options, reference_model=self._onnx), ())
         repairs = {fault.repaired for fault in again.faults}
+        excused = {name for note in again.notes for name in note.nodes if note.kind in ("tie", "sensitive")}
+        faults = [fault for fault in faults if excused.isdisjoint(fault.finding.nodes)]
         if again.doubts or None in repairs or len(repairs) > 1:
             return
         path = next(iter(repairs), None) or path

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ovbisect.hunt.explain.causes import blame
 from ovbisect.hunt.explain.lab import Cure, Remedy, together
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.handover.recheck import Recheck, Rechecked
@@ -46,7 +45,8 @@ class Remedies:
     def _confirm(self, proofs: Mapping[Fault, Iterable[Cure]]) -> None:
         for fault, cure in self._settle(proofs, self._check, "Confirming").items():
             if cure.rewrite and cure.passes != fault.finding.passes:
-                fault.update(text=fault.finding.text if fault.finding.cause == "crash" else blame(cure))
+                assert fault.explanation is not None
+                fault.update(text=fault.finding.text.replace(fault.explanation.blame, cure.blame))
                 fault.update(passes=cure.passes, rewrite=cure.rewrite)
 
     def _set(self, settings: Mapping[Fault, Iterable[Cure]]) -> None:
