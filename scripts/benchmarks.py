@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import click
 import numpy as np
+import onnx
 import psutil
 from tabulate import tabulate
 
-from reference_models import public
+from reference_models import planting, public
+from reference_models.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
 _POLL_SECONDS = 0.01
@@ -54,9 +56,12 @@ def jobs(folder: Path) -> dict[str, Job]:
     ids = np.random.default_rng(0).integers(0, 30522, (2, 64))
     np.savez(inputs, input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
     hunt = [sys.executable, "-m", "ovbisect", "accuracy", "-d", "CPU", "--precision", "f32", "-i", inputs]
+    faulty, after = str(folder / "faulty.onnx"), "/encoder/layer.2/output/LayerNorm/Add_1"
+    onnx.save(planting.hide(FAULTS["mul_conv_spatial_scale"], onnx.load(model), after), faulty)
     return {
         "plain run": Job([sys.executable, str(ROOT / "scripts" / "plain_run.py"), model, inputs], 0),
         "--locate-only": Job([*hunt, model, "--locate-only"], 0),
+        "a hidden fault, to its repair": Job([*hunt, faulty, "--out", str(folder / "out")], 1),
     }
 
 

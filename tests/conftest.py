@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from reference_models import public
 
+pytest.register_assert_rewrite("tests.hunt.checks")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -20,3 +22,9 @@ def download():
             pytest.skip(str(error))
 
     return fetch
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
+    """A finding writes `ovbisect-out` to the current folder."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))

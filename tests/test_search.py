@@ -4,7 +4,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbisect.search import Outcome, first_bad, minimise
+from ovbisect.search import Outcome, cures, first_bad, minimise
 
 GOOD, BAD, UNRUNNABLE = Outcome.GOOD, Outcome.BAD, Outcome.UNRUNNABLE
 
@@ -90,3 +90,52 @@ def test_minimise_ends_one_minimal_whatever_the_predicate_says(size, seed):
     assert said[kept] is BAD
     assert all(said[kept[:at] + kept[at + 1 :]] is not BAD for at in range(len(kept)) if len(kept) > 1)
     assert len(test.seen) <= size * size
+
+
+@st.composite
+def pipelines(draw):
+    """Passes that fire, the one that does harm, and those without which nothing runs."""
+    size = draw(st.integers(1, 60))
+    guilty = draw(st.integers(0, size - 1))
+    return list(range(size)), guilty, draw(st.sets(st.integers(0, size - 1), max_size=6)) - {guilty}
+
+
+@given(pipelines(), st.integers(0, 59))
+def test_every_suspect_that_cures_alone_is_found_in_one_probe_each(case, enabler):
+    suspects, guilty, mandatory = case
+    healers = {guilty, enabler % len(suspects)} - mandatory
+    test = counted(lambda out: (UNRUNNABLE if mandatory & set(out) else GOOD if healers & set(out) else BAD, suspects))
+    assert cures(suspects, test) == [(each,) for each in sorted(healers)]
+    assert len(test.seen) == len(suspects)
+
+
+@given(pipelines(), st.integers(1, 3))
+def test_suspects_that_step_in_for_one_another_are_found_together(case, understudies):
+    suspects, guilty, mandatory = case
+    chain = [guilty, *(f"understudy {number}" for number in range(understudies))]
+
+    def run(out):
+        acting = [each for each in chain if each not in out][:1]
+        return UNRUNNABLE if mandatory & set(out) else BAD if acting else GOOD, [*suspects, *acting]
+
+    test, count = counted(run), len(suspects) + understudies
+    assert cures(suspects, test) == [tuple(chain)]
+    assert len(test.seen) == len(set(test.seen)) <= 2 * count + 4 * len(chain) * (math.log2(count) + 1)
+
+
+@given(pipelines())
+def test_where_nothing_cures_nothing_is_blamed(case):
+    suspects, _, mandatory = case
+    test = counted(lambda out: (UNRUNNABLE if mandatory & set(out) else BAD, suspects))
+    assert cures(suspects, test) == []
+    assert len(test.seen) <= 2 * len(suspects)
+
+
+@given(st.integers(1, 40), st.integers(), st.floats(0, 0.2))
+def test_with_flaky_probes_only_what_was_seen_to_cure_is_returned(size, seed, luck):
+    chance, said = random.Random(seed), {}
+    test = counted(lambda out: (said.setdefault(out, chance.choices(list(Outcome), (luck, 1, 0.3))[0]), range(size)))
+    found = cures(range(size), test)
+    assert all(said[each] is GOOD for each in found)
+    assert bool(found) == (GOOD in said.values())
+    assert len(test.seen) == len(set(test.seen)) <= 2 * size + size * size

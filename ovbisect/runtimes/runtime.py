@@ -81,11 +81,19 @@ class Runtime:
         began = time.perf_counter()
         log = self.traces and self.traces / f"{uuid.uuid4().hex}.trace"
         tracing = {"trace": str(log)} if log else {}
-        answer = self.worker.send("run", source=self.source(), engine=self.engine, probe=probe.to_json(), **tracing)
+        request = {"source": self.source(), "engine": self.engine, "probe": probe.to_json(), **tracing}
+        is_used = self.worker.has_run_a_model
+        answer = self.worker.send("run", **request)
 
         @functools.cache
         def wait() -> Result:
             fields = answer.get()
+            if is_used and isinstance(fields, Unrunnable) and fields.how == "died":
+                self.ledger.log(f"{self.name}: {fields}; an earlier probe may be to blame, so this one is repeated")
+                if log:
+                    log.unlink(missing_ok=True)
+                self.worker.close()
+                fields = self.worker.send("run", **request).get()
             result = fields if isinstance(fields, Unrunnable) else Record.from_json(fields)
             result = replace(result, trace=read_trace(log)) if log else result
             if isinstance(result, Unrunnable) and "No space left on device" in result.reason:

@@ -1,5 +1,8 @@
 """Installed outside the checkout, as a user would."""
 
+import importlib.metadata
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,11 +11,14 @@ from pathlib import Path
 import pytest
 
 from reference_models import healthy
-from tests.helpers import lone_ir
+from reference_models.faults import FAULTS
+from tests.helpers import converted, hunt, lone_ir, needs_fault, save
+from tests.hunt.checks import reproduce
 
 pytestmark = pytest.mark.download
 ROOT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv")
+NO_COMPILER = {**os.environ, "CC": "false", "CXX": "false"}
 
 
 def run(*arguments, **options):
@@ -23,7 +29,9 @@ def run(*arguments, **options):
 def source(tmp_path):
     """A git repository of the working tree, so that building leaves the checkout alone."""
     copy = tmp_path / "source"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist"))
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "dist")
+    )
     for step in (
         ["init"],
         ["add", "."],
@@ -33,18 +41,56 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_demo_and_accuracy(source, tmp_path, origin):
-    environment = tmp_path / "environment"
-    run(*UV, "venv", "--python", sys.executable, environment)
-    install = (*UV, "pip", "install", "--python", environment / "bin" / "python")
-    if subprocess.run([*install, "--no-cache", "tabulate"], capture_output=True).returncode:
+@pytest.fixture
+def environment(tmp_path):
+    run(*UV, "venv", "--python", sys.executable, tmp_path / "environment")
+    programs = tmp_path / "environment" / "bin"
+    try:
+        install(programs, "--no-cache", "tabulate")
+    except subprocess.CalledProcessError:
         pytest.skip("no package index can be reached")
+    return programs
+
+
+def install(environment, *requirements, **options):
+    run(*UV, "pip", "install", "--python", environment / "python", *requirements, **options)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_demo_and_accuracy(source, environment, tmp_path, origin):
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--installer", "uv", "--outdir", tmp_path / "dist", source)
-    run(*install, next((tmp_path / "dist").glob("*.whl")) if origin == "wheel" else f"git+{source.as_uri()}")
+        install(environment, next((tmp_path / "dist").glob("*.whl")), env=NO_COMPILER)
+    else:
+        install(environment, f"git+{source.as_uri()}")
     shutil.rmtree(source)
 
-    command = environment / "bin" / "ovbisect"
-    assert "DIVERGED" in run(command, "demo", cwd=tmp_path)
-    assert run(command, "accuracy", lone_ir(healthy.transformer(), tmp_path), cwd=tmp_path).startswith("PASS")
+    demo = run(environment / "ovbisect", "demo")
+    assert "DIVERGED" in demo
+    assert "the pass MultiplyConvolutionFusion" in demo or "has fixed the fault" in demo
+    assert run(environment / "ovbisect", "accuracy", lone_ir(healthy.transformer(), tmp_path)).startswith("PASS")
+
+
+def test_without_a_compiler_the_install_succeeds_and_the_report_says_what_is_missing(source, environment):
+    needs_fault(*FAULTS["mul_conv_spatial_scale"].build())
+    install(environment, source, env=NO_COMPILER)
+    demo = " ".join(run(environment / "ovbisect", "demo").split())
+    assert "a pass of the group MultiplyFusions" in demo
+    assert "it was not built" in demo
+
+
+def test_the_oldest_release_has_its_pass_named_too(source, environment, tmp_path):
+    install(environment, source, "openvino==2024.6.0")
+    path = save(FAULTS["softmax_fusion_keepdims0"].build()[0], tmp_path / "model.onnx")
+    command = [environment / "ovbisect", "accuracy", path, "-d", "CPU", "--precision", "f32", "--json", "-"]
+    (finding,) = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"]
+    assert (finding["passes"], finding["confirmed"]) == (["SoftmaxFusion"], True)
+
+
+def test_reproducers_need_only_openvino_and_numpy(environment, tmp_path):
+    install(environment, f"openvino=={importlib.metadata.version('openvino')}")
+    for name in ("mul_conv_spatial_scale", "resize_antialias_ignored"):
+        model, inputs = FAULTS[name].build()
+        needs_fault(model, inputs)
+        (finding,) = hunt(converted(model, tmp_path), inputs=inputs).findings
+        assert reproduce(finding, environment / "python").returncode == 1

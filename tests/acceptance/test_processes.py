@@ -14,6 +14,7 @@ from onnx import helper
 from reference_models import healthy
 from reference_models.builder import Builder
 from tests.helpers import COMMAND, accuracy_command, blamed, hunt, lone_ir, save
+from tests.hunt.checks import assert_reproduces
 
 
 def endless():
@@ -66,6 +67,7 @@ def test_a_target_that_dies_is_reported_and_located(tmp_path):
     report = hunt(model, inputs=inputs)
     assert blamed(report) == [("crash", ("pad",))]
     assert "died" in report.findings[0].text
+    assert_reproduces(report.findings[0])
 
 
 def start(path, temporary):

@@ -10,7 +10,8 @@ import pytest
 from reference_models import planting, public
 from reference_models.faults import FAULTS
 from tests.helpers import accuracy_command, blamed, converted, hunt, kinds, needs_fault, note, save
-from tests.hunt.test_faults import HIDDEN, assert_located
+from tests.hunt.checks import assert_explained, assert_located
+from tests.hunt.test_faults import HIDDEN
 
 pytestmark = pytest.mark.download
 DENSE = "/encoder/layer.3/intermediate/dense/MatMul"
@@ -127,4 +128,6 @@ def test_a_thousandth_in_a_weight_scale_of_minilm_int8(download):
 def test_a_fault_hidden_inside_minilm(minilm, name):
     model = planting.hide(FAULTS[name], minilm, "/encoder/layer.2/output/LayerNorm/Add_1")
     needs_fault(model, TOKENS)
-    assert_located(hunt(model), FAULTS[name], "hidden/")
+    report = hunt(model)
+    assert_located(report, FAULTS[name], "hidden/")
+    assert_explained(report, FAULTS[name], model, TOKENS)

@@ -7,6 +7,7 @@ from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
 from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note
+from tests.hunt.checks import assert_explained, assert_located, assert_minimal, assert_repaired
 
 STATELESS = [name for name, fault in FAULTS.items() if fault.earlier_call is None]
 IN_THE_GRAPH = [name for name in STATELESS if not FAULTS[name].borderline and "conversion" not in FAULTS[name].causes]
@@ -20,35 +21,26 @@ HIDDEN = [
 TOKENS = {"input_ids": np.arange(64).reshape(2, 32), "attention_mask": np.ones((2, 32), np.int64)}
 
 
-def assert_located(report, fault, prefix=""):
-    culprits = {prefix + name for name in fault.culprits}
-    if fault.borderline and report.verdict == "pass":
-        assert any(culprits & set(each.nodes) for each in report.notes)
-        return
-    (finding,) = report.findings
-    assert report.verdict == "diverged"
-    assert culprits & set(finding.nodes)
-    assert len(set(finding.nodes) - culprits) <= 2
-    assert finding.cause in (*fault.causes, "unknown")
-    if set(fault.causes) <= {"conversion", "kernel", "narrowing"}:
-        assert finding.cause != "unknown"
-
-
 @pytest.mark.parametrize("name", STATELESS)
-def test_a_fault_is_located_in_onnx_and_its_absence_passes(name):
+def test_a_fault_is_explained_in_onnx_and_its_absence_passes(name):
     model, inputs = FAULTS[name].build()
     report = hunt(model, inputs=inputs)
     if is_wrong(model, inputs):
         assert_located(report, FAULTS[name])
+        assert_explained(report, FAULTS[name], model, inputs)
+        for finding in report.findings:
+            assert_minimal(finding, model, inputs)
     else:
         assert report.verdict == "pass" or FAULTS[name].borderline
 
 
 @pytest.mark.parametrize("name", [name for name in IN_THE_GRAPH if not FAULTS[name].fixed])
-def test_a_fault_is_located_in_a_lone_ir(name, tmp_path):
+def test_a_fault_is_explained_in_a_lone_ir(name, tmp_path):
     model, inputs = FAULTS[name].build()
     needs_fault(model, inputs)
-    assert_located(hunt(lone_ir(model, tmp_path), inputs=inputs), FAULTS[name])
+    report = hunt(lone_ir(model, tmp_path), inputs=inputs)
+    assert_located(report, FAULTS[name])
+    assert_explained(report, FAULTS[name], model, inputs)
 
 
 def hidden(*placements):
@@ -70,6 +62,8 @@ def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     )
     report = hunt(model)
     assert [finding.nodes for finding in report.findings] == [("a/relu", "a/conv1x1"), ("b/exp", "b/sum", "b/div")]
+    assert len({finding.repaired for finding in report.findings}) == 1
+    assert_repaired(report.findings[0], model, TOKENS)
     limited = hunt(model, memory_limit="200K")
     assert blamed(limited) == blamed(report)
     assert limited.cost.compiles > report.cost.compiles
@@ -146,7 +140,9 @@ def test_a_fault_that_convert_model_bakes_in_needs_the_onnx_to_be_seen(tmp_path)
     needs_fault(model, inputs)
     path = converted(model, tmp_path)
     (finding,) = hunt(path, inputs=inputs).findings
-    assert (finding.cause, finding.nodes) == ("conversion", ("conv",))
+    assert (finding.cause, finding.nodes, finding.confirmed) == ("transformation", ("scale", "conv"), True)
+    assert (finding.passes, "convert_model" in finding.text) == (("MultiplyConvolutionFusion",), True)
+    assert_repaired(finding, model, inputs)
     path.with_suffix(".onnx").unlink()
     alone = hunt(path, inputs=inputs)
     assert alone.verdict == "pass"

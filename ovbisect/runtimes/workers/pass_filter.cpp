@@ -18,6 +18,9 @@
 #include <typeinfo>
 #include <vector>
 
+#define APPLY "_ZN2ov4pass11MatcherPass5applyESt10shared_ptrINS_4NodeEE"
+#define RUN_PASS "_ZN2ov4pass7Manager8run_passERKSt10shared_ptrINS0_8PassBaseEERKS2_INS_5ModelEE"
+
 namespace {
 
 struct Object {  // a Node, a PassBase or a Model
@@ -41,6 +44,44 @@ const ForeignString& (*name_of_node)(const Object*);
 std::vector<Shared> (*ordered_ops)(const Object*);
 size_t (*input_count)(const Object*);
 const Object* (*input_node)(const Object*, size_t);
+
+int find_openvino(dl_phdr_info* library, size_t, void* handle) {
+    if (!std::strstr(library->dlpi_name, "/libopenvino.so")) return 0;
+    *static_cast<void**>(handle) = dlopen(library->dlpi_name, RTLD_NOW | RTLD_NOLOAD);
+    return 1;
+}
+
+template <typename Function>
+bool resolve(void* library, Function& function, const char* symbol) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol));
+    return function != nullptr;
+}
+
+// Python loads OpenVINO locally, so its functions are found through its own handle.
+bool attach() {
+    void* library = nullptr;
+    dl_iterate_phdr(find_openvino, &library);
+    if (!library) return false;
+    resolve(library, ordered_ops, "_ZNK2ov5Model15get_ordered_opsEv");
+    resolve(library, input_count, "_ZNK2ov4Node14get_input_sizeEv");
+    resolve(library, input_node, "_ZNK2ov4Node18get_input_node_ptrEm");
+    resolve(library, real_run_pass, RUN_PASS);
+    resolve(library, real_run_pass_with_flag, RUN_PASS "b");
+    const bool has_names =
+        (resolve(library, name_of_pass, "_ZNK2ov4pass8PassBase8get_nameB5cxx11Ev") &&
+         resolve(library, name_of_node, "_ZNK2ov4Node17get_friendly_nameB5cxx11Ev") &&
+         resolve(library, destroy_string, "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev")) ||
+        (resolve(library, name_of_pass, "_ZNK2ov4pass8PassBase8get_nameEv") &&
+         resolve(library, name_of_node, "_ZNK2ov4Node17get_friendly_nameEv") &&
+         resolve(library, destroy_string, "_ZNSsD1Ev"));
+    return resolve(library, real_apply, APPLY) && has_names && (real_run_pass || real_run_pass_with_flag);
+}
+
+// Passes run before the filter is ever armed, as when a model is read.
+bool attached() {
+    static const bool found = attach();
+    return found;
+}
 
 struct Skip {
     std::string pass, node;  // an empty node means everywhere
@@ -90,7 +131,7 @@ void record_ops(char kind) {
 
 template <typename Run>
 bool filter_pass(const Shared& pass, const Shared& model, Run run) {
-    if (log_file < 0) return run();
+    if (!attached() || log_file < 0) return run();
     const std::string name = name_of_pass(pass.get()).text;
     if (is_vetoed(name, "")) return false;
     struct Scope {  // ends in order when a pass throws, too
@@ -107,29 +148,14 @@ bool filter_pass(const Shared& pass, const Shared& model, Run run) {
     return scope.changed = run();
 }
 
-int find_openvino(dl_phdr_info* library, size_t, void* handle) {
-    if (!std::strstr(library->dlpi_name, "/libopenvino.so")) return 0;
-    *static_cast<void**>(handle) = dlopen(library->dlpi_name, RTLD_NOW | RTLD_NOLOAD);
-    return 1;
-}
-
-template <typename Function>
-bool resolve(void* library, Function& function, const char* symbol) {
-    function = reinterpret_cast<Function>(dlsym(library, symbol));
-    return function != nullptr;
-}
-
 }  // namespace
-
-#define APPLY "_ZN2ov4pass11MatcherPass5applyESt10shared_ptrINS_4NodeEE"
-#define RUN_PASS "_ZN2ov4pass7Manager8run_passERKSt10shared_ptrINS0_8PassBaseEERKS2_INS_5ModelEE"
 
 #pragma GCC visibility push(default)
 extern "C" {
 
 bool apply(Object*, Shared*) asm(APPLY);
 bool apply(Object* matcher, Shared* node) {
-    if (log_file < 0) return real_apply(matcher, node);
+    if (!attached() || log_file < 0) return real_apply(matcher, node);
     // Copied first, since a rewrite hands the name on to the new node.
     const std::string root = name_of_node(node->get()).text;
     bool is_watched = false;
@@ -168,25 +194,8 @@ bool run_pass_with_flag(Object* manager, Shared* pass, Shared* model, bool flag)
     return filter_pass(*pass, *model, [&] { return real_run_pass_with_flag(manager, pass, model, flag); });
 }
 
-// Call once OpenVINO is loaded. Python loads it locally, so its functions are found through its own handle.
-bool ovbisect_attach() {
-    void* library = nullptr;
-    dl_iterate_phdr(find_openvino, &library);
-    if (!library) return false;
-    resolve(library, ordered_ops, "_ZNK2ov5Model15get_ordered_opsEv");
-    resolve(library, input_count, "_ZNK2ov4Node14get_input_sizeEv");
-    resolve(library, input_node, "_ZNK2ov4Node18get_input_node_ptrEm");
-    resolve(library, real_run_pass, RUN_PASS);
-    resolve(library, real_run_pass_with_flag, RUN_PASS "b");
-    const bool has_names =
-        (resolve(library, name_of_pass, "_ZNK2ov4pass8PassBase8get_nameB5cxx11Ev") &&
-         resolve(library, name_of_node, "_ZNK2ov4Node17get_friendly_nameB5cxx11Ev") &&
-         resolve(library, destroy_string, "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev")) ||
-        (resolve(library, name_of_pass, "_ZNK2ov4pass8PassBase8get_nameEv") &&
-         resolve(library, name_of_node, "_ZNK2ov4Node17get_friendly_nameEv") &&
-         resolve(library, destroy_string, "_ZNSsD1Ev"));
-    return resolve(library, real_apply, APPLY) && has_names && (real_run_pass || real_run_pass_with_flag);
-}
+// Whether OpenVINO, which must be loaded by now, has all the functions that logging needs.
+bool ovbisect_attach() { return attached(); }
 
 // Start logging to `file`, with no skips; or stop, if it is -1. The ops around each rewrite by `watch` are logged.
 void ovbisect_arm(int file, const char* watch) {
