@@ -50,6 +50,16 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class TriedRemedy:
+    """A remedy for a loss of precision, as measured on the whole model."""
+
+    name: str
+    error: float | None
+    """The outputs' worst relative L2 error with it. NaN if they hold a NaN or Inf too many; None if it can't run."""
+    within_limit: bool
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault, on one device."""
 
@@ -61,6 +71,8 @@ class Finding:
     text: str
     """The evidence for the cause."""
     reference: str = ""
+    precision: str | None = None
+    """That of the run in which it showed; None if the model never ran."""
     segment: int | None = None
     """Counting from 1, among the coverage's segments."""
     own_error: float | None = None
@@ -77,6 +89,11 @@ class Finding:
     """The passes whose skipping heals the fault; without the pass filter, the group that holds the guilty one."""
     rewrite: Rewrite | None = None
     experiments: tuple[Experiment, ...] = ()
+    needs: float | None = None
+    """For an overflow or an underflow: the magnitude that the node needed."""
+    kept_in_f32: tuple[str, ...] = ()
+    """The nodes that the repaired model computes in f32."""
+    remedies: tuple[TriedRemedy, ...] = ()
     confirmed: bool = False
     """Whether a remedy, applied to the whole model, was seen to heal this fault."""
     confirmation: str = ""
@@ -119,9 +136,30 @@ class Layer:
     status: Status
     own_error: float | None
     tolerance: float | None
+    position: int = 0
+    """The node's place in the model, which orders the layers of several devices."""
+    precision: str = "f32"
+    """The lossiest that it ran in: f32, f16, bf16 or int8."""
+    headroom: float | None = None
+    """With `layers=True`: how many times larger its values could be and still fit f16. Below 1 they overflow."""
     own: Statistics | None = None
     accumulated: Statistics | None = None
     """With `layers=True`: the own error in full, and the error against the reference's own run."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What one quantiser, or one layer's compressed weights, cost against the float model."""
+
+    name: str
+    op: str
+    nodes: tuple[str, ...]
+    own_sqnr_db: float
+    """With the float model's tensors as its inputs."""
+    accumulated_sqnr_db: float
+    """With all the quantisation before it."""
+    output_error: float | None = None
+    """Of the float model with this loss alone. It is measured for those with the lowest own SQNR."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +218,12 @@ class Report:
     """The one that was hunted on, counting from 0."""
     cost: Cost
     environment: dict[str, Any] = field(default_factory=dict)
+    losses: tuple[Loss, ...] = ()
+    """For a quantised model against its float original, the worst first."""
+    odd_one_out: str | None = None
+    """With several devices: the device, or the reference, that disagrees with all the others."""
+    comparison: str = ""
+    """Who agrees with whom, in words."""
 
     @property
     def exit_code(self) -> int:

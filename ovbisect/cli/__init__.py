@@ -48,7 +48,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         click.echo("Interrupted.", err=True)
         return _INTERRUPTED
     except OvbisectError as error:
-        from ovbisect.report.terminal import plain
+        from ovbisect.report.text import plain
 
         click.echo(f"Error: {plain(str(error))}", err=True)
         return _BAD_INPUT if isinstance(error, InputError) else _NO_VERDICT

@@ -18,7 +18,11 @@ _NEVER_REPLACED = (".xml", ".bin", ".onnx", ".npz", ".npy", ".pb", ".tflite", ".
 @click.command()
 @click.argument("model", type=_PATH)
 @click.option(
-    "-d", "--device", multiple=True, metavar="NAME", help="The target; repeatable. Default: every CPU and GPU."
+    "-d",
+    "--device",
+    multiple=True,
+    metavar="NAME",
+    help="The target; repeatable. simulated:f16 and simulated:bf16 need no hardware. Default: every CPU and GPU.",
 )
 @click.option(
     "-r",

@@ -24,7 +24,7 @@ def progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from ovbisect.report.terminal import plain
+    from ovbisect.report.text import plain
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
@@ -38,7 +38,7 @@ def progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None
 
 
 def log_line(line: str) -> None:
-    from ovbisect.report.terminal import plain
+    from ovbisect.report.text import plain
 
     click.echo(plain(line), err=True)
 

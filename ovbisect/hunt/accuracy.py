@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import ovbisect
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.hunt.comparison import compare_devices
 from ovbisect.hunt.device import DeviceHunt
-from ovbisect.hunt.explain.settings import ignored
+from ovbisect.hunt.explain.settings import IN_F32, ignored
 from ovbisect.hunt.handover.baked import Baked
 from ovbisect.hunt.handover.publish import check_folder, publish
 from ovbisect.hunt.observe import Observer
@@ -20,11 +22,12 @@ from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.skips import refuse_idle_skips
 from ovbisect.hunt.subject import Subject, open_subject
 from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
+from ovbisect.interpreter.run import lacks
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
 from ovbisect.results import Cost, Note, Report, Verdict
-from ovbisect.runtimes.pool import Pool, open_pool
-from ovbisect.runtimes.runtime import Ledger
+from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
+from ovbisect.runtimes.runtime import Ledger, Runtime
 
 
 def hunt(path: Path, options: Options) -> Report:
@@ -49,6 +52,7 @@ def hunt(path: Path, options: Options) -> Report:
         doubts = tuple(doubt for outcome in outcomes for doubt in outcome.doubts)
         verdict: Verdict = "diverged" if findings else "inconclusive" if doubts else "pass"
         shown = next((each for each, outcome in zip(hunts, outcomes, strict=True) if outcome.faults), hunts[0])
+        odd_one_out, comparison = compare_devices(subject, list(zip(hunts, outcomes, strict=True)), shown.hunted)
         report = Report(
             verdict,
             model=str(subject.model.path),
@@ -73,6 +77,9 @@ def hunt(path: Path, options: Options) -> Report:
                 "devices": {device: pool.devices.get(device, {}).get("name") for device in devices},
                 "properties": options.properties,
             },
+            losses=tuple(subject.losses),
+            odd_one_out=odd_one_out,
+            comparison=comparison,
         )
         return publish(report, faults, options.out)
 
@@ -80,9 +87,11 @@ def hunt(path: Path, options: Options) -> Report:
 def _devices(pool: Pool, options: Options) -> list[str]:
     present = [device for device in pool.devices if device.partition(".")[0] in ("CPU", "GPU")]
     # OpenVINO's names are upper case, and `-d cpu` can only mean one thing.
-    devices = list(dict.fromkeys(device.upper() for device in options.devices)) or present or ["CPU"]
+    given = (name.lower() if name.lower() in SIMULATED else name.upper() for name in options.devices)
+    devices = list(dict.fromkeys(given)) or present or ["CPU"]
     for device in devices:
-        pool.check_settings(device, options.properties)
+        if device not in SIMULATED:
+            pool.check_settings(device, options.properties)
     return devices
 
 
@@ -90,22 +99,22 @@ def _hunt_device(subject: Subject, observer: Observer, device: str) -> list[tupl
     """16-bit noise hides small faults, so a device that computes in 16 bits is checked in f32 too."""
     options, target = subject.options, subject.target(device)
     options.progress(f"Running the model on {device}", 0, 0)
+    if device in SIMULATED:
+        return [_simulate(subject, observer, target)]
     first = DeviceHunt(subject, observer.observe(target))
     record = first.seen.result
     if isinstance(record, Record) and record.trace and options.skip_pass:
         refuse_idle_skips(subject.graph, subject.skips, record.trace)
-    hunts = [(first, first.run())]
-    Baked(subject, device, first.seen.calls[first.hunted].tensors, partial(_rehunt, subject.pool, device)).settle(
-        hunts[0][1].faults
-    )
+    outcome = first.run()
+    hunts, sample = [(first, outcome)], first.seen.calls[first.hunted].tensors
+    Baked(subject, device, sample, partial(_rehunt, subject.pool, device)).settle(outcome.faults)
+    subject.guilty_passes += [fault.finding.passes for fault in outcome.faults if fault.finding.passes]
     for key, used in ignored(options.properties, record).items() if isinstance(record, Record) else ():
         text = f"{key}={options.properties[key]} had no effect: {device} uses {used}."
         subject.notes.append(Note("scope", text, (), device))
     if isinstance(record, Record) and record.precision != "f32":
-        exact = replace(
-            target, name=f"{device} in f32", properties={**target.properties, "INFERENCE_PRECISION_HINT": "f32"}
-        )
-        known = {layer for fault in hunts[0][1].faults if fault.finding.cause != "precision" for layer in fault.layers}
+        exact = replace(IN_F32.on(subject.pool, target), name=f"{device} in f32")
+        known = {layer for fault in outcome.faults if fault.finding.cause != "precision" for layer in fault.layers}
         second = DeviceHunt(subject, observer.observe(exact), known=known)
         hunts.append((second, second.run()))
         for fault in hunts[1][1].faults:
@@ -114,6 +123,22 @@ def _hunt_device(subject: Subject, observer: Observer, device: str) -> list[tupl
         text = f"{device} shares its faults with itself, so it was also checked against {subject.own.label}."
         subject.notes.append(Note("scope", text, (), device))
     return hunts
+
+
+def _simulate(subject: Subject, observer: Observer, target: Runtime) -> tuple[DeviceHunt, Outcome]:
+    """What the interpreter can't do is no fault of any device."""
+    if lacked := sorted({node.op for node in subject.graph.nodes if lacks(node)}):
+        raise InputError(f"{target.name} can't run this model: it lacks {', '.join(lacked)}. Use a real device.")
+    seen = observer.observe(target)
+    if not isinstance(seen.result, Record):
+        raise OvbisectError(f"{target.name} {seen.result}. Use a real device.")
+    text = (
+        f"This is a simulation: the numpy reference, with each op rounded to {seen.result.precision}. No device ran. "
+        "A real one fuses ops and has its own kernels, so it can do better or worse."
+    )
+    subject.notes.append(Note("scope", text, (), target.name))
+    simulation = DeviceHunt(subject, seen)
+    return simulation, simulation.run()
 
 
 def _rehunt(pool: Pool, device: str, path: Path, options: Options, skips: Sequence[Skip]) -> Outcome:

@@ -9,7 +9,7 @@ import numpy as np
 from ovbisect.hunt.reference import Reference
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics.rounding import Array
+from ovbisect.numerics.rounding import Array, clamp_to
 from ovbisect.runtimes.pool import Pool
 
 _QUANTISERS = frozenset(
@@ -68,9 +68,7 @@ def _widens(graph: Graph, index: int) -> bool:
 
 
 def _to_half(values: Array) -> Array:
-    # OpenVINO clamps what f16 can't hold.
-    largest = np.finfo(np.float16).max
-    return np.where(np.isfinite(values), np.clip(values, -largest, largest), values).astype(np.float16)
+    return clamp_to(values, "f16").astype(np.float16)
 
 
 def _fingerprint(halves: Array) -> Fingerprint:

@@ -39,6 +39,9 @@ class DeviceHunt:
         outcome = self._crash(self.seen.result) if isinstance(self.seen.result, Unrunnable) else self._worst_sample()
         if outcome.recheck and not self.subject.options.locate_only:
             hand_over(outcome.recheck, outcome.faults)
+        if isinstance(self.seen.result, Record):
+            for fault in outcome.faults:
+                fault.update(precision=self.seen.result.precision)
         return outcome
 
     def _worst_sample(self) -> Outcome:

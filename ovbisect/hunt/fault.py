@@ -9,6 +9,8 @@ from ovbisect.hunt.case import Case
 from ovbisect.hunt.compression import is_quantised
 from ovbisect.hunt.explain.causes import Explanation
 from ovbisect.hunt.judgement import Judgement
+from ovbisect.hunt.ranges import Excess
+from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small
 from ovbisect.model.graph import Graph, Layer
 from ovbisect.results import Cause, Finding
@@ -18,6 +20,8 @@ from ovbisect.results import Cause, Finding
 class Fault:
     finding: Finding
     layers: tuple[Layer, ...] = ()
+    checked: Checked | None = None
+    """The faulty segment, if it lies in one."""
     small: Small | None = None
     explanation: Explanation | None = None
     goal: Case | None = None
@@ -42,6 +46,10 @@ class Fault:
             rewrite=explanation.rewrite,
             experiments=explanation.experiments,
         )
+
+    def blame_range(self, graph: Graph, excess: Excess) -> None:
+        self.place(graph.layers([excess.node]))
+        self.update(text=f"{excess.describe(graph)}; {self.finding.text}", needs=excess.needs)
 
     def measure(self, judgement: Judgement) -> None:
         error, tolerance = judgement.error, judgement.tolerance

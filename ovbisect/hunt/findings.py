@@ -11,12 +11,14 @@ from ovbisect.hunt.explain.conversion import explain_conversion, shrink_conversi
 from ovbisect.hunt.explain.lab import Lab
 from ovbisect.hunt.fault import Fault, fault_at, named_layers
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.ranges import Ranges
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small, in_place, shrink
 from ovbisect.hunt.subject import Subject
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Probe, Tensors
 from ovbisect.results import Cause
+from ovbisect.runtimes.pool import SIMULATED
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome
 
@@ -42,7 +44,7 @@ class Findings:
 
     def add_device_faults(self, judge: Judge, checked: Sequence[Checked]) -> None:
         options, faulty = self.subject.options, self._faulty(checked)
-        if faulty and not options.locate_only:
+        if faulty and not options.locate_only and self.target.engine not in SIMULATED:
             self.subject.pool.warm_up_filter(self.subject.model)
         for done, (number, each) in enumerate(faulty):
             options.progress("Shrinking and explaining", done, len(faulty))
@@ -83,6 +85,7 @@ class Findings:
                 continue
             fault = self._fault(judge, number, checked, explanation.cause, explanation.text, inside)
             fault.explain(small, explanation)
+            self._name_excess(fault, checked, small.nodes)
             self._set_context(fault, small)
             if len(smalls or ()) > 1:  # the segment's error belongs to none of its faults alone
                 fault.measure(small.trial.faulty[0].judgement)
@@ -94,10 +97,22 @@ class Findings:
         earlier = sum(each.small is not None and each.small.case.probe.whole for each in self.faults)
         if small := earlier < _MOST_IN_PLACE and in_place(self.target, judge, checked, self.sample):
             fault.explain(small, self._explainer(small).fault())
+            self._name_excess(fault, checked, small.nodes)
         self._add(fault)
 
+    def _name_excess(self, fault: Fault, checked: Checked, needed: Sequence[int]) -> None:
+        """The op that leaves the range of f16, and not the later one at which that shows."""
+        if fault.finding.cause != "precision" or checked.judgement.precision != "f16":
+            return
+        graph, segment = self.subject.graph, checked.segment
+        near = {*needed, *(port.node for index in needed for port in graph.nodes[index].inputs)}
+        excesses = Ranges(graph, [segment.output], checked.feeds, self.subject.pins).excesses
+        if excess := next((each for each in excesses if each.node in near), None):
+            fault.blame_range(graph, excess)
+
     def _explainer(self, small: Small) -> Explainer:
-        likely = dict.fromkeys(fault.finding.passes for fault in self.faults if fault.finding.passes)
+        found = (fault.finding.passes for fault in self.faults if fault.finding.passes)
+        likely = dict.fromkeys((*found, *self.subject.guilty_passes))
         return Explainer(Lab(self.subject.pool, small), list(likely))
 
     def _set_context(self, fault: Fault, small: Small) -> None:
@@ -150,6 +165,7 @@ class Findings:
         # An input that is itself an output has no layer but its own.
         layers = named_layers(graph, nodes or segment.nodes) or (graph.nodes[segment.output.node].layer,)
         fault = fault_at(layers, self.target.name, cause, text, judge.reference.label)
+        fault.checked = checked
         fault.update(segment=number)
         fault.measure(checked.judgement)
         return fault

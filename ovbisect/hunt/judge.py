@@ -1,6 +1,6 @@
 """Judge: is a segment's own error what rounding explains, or a fault?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.weighing import Weighing
 from ovbisect.interpreter.noise import Simulation
-from ovbisect.interpreter.registry import Unsupported
+from ovbisect.interpreter.registry import OPS, Rounds, Unsupported
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Record, Tensors, Unrunnable
 from ovbisect.model.segments import Segment
@@ -31,6 +31,8 @@ class Judge:
     pins: Tensors
     precision: str = "f32"
     unrounded: frozenset[int] = frozenset()
+    kernels: Mapping[int, str] = field(default_factory=dict)
+    """For each node that computes, the precision of the kernel that holds it."""
     constants: Tensors = field(default_factory=dict)
     """Other values for constants, which both sides were given."""
     strict: bool = False
@@ -38,16 +40,29 @@ class Judge:
 
     def for_run(self, record: Record) -> "Judge":
         """The judge of tensors from this run, which tells the precision and the fusions."""
-        return replace(self, precision=record.precision, unrounded=_inner_quantisers(self.graph, record.executed))
+        kernels = {i: node.precision for node in record.executed for i in node.nodes if _computes(self.graph, i)}
+        unrounded = _inner_quantisers(self.graph, record.executed)
+        return replace(self, precision=record.precision, unrounded=unrounded, kernels=kernels)
 
     def precision_of(self, segment: Segment) -> str:
         ports = (*segment.inputs, *(Port(index) for index in segment.nodes if index not in self.graph.fixed))
-        return lossiest([self.precision, *(self.graph.tensor(port).element for port in ports)])
+        return lossiest([self.precision, *self._kernels_of(segment), *(self.graph.tensor(p).element for p in ports)])
+
+    def _kernels_of(self, segment: Segment) -> set[str]:
+        return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}
 
     def judge(self, segment: Segment, feeds: Tensors, actual: Array, expected: Array) -> Judgement:
         """`feeds` holds the segment's inputs, as both sides got them."""
-        precision = self.precision_of(segment)
         expected = self._without_open_ends(segment.output, actual, expected)
+        precision, kernels = self.precision_of(segment), self._kernels_of(segment)
+        # A kernel in f32 may still get operands that were rounded to 16 bits, and no execution graph shows that.
+        # A fault of that size isn't lost: the check in f32 finds it.
+        if precision != "f32" and kernels == {"f32"} and tolerances.floor("f32").admits(measure(actual, expected)):
+            precision = "f32"
+        judgement = self._judge(segment, feeds, actual, expected, precision)
+        return replace(judgement, precision=precision, in_int8=not kernels.isdisjoint(("i8", "u8")))
+
+    def _judge(self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, precision: str) -> Judgement:
         error, floor = measure(actual, expected, precision), tolerances.floor(precision)
         if floor.admits(error):
             idle = segment.output in self.pins or (is_blank(expected) and self._reads_values(segment))
@@ -125,3 +140,9 @@ def _inner_quantisers(graph: Graph, executed: Sequence[Executed]) -> frozenset[i
     """A kernel that ends in a quantiser may only clamp at the earlier ones fused into it."""
     fused = ([index for index in node.nodes if graph.nodes[index].op == "FakeQuantize"] for node in executed)
     return frozenset(index for quantisers in fused for index in quantisers[:-1])
+
+
+def _computes(graph: Graph, index: int) -> bool:
+    """An op that only moves data reports the type of that data, such as a table stored in f16."""
+    op = OPS.get(graph.nodes[index].op)
+    return index not in graph.fixed and (op is None or op.rounds is not Rounds.NEVER)

@@ -25,3 +25,6 @@ class Judgement:
     """Whether `numpy`, on OpenVINO's graph, sides with the target; None if it can't run the segment."""
     reason: str = ""
     """Why the segment is unchecked."""
+    precision: str = "f32"
+    """The float type whose rounding was allowed for."""
+    in_int8: bool = False

@@ -26,6 +26,8 @@ class Region:
     watched: frozenset[Port] = frozenset()
     """Outputs of every cut that holds them, even where it reads them too."""
     static: bool = False
+    unfed: frozenset[Port] = frozenset()
+    """Tensors that no cut may take as inputs."""
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -51,7 +53,7 @@ class Region:
             if port in self.edges and (port in self.watched or inside.isdisjoint(graph.consumers[port]))
         )
         fed = graph.cone(outputs, {port for port in self.values if port.node not in inside}).inputs
-        if not outputs or not all(port in self.values for port in fed):
+        if not outputs or not all(port in self.values and port not in self.unfed for port in fed):
             return None
         constants = {port: self.values[port] for port in fed if port.node in graph.fixed}
         call = {port: self.values[port] for port in fed if port not in constants}

@@ -10,12 +10,14 @@ import numpy as np
 from ovbisect.hunt import summary, taps
 from ovbisect.hunt.bisect import as_one_segment, bisect
 from ovbisect.hunt.differences import Differences
+from ovbisect.hunt.explain.settings import IN_F32
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.findings import Findings
 from ovbisect.hunt.handover.recheck import Recheck
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Judgement
-from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins, worst
+from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins
+from ovbisect.hunt.ranges import Ranges, without_inherited_nans
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.saturation import mark_saturation
@@ -24,8 +26,8 @@ from ovbisect.hunt.sweep import Sweep
 from ovbisect.hunt.symptom import Symptom
 from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Record, Tensors
-from ovbisect.model.segments import segment_at
+from ovbisect.model.probe import Probe, Record, Tensors
+from ovbisect.model.segments import Segment, segment_at
 from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Layer, Note
 from ovbisect.runtimes.runtime import Runtime
@@ -63,7 +65,7 @@ class SampleHunt:
         swept = []
         for reference, expected in zip(self.references, self.expected, strict=True):
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
-            checked = self._locate(judge, expected)
+            checked = without_inherited_nans(graph, self._locate(judge, expected))
             if reference.other_file is None:
                 checked = mark_saturation(subject, self.target, judge, self.sample, self.untouched, checked)
                 findings.add_device_faults(judge, checked)
@@ -122,13 +124,11 @@ class SampleHunt:
         references, progress = self.references, self.subject.options.progress
         forced = {port for each in references for port in (*each.stand_ins, *each.before_stand_ins)}
         paired = {port for port in self._written | forced if any(each.pairs(port) for each in references)}
-        # Against the model's own file: a difference between files says nothing of what taps may hide.
-        symptom = worst(errors_between(self._actual, self.expected[0], self._precision)) if self.expected[0] else 0.0
         tapper = taps.Tapper(
             self.target,
             self.sample,
             self.untouched,
-            symptom,
+            self.expected[0],
             progress=lambda doing: progress(doing, 0, 0),
             needed=frozenset(forced),
         )
@@ -176,8 +176,23 @@ class SampleHunt:
             sum(not reference.pairs(port) for port in self._written) if reference.other_file else 0,
         )
         outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
-        outcome.layers += summary.layer_rows(graph, device, reference, checked)
+        outcome.layers += summary.layer_rows(graph, device, reference, checked, self._headroom)
         outcome.notes += summary.excuse_notes(graph, device, checked)
+
+    def _headroom(self, segment: Segment) -> float | None:
+        return self._ranges.headroom(segment.nodes) if self.subject.options.layers else None
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        graph = self.subject.graph
+        return Ranges(graph, list(graph.outputs.values()), {**self.sample, **self.stand_ins}, self.subject.pins)
+
+    def _in_f32(self) -> Outputs | None:
+        if self.untouched.precision == "f32":
+            return None
+        exact = IN_F32.on(self.subject.pool, self.target)
+        record = exact.run(Probe((), (self.sample,), whole=True), "the whole model in f32")
+        return outputs_of(self.subject.graph, record.last) if isinstance(record, Record) else None
 
     def _account(self, swept: summary.Swept) -> None:
         """With no faulty segment, a pass still needs something compared, and a reason for any symptom."""
@@ -204,6 +219,7 @@ class SampleHunt:
                 self._actual,
                 expected,
                 partial(self._sweep.accumulated, reference),
+                self._in_f32,
             )
             for entry in symptom.account():
                 if isinstance(entry, Fault):

@@ -6,6 +6,7 @@ from functools import partial
 
 from ovbisect.hunt.case import Case, InPlace, Trial
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.ranges import beyond_f16
 from ovbisect.hunt.region import Region, fill, grown
 from ovbisect.hunt.replay import Checked
 from ovbisect.model.graph import Layer
@@ -66,6 +67,10 @@ def shrink(
 ) -> list[Small] | None:
     """The faults of a segment besides those in `blamed` layers; None if no cut reproduces any."""
     for region in _regions(judge, checked, sample):
+        if checked.judgement.precision == "f16":
+            # Fed a value that it can't hold, any layer goes wrong. The one that makes it must stay.
+            inner = {port: tensor for port, tensor in region.values.items() if port.node in region.nodes}
+            region = replace(region, unfed=beyond_f16(inner))
         shrinker = Shrinker(target, region, partial(Case, judge))
         if shrinker.test(region.layers) is not Outcome.BAD:
             continue

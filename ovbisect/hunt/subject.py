@@ -17,8 +17,8 @@ from ovbisect.model.inputs.shapes import parse_shapes
 from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
 from ovbisect.model.probe import Changes, Tensors
 from ovbisect.model.trace import Skip
-from ovbisect.results import Note
-from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, Model, Pool
+from ovbisect.results import Loss, Note
+from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, Model, Pool
 from ovbisect.runtimes.runtime import Runtime
 
 
@@ -39,12 +39,18 @@ class Subject:
     """The reference that runs another file."""
     notes: list[Note] = field(default_factory=list)
     skips: tuple[Skip, ...] = ()
+    losses: list[Loss] = field(default_factory=list)
+    """The ranking of a quantised model's layers, which holds for every device."""
+    guilty_passes: list[tuple[str, ...]] = field(default_factory=list)
+    """Those found on earlier devices. Plugins share most passes, so the next device tries these first."""
 
     @property
     def graph(self) -> Graph:
         return self.model.graph
 
     def target(self, device: str) -> Runtime:
+        if device in SIMULATED:  # it has no properties and no passes
+            return replace(self.pool.device(self.model, device, {}), pins=self.pins)
         runtime = replace(self.pool.device(self.model, device, self.options.properties), pins=self.pins)
         return replace(self.pool.filtered(runtime), changes=Changes(self.skips)) if self.skips else runtime
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import named_layers
@@ -11,6 +11,7 @@ from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Graph
+from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Layer, Note, NoteKind
 
@@ -22,7 +23,13 @@ def names(graph: Graph, nodes: Iterable[int]) -> tuple[str, ...]:
     return tuple(layer.name for layer in named_layers(graph, nodes))
 
 
-def layer_rows(graph: Graph, device: str, reference: Reference, checked: Sequence[Checked]) -> list[Layer]:
+def layer_rows(
+    graph: Graph,
+    device: str,
+    reference: Reference,
+    checked: Sequence[Checked],
+    headroom: Callable[[Segment], float | None],
+) -> list[Layer]:
     rows = []
     for each in checked:
         layer, judgement = graph.nodes[each.segment.output.node].layer, each.judgement
@@ -36,6 +43,9 @@ def layer_rows(graph: Graph, device: str, reference: Reference, checked: Sequenc
                 judgement.status,
                 judgement.error.size if judgement.error else None,
                 judgement.tolerance.rel_l2 if judgement.tolerance else None,
+                layer.position,
+                "int8" if judgement.in_int8 else judgement.precision,
+                headroom(each.segment),
                 each.own,
                 each.accumulated,
             )
@@ -121,7 +131,7 @@ def _is_notable(checked: Checked) -> bool:
     """Noise that lifts only the worst element over the floor is not worth a note."""
     judgement = checked.judgement
     return not checked.is_faulty and (
-        judgement.excuse != "sensitive" or _size(judgement) > tolerances.floor("f32").rel_l2
+        judgement.excuse != "sensitive" or _size(judgement) > tolerances.floor(judgement.precision).rel_l2
     )
 
 

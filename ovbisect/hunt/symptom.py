@@ -17,6 +17,8 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Cause, Note
 
+_HEALED = 10
+
 Doubt = str
 Account = Fault | Note | Doubt
 
@@ -33,6 +35,8 @@ class Symptom:
     actual: Outputs
     expected: Outputs
     accumulated: Callable[[], Mapping[Port, Error]]
+    in_f32: Callable[[], Outputs | None]
+    """The outputs of a 16-bit target when it is told to compute in f32."""
 
     def account(self) -> list[Account]:
         """What explains the difference, or the doubt if nothing does."""
@@ -93,6 +97,12 @@ class Symptom:
         sensitivity = Sensitivity(
             judge, self.checked, self.sample, self.actual, self.expected, symptoms or self._errors
         )
+        if lossy and (exact := self.in_f32()):
+            left = worst(errors_between(exact, self.expected, "f32"))
+            if left * _HEALED < size:
+                return [self._loss(*lossy, size, judge.graph.layers(sensitivity.amplifiers(self.accumulated())))]
+            if size <= 2 * left:  # it is as wrong in f32
+                lossy = None
         nudged = sensitivity.by_nudging()
         evidence = nudged or sensitivity.by_grafting()
         if evidence is None:

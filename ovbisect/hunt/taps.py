@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from ovbisect.hunt.observe import errors_between, output_precision, outputs_of
+from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of
 from ovbisect.hunt.pins import random_nodes
 from ovbisect.model import elements
 from ovbisect.model.graph import STATE_OPS, Graph, Port
 from ovbisect.model.probe import Executed, Probe, Record, Tensors
 from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import Error
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, first_bad
 
 _SHARE_OF_SYMPTOM = 0.1
+_SAME_SIZE = 2
 # Each drop costs a binary search. The first few are strict, since a small fault can hide behind a large one.
 _STRICT_DROPS, _MOST_DROPS = 4, 12
 _MOST_ROUNDS = 2
@@ -90,7 +92,8 @@ class Tapper:
     target: Runtime
     sample: Tensors
     untouched: Record
-    symptom: float
+    expected: Outputs | None
+    """Those of the model's own file: a difference between files says nothing of what taps may hide."""
     dropped: list[Port] = field(default_factory=list)
     progress: Callable[[str], None] = lambda doing: None
     needed: frozenset[Port] = frozenset()
@@ -140,12 +143,27 @@ class Tapper:
         graph = self.target.graph
         precision = output_precision(graph, tapped)
         moves = errors_between(outputs_of(graph, tapped.last), outputs_of(graph, self.untouched.last), precision)
-        strict = self._searches < _STRICT_DROPS
+        if all(map(tolerances.still(precision).admits, moves.values())):
+            return True
+        before, strict = self._symptoms(self.untouched), self._searches < _STRICT_DROPS
+        after = self._symptoms(tapped) if tapped.precision != "f32" else {}
         return all(
             tolerances.still(precision).admits(move)
             or (
-                move.size < _SHARE_OF_SYMPTOM * self.symptom
+                move.size < _SHARE_OF_SYMPTOM * max((each.size for each in before.values()), default=0)
                 and (not strict or tolerances.floor(precision).admits(move))
             )
-            for move in moves.values()
+            or (name in after and _as_wrong(before[name], after[name], move))
+            for name, move in moves.items()
         )
+
+    def _symptoms(self, record: Record) -> dict[str, Error]:
+        graph = self.target.graph
+        actual, precision = outputs_of(graph, record.last), output_precision(graph, record)
+        return errors_between(actual, self.expected, precision) if self.expected else {}
+
+
+def _as_wrong(before: Error, after: Error, move: Error) -> bool:
+    """In 16 bits a tap moves a rounding, and so redraws the noise. It hid nothing if the error keeps its size."""
+    is_gross = move.mismatches and not before.mismatches
+    return move.same_shape and not is_gross and before.size / _SAME_SIZE <= after.size <= before.size * _SAME_SIZE

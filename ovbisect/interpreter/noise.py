@@ -74,7 +74,7 @@ class Simulation:
     def size(self, output: Port, feeds: Mapping[Port, Callable[[], Array]]) -> Noise:
         """Raises Unsupported if the interpreter can't run the segment."""
         with np.errstate(all="ignore"):
-            ((_, value),) = walk(self.graph, [output], feeds, lambda port: _Value(feeds[port]()), self._step)
+            ((_, value),) = walk(self.graph, [output], feeds, lambda port: self._as_held(feeds[port]()), self._step)
             slack = value.slack
             # Noise can push an input out of an op's domain, as for the root of a variance near zero.
             undefined = sum(np.isfinite(copy) != np.isfinite(value.exact) for copy in value.noisy)
@@ -120,12 +120,22 @@ class Simulation:
     def _constant(self, index: int) -> _Value:
         exact = constant(self.graph, index)
         if index not in self.compressed:
-            return _Value(exact)
+            return self._as_held(exact) if exact.size <= _SAMPLE else _Value(exact)
         wide, number_format = exact.astype(np.float64), FORMATS[self.graph.nodes[index].outputs[0].element]
         # The original lay within half a step. The margin is applied later, so this is scaled down by most of it.
         reach = np.maximum(np.abs(wide), number_format.smallest_normal) * number_format.unit_roundoff / 2
         noisy = [wide + reach * self._random.choice([-1.0, 1.0], wide.shape) for _ in range(_COPIES)]
         return _Value(exact, noisy, spread=number_format.unit_roundoff)
+
+    def _as_held(self, exact: Array) -> _Value:
+        """A 16-bit device rounds what it is given in f32. What that takes out of range is no rounding."""
+        if self.precision == "f32" or exact.dtype.kind != "f":
+            return _Value(exact)
+        held = round_to(exact, self.precision)
+        held = np.where(np.isfinite(held), held, exact)
+        if np.array_equal(held, exact, equal_nan=True):
+            return _Value(exact)
+        return _Value(exact, [held] * _COPIES, spread=FORMATS[self.precision].unit_roundoff)
 
     def _sigma(self, node: Node) -> float:
         """A graph that asks for f64 is held to it; the floor still excuses f32's own rounding."""
@@ -193,6 +203,8 @@ class Simulation:
         size = np.abs(result)
         if op.rounds is Rounds.NEVER:
             return 0.0
+        if self.precision == "f16":  # below its smallest normal number, the steps get no finer
+            size = np.where(size > 0, np.maximum(size, FORMATS["f16"].smallest_normal), 0)
         if op.rounds is Rounds.IF_INEXACT:
             precision = "f64" if node.outputs[0].element == "f64" else self.precision
             return np.where(round_to(result, precision) == result, 0, size) if precision != "f64" else size

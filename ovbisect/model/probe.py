@@ -26,15 +26,20 @@ class Changes(NamedTuple):
     barriers: tuple[Barrier, ...] = ()
     extras: tuple[Port, ...] = ()
     """Extra outputs, which are not recorded."""
+    in_f32: tuple[int, ...] = ()
+    """Nodes that a 16-bit device is told to keep in f32."""
 
     def plus(self, other: "Changes") -> "Changes":
         return Changes(*(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Changes":
-        skips, barriers, extras = fields
+        skips, barriers, extras, in_f32 = fields
         return Changes(
-            tuple(Skip(*s) for s in skips), tuple(Barrier(*b) for b in barriers), tuple(Port(*p) for p in extras)
+            tuple(Skip(*s) for s in skips),
+            tuple(Barrier(*b) for b in barriers),
+            tuple(Port(*p) for p in extras),
+            tuple(in_f32),
         )
 
 

@@ -11,6 +11,7 @@ from ovbisect.numerics.rounding import FORMATS, Array
 HUGE = 1e30
 _SMALLEST_SENTINEL = 9e3
 _SENTINEL_GAP = 100.0
+_USUAL_MASK, _ROUND_WITHIN = 1e8, 1e-3
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,26 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
         return Aligned(gap, wide, None, None)
 
     got = got.astype(np.float64)
-    masked = wide <= -HUGE
+    masked = masks(wide, precision)
     special = masked | ~np.isfinite(wide) | ~np.isfinite(got)
     agree = (got == wide) | (np.isnan(got) & np.isnan(wide))
     agree |= masked & (got <= -min(HUGE, FORMATS[precision].largest / 2))
     gap[special] = 0
     wide = np.where(special, 0, wide)
     return Aligned(gap, wide, ~special & ~_sentinels(np.abs(wide)), special & ~agree)
+
+
+def masks(values: Array, precision: str) -> Array:
+    """The mask values that `precision` can't hold, or only just. Any very negative number serves in their place."""
+    masked, largest = values <= -HUGE, FORMATS[precision].largest
+    beyond = (values < -largest) & ~masked
+    if beyond.any():
+        # An overflow can be a lone outlier too, but is neither as large as masks usually are, nor a round number.
+        exponent = np.log10(np.where(beyond, -values, 1))
+        is_round = np.abs(exponent - np.rint(exponent)) < _ROUND_WITHIN
+        apart = _sentinels(np.where(np.isfinite(values) & ~masked, np.abs(values), 0))
+        masked |= beyond & ((apart & (is_round | (values <= -_USUAL_MASK))) | (is_round & beyond.all()))
+    return masked
 
 
 def _sentinels(magnitude: Array) -> Array:

@@ -38,3 +38,10 @@ def round_to(values: Array, precision: str) -> Array:
             return np.where(np.isnan(single), np.nan, np.asarray(nearest).view(np.float32)).astype(np.float64)
         narrow = {"f64": np.float64, "f32": np.float32, "f16": np.float16}[precision]
         return np.asarray(values).astype(narrow).astype(np.float64)
+
+
+def clamp_to(values: Array, precision: str) -> Array:
+    """As OpenVINO rounds a constant: what is finite stays finite."""
+    largest = FORMATS[precision].largest
+    with np.errstate(over="ignore"):
+        return round_to(np.where(np.isfinite(values), np.clip(values, -largest, largest), values), precision)

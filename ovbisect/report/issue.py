@@ -2,8 +2,9 @@
 
 from tabulate import tabulate
 
+from ovbisect.report.findings import own_error, place, tried_remedies
 from ovbisect.report.markdown import escaped, fenced
-from ovbisect.report.terminal import own_error, place, plain
+from ovbisect.report.text import plain
 from ovbisect.results import Finding, Report
 
 
@@ -14,6 +15,7 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
     facts = {
         "OpenVINO": environment["openvino"],
         "Device": f"{finding.device} ({device})" if device else finding.device,
+        "Precision": finding.precision,
         "Properties": ", ".join(f"{key}={value}" for key, value in environment["properties"].items()),
         "System": f"{environment['platform']}, Python {environment['python']}",
         "Layers": place(finding),
@@ -23,6 +25,7 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "Cause": f"{finding.cause}: {finding.text}",
         "Confirmed": f"{'yes' if finding.confirmed else 'no'}: {finding.confirmation}".removesuffix(": "),
         "Workaround": finding.workaround or "none found",
+        "Output error with": tried_remedies(finding.remedies),
     }
     blocks = [f"# {escaped(_title(finding))}", "\n".join(f"- **{k}:** {escaped(v)}" for k, v in facts.items() if v)]
     if finding.rewrite and finding.rewrite.before:

@@ -2,7 +2,7 @@
 
 import re
 
-from ovbisect.report.terminal import plain
+from ovbisect.report.text import plain
 
 # An underscore inside a word is no markup.
 _SPECIAL = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])")

@@ -23,7 +23,12 @@ from ovbisect.runtimes.process import Answer, Worker, end_script, start_script
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
 ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
+SIMULATED = ("simulated:f16", "simulated:bf16")
 _MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
+_FOR_A_GPU = (
+    "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
+    "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
+)
 
 
 @dataclass(frozen=True)
@@ -145,10 +150,13 @@ class Pool:
     def check_settings(self, device: str, properties: Mapping[str, str]) -> None:
         """Refuse an unknown device or property now: later it would look like a crash."""
         if device not in self.devices and (failure := self._refusal(device, {})):
-            driver = " A GPU needs an OpenCL driver, such as intel-opencl-icd." if device.startswith("GPU") else ""
+            has_gpu = any(name.startswith("GPU") for name in self.devices)
+            driver = f" {_FOR_A_GPU}" if device.startswith("GPU") and not has_gpu else ""
             if device.partition(":")[0] in ("AUTO", "HETERO", "MULTI", "BATCH"):
                 driver = f" {failure.reason}"
-            raise InputError(f"OpenVINO has no device {device} here.{driver} {choices(device, self.devices)}")
+            raise InputError(
+                f"OpenVINO has no device {device} here.{driver} {choices(device, [*self.devices, *SIMULATED])}"
+            )
         known = self.devices.get(device, {}).get("properties", [])
         for key, value in properties.items():
             if failure := self._refusal(device, {key: value}):
@@ -169,7 +177,7 @@ class Pool:
         return {port: count for port, count in zip(ports, counts, strict=True) if count is not None}
 
     def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
-        worker = self.worker("filtered" if model.trace else "openvino")
+        worker = self.worker("filtered") if model.trace and device not in SIMULATED else self._plain_worker(device)
         return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, properties)
 
     def filtered(self, device: Runtime) -> Runtime:
@@ -177,7 +185,10 @@ class Pool:
 
     def unfiltered(self, device: Runtime) -> Runtime:
         """As a user's own program would run it."""
-        return replace(device, worker=self.worker("openvino"), traces=None, changes=Changes())
+        return replace(device, worker=self._plain_worker(device.engine), traces=None, changes=Changes())
+
+    def _plain_worker(self, device: str) -> Worker:
+        return self.worker("simulated" if device in SIMULATED else "openvino")
 
     def run_script(self, path: Path) -> "subprocess.Popen[bytes]":
         self._scripts.append(start_script(path))

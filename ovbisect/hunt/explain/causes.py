@@ -12,7 +12,7 @@ from ovbisect.hunt.explain.settings import SETTINGS, Setting, try_settings
 from ovbisect.hunt.explain.snapshots import search_snapshots
 from ovbisect.hunt.taps import split_fusions
 from ovbisect.results import Cause, Experiment, Rewrite
-from ovbisect.runtimes.pool import ONNXRUNTIME
+from ovbisect.runtimes.pool import ONNXRUNTIME, SIMULATED
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Explainer:
         return replace(self._complete(Explanation(cause, text)), repairs=())
 
     def _complete(self, found: Explanation) -> Explanation:
-        repairs = itertools.chain(edges.barriers(self.lab), edges.taps(self.lab))
+        # An identity may heal a loss of precision by luck. Its repair is searched for on the whole model.
+        repairs = () if found.cause == "precision" else itertools.chain(edges.barriers(self.lab), edges.taps(self.lab))
         settings = [each.cure for each in self._healing]
         return replace(found, settings=settings, repairs=repairs, experiments=tuple(self._experiments))
 
@@ -100,6 +101,8 @@ class Explainer:
         return Explanation(cause, setting.meaning + self._unsearched, [setting.cure]) if setting else None
 
     def _transformation(self) -> Explanation | None:
+        if self.lab.small.target.engine in SIMULATED:
+            return None
         if self.lab.pool.filter_problem:
             guilty, self._doubt, previous = search_snapshots(self.lab)
             text = f"a pass of the group {guilty}: OpenVINO's graph is right after {previous}, and wrong after this"

@@ -1,14 +1,19 @@
 """The settings that can heal a fault, each with its meaning and its remedy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ovbisect.hunt.case import Trial
+from ovbisect.hunt.compression import is_quantised
 from ovbisect.hunt.explain.lab import Cure, Lab, Remedy, same_bits
+from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.results import Cause, Experiment
+from ovbisect.runtimes.pool import SIMULATED
 from ovbisect.search import Outcome
+
+IN_F32 = Remedy({"INFERENCE_PRECISION_HINT": "f32"})
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Setting:
     """Set for a lossy feature. The others only swap one implementation for another."""
     devices: tuple[str, ...] = ()
     """Empty for all."""
+    concerns: Callable[[Graph], bool] = lambda graph: True
+    """A compile is too slow to spend on a feature that the model can't use."""
 
     @property
     def words(self) -> str:
@@ -37,21 +44,43 @@ def _instruction_set(name: str) -> Setting:
     return Setting(f"instruction set {name}", remedy, f"the kernel for {name} is right", devices=("CPU",))
 
 
+def _has_attention(graph: Graph) -> bool:
+    return any(node.op in ("ScaledDotProductAttention", "Softmax", "ReadValue") for node in graph.nodes)
+
+
+def _has_state(graph: Graph) -> bool:
+    return any(node.op == "ReadValue" for node in graph.nodes)
+
+
+def _has_quantisation(graph: Graph) -> bool:
+    return is_quantised(graph, range(len(graph.nodes))) or any(
+        graph.tensor(port).element in ("i8", "u8") for port in graph.consumers
+    )
+
+
 # Narrow ones come first, since a wide one such as the execution mode heals whatever they do.
 SETTINGS = (
-    Setting("precision", Remedy({"INFERENCE_PRECISION_HINT": "f32"}), "it is right in f32", "precision"),
-    Setting("KV cache", Remedy({"KV_CACHE_PRECISION": "f32"}), "the KV cache is stored too coarsely", "setting"),
+    Setting("precision", IN_F32, "it is right in f32", "precision"),
+    Setting(
+        "KV cache",
+        Remedy({"KV_CACHE_PRECISION": "f32"}),
+        "the KV cache is stored too coarsely",
+        "setting",
+        concerns=_has_state,
+    ),
     Setting(
         "dynamic quantisation",
         Remedy({"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}),
         "activations are quantised to 8 bits at run time",
         "setting",
+        concerns=_has_quantisation,
     ),
     Setting(
         "low-precision transformations",
         Remedy({"LP_TRANSFORMS_MODE": "NO"}),
         "it is right when its quantised layers are computed in floats",
         "setting",
+        concerns=_has_quantisation,
     ),
     Setting(
         "execution mode",
@@ -65,6 +94,7 @@ SETTINGS = (
         Remedy({"GPU_ENABLE_SDPA_OPTIMIZATION": "NO"}),
         "the fused attention kernel is at fault",
         devices=("GPU",),
+        concerns=_has_attention,
     ),
     Setting("threads", Remedy({"INFERENCE_NUM_THREADS": "1"}), "it is right on one thread", devices=("CPU",)),
     _instruction_set("AVX2"),
@@ -73,10 +103,12 @@ SETTINGS = (
 
 
 def try_settings(lab: Lab, settings: Iterable[Setting]) -> list[tuple[Setting, Experiment]]:
+    target = lab.small.target
     return [
         (setting, Experiment(setting.name, _result(lab, setting), setting.words))
         for setting in settings
-        if not setting.devices or lab.small.target.engine.startswith(setting.devices)
+        if not setting.devices or target.engine.startswith(setting.devices)
+        if setting.concerns(target.graph) and (target.engine not in SIMULATED or setting.remedy == IN_F32)
     ]
 
 

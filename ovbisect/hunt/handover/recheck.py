@@ -3,10 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ovbisect.hunt import taps
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, worst
+from ovbisect.hunt.ranges import without_inherited_nans
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.sweep import Sweep
@@ -62,6 +65,14 @@ class Recheck:
         graph = self.subject.graph
         return worst(errors_between(outputs_of(graph, record.last), self.expected, output_precision(graph, record)))
 
+    def has_nans(self, record: Record | None) -> bool:
+        """Whether the outputs hold more NaN and Inf than the reference's."""
+        if record is None or self.expected is None:
+            return False
+        sides = outputs_of(self.subject.graph, record.last), self.expected
+        ours, theirs = (sum(np.count_nonzero(~np.isfinite(t.load())) for t in side.values()) for side in sides)
+        return bool(ours > theirs)
+
     def run(self, target: Runtime, untouched: Result | None = None) -> Rechecked:
         """`untouched` is the result without taps, if it comes from elsewhere, such as a saved file."""
         subject, graph, reference = self.subject, self.subject.graph, self.judge.reference
@@ -69,16 +80,18 @@ class Recheck:
         if isinstance(untouched, Unrunnable):
             return Rechecked(graph, f"{target.name} {untouched}")
         ports = self.quiet_taps
-        if ports is None:
+        # In another precision the plugin fuses otherwise.
+        if ports is None or (untouched.executed and untouched.precision != self.judge.precision):
             written = taps.candidates(graph, untouched.executed, subject.pins)
             ports = {p for p in (*written, *reference.stand_ins, *reference.before_stand_ins) if reference.pairs(p)}
         error = self.error_of(untouched)
         # With no execution graph to compare, only taps that move the outputs are dropped.
-        tapper = taps.Tapper(target, self.sample, replace(untouched, executed=()), error or 0.0)
+        tapper = taps.Tapper(target, self.sample, replace(untouched, executed=()), self.expected)
         try:
             checked = Sweep(subject, tapper, set(ports), self.stand_ins).check(self.judge, with_statistics=False)
         except taps.NotQuiet:
             return Rechecked(graph, "too many taps change the outputs")
+        checked = without_inherited_nans(graph, checked)
         return Rechecked(graph, self._new_fault(checked), untouched, checked, error)
 
     def _new_fault(self, checked: Sequence[Checked]) -> str:

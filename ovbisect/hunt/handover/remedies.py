@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from ovbisect.hunt.explain.lab import Cure, Remedy, together
 from ovbisect.hunt.fault import Fault
+from ovbisect.hunt.handover.precision import PrecisionCure
 from ovbisect.hunt.handover.recheck import Recheck, Rechecked
 from ovbisect.hunt.handover.repair import REPAIRED, check_repair
 from ovbisect.hunt.handover.reproducer import Reproducers
+from ovbisect.runtimes.pool import SIMULATED
 
 # How many of a fault's cures get a check on the whole model.
 _MOST_TRIED = 4
@@ -17,7 +19,7 @@ _MOST_TRIED = 4
 def hand_over(recheck: Recheck, faults: Sequence[Fault]) -> None:
     """Give each fault its reproducer, its confirmation and its workaround."""
     reproducers = Reproducers(recheck.subject.pool, recheck.target)
-    for fault in faults:
+    for fault in faults if recheck.target.engine not in SIMULATED else ():
         reproducers.start(fault)
     Remedies(recheck).apply([fault for fault in faults if fault.small and fault.small.target.is_device])
     reproducers.finish()
@@ -34,6 +36,10 @@ class Remedies:
         explained = {fault: fault.explanation for fault in faults if fault.explanation}
         for cause in dict.fromkeys(each.cause for each in explained.values()):
             self._confirm({f: e.proofs for f, e in explained.items() if e.cause == cause and not f.finding.confirmed})
+        if lossy := [
+            fault for fault, each in explained.items() if each.cause == "precision" and fault.finding.confirmed
+        ]:
+            PrecisionCure(self.recheck, lossy).apply()
         # A repair touches only the faulty place, where a property changes the whole model.
         self._set({f: e.settings for f, e in explained.items() if e.cause in ("setting", "kernel")})
         self._repair({f: e.repairs for f, e in explained.items() if not f.finding.workaround})
@@ -105,11 +111,14 @@ class Remedies:
             effects.append(f"its own error falls to {_figure(own)}")
         if result.error is not None:
             jointly = " with all such remedies" if remedies > 1 else ""
-            if before is not None and before > 2 * result.error:
+            if self.recheck.has_nans(self.recheck.untouched) and not self.recheck.has_nans(result.untouched):
+                effects.append(f"the outputs are finite, with an error of {_figure(result.error)}{jointly}")
+            elif before is not None and before > 2 * result.error:
                 effects.append(f"the output error falls from {before:.0e} to {_figure(result.error)}{jointly}")
             else:
                 effects.append(f"the output error is {_figure(result.error)}{jointly}")
-        return f"with {cure.words}, {' and '.join(effects)}"
+        where = "in the simulation " if self.recheck.target.engine in SIMULATED else ""
+        return f"{where}with {cure.words}, {' and '.join(effects)}"
 
 
 def _figure(error: float) -> str:

@@ -9,36 +9,45 @@ from ovbisect.hunt.handover.recheck import Recheck, Rechecked
 from ovbisect.model.graph import Graph
 from ovbisect.model.pairing import pair
 from ovbisect.model.probe import Probe, Record
+from ovbisect.runtimes.runtime import Result
 
 REPAIRED = "repaired.xml"
 
 
 def check_repair(recheck: Recheck, remedy: Remedy, path: Path) -> Rechecked:
+    pool, result = recheck.subject.pool, run_repair(recheck, remedy, path)
+    if isinstance(result, str):
+        return Rechecked(recheck.subject.graph, result)
+    # The taps run on the same changes, and must leave the saved file's outputs as they are.
+    return recheck.run(remedy.on(pool, pool.unfiltered(recheck.target)), result)
+
+
+def run_repair(recheck: Recheck, remedy: Remedy, path: Path) -> Result | str:
+    """The outputs of the file saved at `path`, or what is wrong with that file."""
     pool, graph = recheck.subject.pool, recheck.subject.graph
     target = remedy.on(pool, pool.unfiltered(recheck.target))
     if replace(target, pins={}).save(Probe((), (recheck.sample,), whole=True), path) is None:
-        return Rechecked(graph, "the repair can't be saved")
+        return "the repair can't be saved"
     try:
         saved = pool.read(path)()
     except OvbisectError:
-        return Rechecked(graph, "the repair can't be read back")
+        return "the repair can't be read back"
     try:
         if not keeps_ends(graph, saved.graph):
-            return Rechecked(graph, "saving the repair changes an input or an output")
+            return "saving the repair changes an input or an output"
         ports = pair(graph, saved.graph, same_file=False).ports
         if not target.pins.keys() <= ports.keys():
-            return Rechecked(graph, "the repair's random ops can't be pinned")
+            return "the repair's random ops can't be pinned"
         ends = zip(graph.inputs.values(), saved.graph.inputs.values(), strict=True)
         call = {theirs: recheck.sample[ours] for ours, theirs in ends}
         probe = Probe((), (call,), whole=True, pins={ports[port]: pattern for port, pattern in target.pins.items()})
         result = pool.device(saved, target.engine, target.properties).run(probe, "the saved repair", keep=False)
     finally:
         pool.forget(saved)
-    if isinstance(result, Record):
-        ends = zip(graph.outputs.values(), saved.graph.outputs.values(), strict=False)
-        result = Record(({ours: result.last[theirs] for ours, theirs in ends},), precision=result.precision)
-    # The taps run on the same changes, and must leave the saved file's outputs as they are.
-    return recheck.run(target, result)
+    if not isinstance(result, Record):
+        return result
+    ends = zip(graph.outputs.values(), saved.graph.outputs.values(), strict=False)
+    return Record(({ours: result.last[theirs] for ours, theirs in ends},), precision=result.precision)
 
 
 def keeps_ends(original: Graph, repaired: Graph) -> bool:

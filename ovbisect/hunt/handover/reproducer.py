@@ -22,6 +22,7 @@ from ovbisect.runtimes.runtime import Ends, Runtime
 SCRIPT = "reproduce.py"
 _MOST_WEIGHT_BYTES = 2**30
 _AT_ONCE = 2
+_PRECISION = "INFERENCE_PRECISION_HINT"
 _SAFE_IN_AN_ARCHIVE = re.compile(r"\w[\w.:-]*", re.ASCII)
 # Beyond the script's own timeout, for starting Python.
 _GRACE_SECONDS = 60
@@ -69,13 +70,19 @@ class Reproducers:
             model=repr(file),
             load="ov.convert_model" if small.target.name == CONVERTER else "core.read_model",
             device=repr(self.device.engine),
-            properties=repr(dict(self.device.properties)),
+            properties=repr(self._properties(small)),
             calls=repr(calls),
             limits=f"{{\n{rows}}}",
         )
         ending = _template("crash" if isinstance(case, Crash) else "numbers")
         (folder / SCRIPT).write_text(text + ending.substitute(timeout=repr(min(self.pool.timeout, 1e6))), "utf-8")
         return True
+
+    def _properties(self, small: Small) -> dict[str, str]:
+        """Another machine may default to another precision, and then fail for that reason alone."""
+        properties, record = dict(self.device.properties), small.trial.record
+        used = record.settings.get(_PRECISION, "") if record else ""
+        return {_PRECISION: used, **properties} if used in ("f32", "f16", "bf16") else properties
 
     def _save_model(self, small: Small, blames_frontend: bool, folder: Path) -> tuple[str, Ends | None]:
         probe, graph, reference = small.case.probe, small.target.graph, small.case.judge.reference

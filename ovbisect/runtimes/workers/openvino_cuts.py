@@ -48,6 +48,9 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
         if barrier.node in cone.nodes:
             openvino_repairs.insert(copy.node(barrier.node), barrier)
 
+    for index in probe.changes.in_f32:
+        openvino_repairs.keep_in_f32(copy.node(index))
+
     taps = [computed[port] if port in computed else copy.output(port) for port in extra]
     results = [ops.result(ops.shape_of(tap) if probe.shapes_only else tap) for tap in taps]
     unrecorded = (port for port in probe.changes.extras if port.node in cone.nodes and port not in (*own, *extra))

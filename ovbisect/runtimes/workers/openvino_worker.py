@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.serve import Context
 
 _SNAPSHOTS = "OV_ENABLE_SERIALIZE_TRACING"
+# The GPU plugin renames a node that takes in a change of precision, or one of whose outputs it lists apart.
+_GPU_SUFFIX = re.compile(r"(_decompressed_to_f32|_compressed_to_f16)*([.:]\d+)?$")
 
 
 class Actions:
@@ -147,6 +150,7 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
         kind = info["layerType"].astype(str) if "layerType" in info else "Const"
         if kind not in ("Const", "Input", "Output", "Result"):
             names = [name for name in info["originalLayersNames"].astype(str).split(",") if name]
+            names = [name if name in loaded.index_of else _GPU_SUFFIX.sub("", name) for name in names]
             # A node keeps this suffix when its dequantisation is split off to make an output.
             fused = (loaded.index_of.get(name, loaded.index_of.get(name.removesuffix("_original"))) for name in names)
             if known := tuple(dict.fromkeys(index for index in fused if index is not None)):

@@ -1,0 +1,58 @@
+"""Several devices and the reference: who is the odd one out?"""
+
+from collections.abc import Sequence
+
+from ovbisect.hunt.device import DeviceHunt
+from ovbisect.hunt.explain.passes import listed
+from ovbisect.hunt.observe import errors_between, outputs_of, worst
+from ovbisect.hunt.sample import Outcome
+from ovbisect.hunt.subject import Subject
+from ovbisect.model.probe import Record
+from ovbisect.numerics.rounding import lossiest
+from ovbisect.results import Finding
+
+Hunts = Sequence[tuple[DeviceHunt, Outcome]]
+
+
+def compare_devices(subject: Subject, hunts: Hunts, sample: int) -> tuple[str | None, str]:
+    """The odd one out, and the reason in words. Findings decide, since outputs can hide a fault or amplify noise."""
+    faults: dict[str, list[Finding]] = {hunt.seen.target.engine: [] for hunt, _ in hunts}
+    if len(faults) < 2:
+        return None, ""
+    for hunt, outcome in hunts:
+        faults[hunt.seen.target.engine] += [fault.finding for fault in outcome.faults]
+    doubted = {hunt.seen.target.engine for hunt, outcome in hunts if outcome.doubts}
+    wrong = [device for device in faults if faults[device]]
+    right = [device for device in faults if not faults[device] and device not in doubted]
+    reference = hunts[0][0].seen.references[-1].label
+    if unsure := [device for device in faults if device not in (*wrong, *right)]:
+        return None, f"unknown: the run on {listed(unsure)} was inconclusive"
+    if not wrong:
+        return None, f"none: {listed([*right, reference])} agree"
+    if right:
+        text = f"{listed(wrong)}: {listed(right)} agree{'s' * (len(right) == 1)} with {reference}"
+        return wrong[0] if len(wrong) == 1 else None, text
+    more = [one for one in wrong if not all(_is_shared(f, faults[other]) for f in faults[one] for other in wrong)]
+    if not more:
+        text = f"{reference}: {listed(wrong)} differ from it in the same way{_distance(subject, hunts, sample)}"
+        return reference, f"{text}, so the cause lies in what they share"
+    if len(more) == 1:
+        return more[0], f"{more[0]}: every device has a fault, and it has one of its own besides"
+    return None, f"none: {listed(wrong)} each differ from {reference} in their own way"
+
+
+def _is_shared(finding: Finding, others: Sequence[Finding]) -> bool:
+    return any(
+        other.cause == finding.cause and (other.nodes == finding.nodes or set(other.nodes) & set(finding.nodes))
+        for other in others
+    )
+
+
+def _distance(subject: Subject, hunts: Hunts, sample: int) -> str:
+    records = {hunt.seen.target.engine: hunt.seen.result for hunt, _ in reversed(hunts)}.values()
+    ran = [record for record in records if isinstance(record, Record)]
+    if len(ran) < len(records):
+        return ""
+    first, *others = (outputs_of(subject.graph, record.calls[sample]) for record in ran)
+    precision = lossiest(record.precision for record in ran)
+    return f" (their outputs are {max(worst(errors_between(each, first, precision)) for each in others):.0e} apart)"

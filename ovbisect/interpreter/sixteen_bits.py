@@ -1,0 +1,71 @@
+"""A device that computes in f16 or bf16, simulated: each op is exact, and its operands and result are rounded."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ovbisect.interpreter.run import apply, constant, walk
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Port
+from ovbisect.numerics.rounding import Array, clamp_to, round_to
+
+_SUMS = ("ReduceSum", "ReduceMean")
+_TO_A_DIVISOR = ("Add", "Maximum", "Sqrt", "Power", "Convert", "Reshape", "Unsqueeze")
+
+
+def kept_wide(graph: Graph) -> frozenset[int]:
+    """What plugins keep in f32 unasked: arithmetic on shapes, and the inside of a normalisation or a softmax."""
+    of_shapes = set(graph.fixed)
+    for index, node in enumerate(graph.nodes):
+        if node.op == "ShapeOf" or (node.inputs and all(port.node in of_shapes for port in node.inputs)):
+            of_shapes.add(index)
+    sums = (index for index, node in enumerate(graph.nodes) if node.op in _SUMS)
+    return frozenset((of_shapes - graph.fixed).union(*(_normalisation(graph, index) for index in sums)))
+
+
+def _normalisation(graph: Graph, total: int) -> list[int]:
+    """The nodes from a square or an Exp, through this sum, to the division by it."""
+    first = graph.nodes[total].inputs[0].node
+    summed, path = graph.nodes[first], [first, total]
+    if summed.op not in ("Power", "Exp") and not (summed.op == "Multiply" and len(set(summed.inputs)) == 1):
+        return []
+    while len(users := graph.consumers[Port(path[-1])]) == 1:
+        last, user = graph.nodes[path[-1]], graph.nodes[users[0]]
+        others = [port for port in user.inputs if port.node != path[-1] and port.node not in graph.fixed]
+        path += users
+        if others and (user.op == "Divide" or (user.op == "Multiply" and last.op in ("Power", "Divide"))):
+            return path
+        if others or user.op not in (*_TO_A_DIVISOR, "Divide"):
+            break
+    return path[:2] if summed.op == "Exp" else []
+
+
+def run_in(
+    precision: str,
+    graph: Graph,
+    outputs: Sequence[Port],
+    feeds: Mapping[Port, Callable[[], Array]],
+    pins: Mapping[Port, Array],
+    wide: Collection[int],
+) -> Iterator[tuple[Port, Array]]:
+    """The nodes in `wide` compute in f32."""
+
+    def rounded(port: Port, value: Array, to: str) -> Array:
+        if not elements.is_float(graph.tensor(port).element):
+            return value
+        return clamp_to(value, to) if port.node in graph.fixed else round_to(value, to)
+
+    def step(index: int, inputs: list[Array]) -> list[Array]:
+        node = graph.nodes[index]
+        if node.op == "Constant":
+            return [constant(graph, index)]
+        if index in graph.fixed:  # folded before the model is narrowed
+            return apply(node, inputs)
+        to = "f32" if index in wide else precision
+        results = apply(node, [rounded(port, value, to) for port, value in zip(node.inputs, inputs, strict=True)])
+        return [
+            rounded(port, np.resize(pins[port], value.shape) if port in pins else value, to)
+            for port, value in zip(graph.ports(index), results, strict=True)
+        ]
+
+    return walk(graph, outputs, feeds, lambda port: feeds[port](), step)

@@ -1,0 +1,120 @@
+"""Tables of layers: each device's statistics, the devices side by side, and a quantised model's losses."""
+
+from collections.abc import Sequence
+
+from ovbisect.numerics.statistics import Statistics
+from ovbisect.report.text import figure, percentage, plain, table, values_at_worst
+from ovbisect.results import Layer, Loss, Report
+
+_FEW = 5
+
+
+def layer_tables(layers: Sequence[Layer]) -> str:
+    groups: dict[str, list[Layer]] = {}
+    for layer in layers:
+        groups.setdefault(f"{layer.device} against {layer.reference}", []).append(layer)
+    headers = ("#", "layer", "op", "ran in", "status", "f16 headroom", "own error", "limit", "accumulated", *_DETAILS)
+    return "\n\n".join(
+        f"Layers, {plain(title)}. The columns after `accumulated` are of the own error.\n"
+        + table(
+            [
+                (
+                    *(number, each.name, each.op, each.precision, each.status, _headroom(each.headroom)),
+                    *(figure(each.own_error), figure(each.tolerance, ".0e")),
+                    figure(each.accumulated.rel_l2 if each.accumulated else None),
+                    *_detail_cells(each.own),
+                )
+                for number, each in enumerate(group, start=1)
+            ],
+            headers,
+        )
+        for title, group in groups.items()
+    )
+
+
+_DETAILS = (
+    "max abs",
+    "mean abs",
+    "p50",
+    "p99",
+    "cosine",
+    "SQNR dB",
+    "max ULPs",
+    "outside",
+    "NaN/Inf",
+    "atol to pass",
+    "worst element",
+)
+
+
+def _detail_cells(stats: Statistics | None) -> list[str]:
+    if stats is None:
+        return ["-"] * len(_DETAILS)
+    return [
+        *map(figure, (stats.max_abs, stats.mean_abs, stats.percentiles.get("p50"), stats.percentiles.get("p99"))),
+        figure(stats.cosine, ".5f"),
+        figure(stats.sqnr_db, ".1f"),
+        figure(stats.max_ulps, ".3g"),
+        percentage(stats.outside_limits),
+        f"{stats.nan}/{stats.inf}",
+        figure(stats.passing_atol),
+        values_at_worst(stats) if stats.worst_index is not None and (stats.max_abs or stats.outside_limits) else "-",
+    ]
+
+
+def output_details(report: Report) -> list[str]:
+    rows = [(o.name, o.device, o.sample + 1, *_detail_cells(o.statistics)) for o in report.outputs]
+    return [table(rows, ("output", "device", "sample", *_DETAILS))]
+
+
+def _headroom(times: float | None) -> str:
+    return "-" if times is None else f"{times:.2g}x OVERFLOWS" if times < 1 else f"{float(f'{times:.2g}'):,.10g}x"
+
+
+def side_by_side(report: Report, everything: bool) -> str:
+    """Own errors against the model's own file. Unless all are wanted: the faulty layers, or else the noisiest."""
+    columns: dict[str, list[Layer]] = {}
+    for layer in report.layers:
+        column = columns.setdefault(layer.device, [])
+        column += [layer] if not column or column[0].reference == layer.reference else []
+    if len({device.removesuffix(" in f32") for device in columns}) < 2:
+        return ""
+    layers = sorted((layer for column in columns.values() for layer in column), key=lambda layer: layer.position)
+    if not everything:
+        compared = (each for each in layers if each.status == "healthy")
+        noisiest = sorted(compared, key=lambda each: -(each.own_error or 0))
+        layers = [each for each in layers if each.status == "faulty"] or noisiest
+    names = list(dict.fromkeys((layer.name, layer.op) for layer in layers))[: None if everything else _FEW]
+    cells = [_cells(column) for column in columns.values()]
+    rows = [(f"{name} ({op})", *(each.get(name, "-") for each in cells)) for name, op in names]
+    fused = any(cell.startswith("(") for row in rows for cell in row[1:])
+    legend = "\nA figure in brackets is that of a longer segment, in which that device fuses the layer." * fused
+    which = (
+        "" if everything else "wrong layers: " if layers[:1] and layers[0].status == "faulty" else "noisiest layers: "
+    )
+    return table(rows, (f"{which}own error", *columns)) + legend
+
+
+def _cells(column: Sequence[Layer]) -> dict[str, str]:
+    def cell(layer: Layer) -> str:
+        if layer.status in ("not exercised", "unchecked"):
+            return layer.status
+        return figure(layer.own_error) + " WRONG" * (layer.status == "faulty")
+
+    inner = {name: f"({cell(layer)})" for layer in reversed(column) for name in layer.nodes}
+    return inner | {layer.name: cell(layer) for layer in sorted(column, key=lambda each: each.status == "faulty")}
+
+
+def losses(ranked: Sequence[Loss], everything: bool) -> str:
+    shown = ranked if everything else ranked[:_FEW]
+    rows = [
+        (
+            f"{e.name} ({e.op})",
+            figure(e.output_error),
+            figure(e.own_sqnr_db, ".1f"),
+            figure(e.accumulated_sqnr_db, ".1f"),
+        )
+        for e in shown
+    ]
+    headers = ("quantisation loss, worst first", "output error alone", "own SQNR dB", "accumulated SQNR dB")
+    return table(rows, headers, len(ranked) - len(shown))

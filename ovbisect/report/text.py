@@ -1,0 +1,48 @@
+"""Names, figures and tables as plain text."""
+
+import itertools
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from ovbisect.model.inputs.shapes import show
+from ovbisect.numerics.statistics import Statistics
+
+_NAME_ROOM = 180
+
+Row = tuple[str, str]
+
+
+def plain(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shortened(names: Sequence[str], separator: str = ", ") -> str:
+    """The first names and the last, as many as fit a few lines."""
+    if len(names) <= 2 or sum(map(len, names)) <= _NAME_ROOM:
+        return separator.join(names)
+    fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
+    first = names[: max(fitting, 1)]
+    return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
+
+
+def table(rows: Sequence[Sequence[object]], headers: Sequence[str], hidden: int = 0) -> str:
+    if not rows:
+        return ""
+    cells = [[plain(str(cell)) for cell in row] for row in rows]
+    text = tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
+    return text + (f"\n({hidden} more: see --layers or --json)" if hidden else "")
+
+
+def figure(value: float | None, form: str = ".1e") -> str:
+    return "-" if value is None else "0" if value == 0 else format(value, form)
+
+
+def percentage(value: float) -> str:
+    return "0%" if not value else "<0.1%" if value < 1e-3 else f"{100 * value:.3g}%"
+
+
+def values_at_worst(stats: Statistics) -> str:
+    got, want = (str(v) if isinstance(v, int) else f"{v:.7g}" for v in (stats.worst_value, stats.worst_reference_value))
+    return f"{show(stats.worst_index)} is {got}, not {want}"

@@ -1,0 +1,60 @@
+"""`simulated:f16` and `simulated:bf16` as a device. OpenVINO only reads and saves the model."""
+
+import json
+import uuid
+from typing import Any
+
+import numpy as np
+
+from ovbisect.interpreter.sixteen_bits import kept_wide, run_in
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.probe import Executed, Probe, Record
+from ovbisect.model.stored import Stored, store
+from ovbisect.runtimes.workers import openvino_worker
+from ovbisect.runtimes.workers.openvino_repairs import is_kept_in_f32
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions(openvino_worker.Actions):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._graphs: dict[str, tuple[Graph, frozenset[int]]] = {}
+
+    def _graph(self, source: dict[str, Any]) -> tuple[Graph, frozenset[int]]:
+        """The model, and its nodes that stay in f32."""
+        key = json.dumps(source)
+        if key not in self._graphs:
+            loaded, weights = self._load(source), self._context.folder / f"{uuid.uuid4().hex}.weights"
+            loaded.write_weights(weights)
+            graph, copy = loaded.described(weights), loaded.copy()
+            marked = {index for index in range(len(graph.nodes)) if is_kept_in_f32(copy.node(index))}
+            self._graphs[key] = graph, kept_wide(graph) | marked
+        return self._graphs[key]
+
+    def run(
+        self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
+    ) -> dict[str, Any]:
+        (graph, wide), asked = self._graph(source), Probe.from_json(probe)
+        wide |= set(asked.changes.in_f32)
+        precision = asked.properties.get("INFERENCE_PRECISION_HINT", engine.partition(":")[2])
+        outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
+        pins = {port: pattern.load() for port, pattern in asked.pins.items()}
+        calls: list[dict[Port, Stored]] = []
+        for call in asked.calls:
+            self._context.stage("infer")
+            feeds = {port: tensor.load for port, tensor in {**asked.constants, **call}.items()}
+            calls.append({})
+            for port, values in run_in(precision, graph, outputs, feeds, pins, wide):
+                with np.errstate(over="ignore"):
+                    declared = values.astype(elements.CARRIED[graph.tensor(port).element])
+                is_shape = asked.shapes_only and port in asked.outputs
+                calls[-1][port] = store(
+                    np.array(values.shape, np.int64) if is_shape else declared, self._context.folder
+                )
+        executed = tuple(
+            Executed(graph.nodes[index].op, (index,), index, "f32" if index in wide else precision)
+            for index in graph.cone(outputs, asked.cuts).nodes
+            if index not in graph.fixed
+        )
+        return Record(tuple(calls), executed, precision).to_json()
