@@ -59,8 +59,8 @@ class Fault:
         if not left.same_shape:
             symptom = "the output has the wrong shape"
         elif left.mismatches:
-            verb = "s differ" if left.mismatches > 1 else " differs"
-            symptom = f"{left.mismatches:,} integer, NaN or Inf element{verb}"
+            what = "NaN or Inf on one side only" if left.lost else "wrong"
+            symptom = f"{left.mismatches:,} {'elements are' if left.mismatches > 1 else 'element is'} {what}"
         elif left.rel_l2 <= tolerance.rel_l2:
             which, size, limit = "worst", left.peak, tolerance.peak
             if size <= limit:

@@ -16,6 +16,7 @@ from ovbisect.hunt.findings import Findings
 from ovbisect.hunt.handover.recheck import Recheck
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Judgement
+from ovbisect.hunt.losses import Losses
 from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins
 from ovbisect.hunt.ranges import Ranges, without_inherited_nans
 from ovbisect.hunt.reference import Reference
@@ -73,6 +74,9 @@ class SampleHunt:
                 differences = Differences(subject, replace(judge, unrounded=frozenset()), self.sample)
                 checked = differences.without_relabelled(checked)
                 findings.add_differences(differences, checked)
+                if not subject.losses and any(each.judgement.excuse == "quantised" for each in checked):
+                    subject.options.progress("Ranking the losses", 0, 0)
+                    subject.losses = Losses(subject, reference, {**self.sample, **self.stand_ins}).ranked()
             swept.append((reference, checked))
             self._summarise(reference, checked)
         outcome.faults += findings.in_order()
@@ -218,6 +222,8 @@ class SampleHunt:
                 with_stand_ins(reference, self.sample, self.stand_ins),
                 self._actual,
                 expected,
+                self.expected[0],
+                subject.losses,
                 partial(self._sweep.accumulated, reference),
                 self._in_f32,
             )

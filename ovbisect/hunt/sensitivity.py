@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.pins import PATTERN_LENGTH
 from ovbisect.hunt.replay import Checked
@@ -32,8 +33,8 @@ class Sensitivity:
     symptoms: Mapping[str, Error]
     """The outputs that differ beyond rounding."""
 
-    def by_nudging(self) -> str | None:
-        """The evidence in words, if rounding-sized noise moves the reference's own outputs as far."""
+    def by_nudging(self) -> tuple[str, float] | None:
+        """If rounding-sized noise moves the reference's own outputs about as far: that in words, and how far."""
         graph, reference = self.judge.graph, self.judge.reference
         # Only where the target did round: a nudge to an exact value, such as a size, would prove anything.
         rounded = [
@@ -56,13 +57,15 @@ class Sensitivity:
             reached = {name: max(size_so_far, moves[name].size) for name, size_so_far in reached.items()}
             if all(reached[name] * _SAME_ORDER >= error.size for name, error in self.symptoms.items()):
                 most = max(reached.values())
-                return f"nudged by {size:.0e} at each tap, {reference.label} differs from itself by {most:.1e}"
+                return f"nudged by {size:.0e} at each tap, {reference.label} differs from itself by {most:.1e}", most
         return None
 
-    def by_grafting(self) -> str | None:
+    def by_grafting(self, but: Excuse | None = None) -> str | None:
         """The evidence in words, if the segments that were excused account for the symptom."""
         grafts = {
-            each.segment.output: each.tensors[each.segment.output] for each in self.checked if each.judgement.excuse
+            each.segment.output: each.tensors[each.segment.output]
+            for each in self.checked
+            if each.judgement.excuse not in (None, but)
         }
         if not grafts:
             return None

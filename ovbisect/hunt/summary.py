@@ -9,14 +9,12 @@ from ovbisect.hunt.fault import named_layers
 from ovbisect.hunt.judgement import Excuse, Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
-from ovbisect.model import graph as graphs
 from ovbisect.model.graph import Graph
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Layer, Note, NoteKind
 
 Swept = Sequence[tuple[Reference, Sequence[Checked]]]
-_MOST_RANKED = 5
 
 
 def names(graph: Graph, nodes: Iterable[int]) -> tuple[str, ...]:
@@ -133,12 +131,6 @@ def _is_notable(checked: Checked) -> bool:
     return not checked.is_faulty and (
         judgement.excuse != "sensitive" or _size(judgement) > tolerances.floor(judgement.precision).rel_l2
     )
-
-
-def lossiest_segments(graph: Graph, checked: Sequence[Checked]) -> list[graphs.Layer]:
-    lossy = [each for each in checked if each.judgement.excuse == "quantised"]
-    ranked = sorted(lossy, key=lambda each: -_size(each.judgement))[:_MOST_RANKED]
-    return [graph.nodes[each.segment.output.node].layer for each in ranked]
 
 
 def _size(judgement: Judgement) -> float:

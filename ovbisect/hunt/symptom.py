@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ovbisect.hunt import saturation, summary
+from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import Fault, fault_at
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.losses import worst_layers
 from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.replay import Checked
@@ -15,9 +16,11 @@ from ovbisect.model.graph import Layer, Port
 from ovbisect.model.probe import Tensors, Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
-from ovbisect.results import Cause, Note
+from ovbisect.results import Cause, Loss, Note
 
 _HEALED = 10
+# A nudge that moves the outputs less than this share of the symptom explains it only if nothing else does.
+_CONVINCING = 3
 
 Doubt = str
 Account = Fault | Note | Doubt
@@ -34,6 +37,9 @@ class Symptom:
     sample: Tensors
     actual: Outputs
     expected: Outputs
+    as_written: Outputs | None
+    """Those of the model's own file, on its reference."""
+    losses: Sequence[Loss]
     accumulated: Callable[[], Mapping[Port, Error]]
     in_f32: Callable[[], Outputs | None]
     """The outputs of a 16-bit target when it is told to compute in f32."""
@@ -42,8 +48,7 @@ class Symptom:
         """What explains the difference, or the doubt if nothing does."""
         reference = self.judge.reference
         if "quantised" in self._excuses:
-            lossiest = summary.lossiest_segments(self.judge.graph, self.checked)
-            return [self._loss("tolerance", "quantisation", worst(self._errors), lossiest)]
+            return [self._quantisation()]
         if not reference.rounds_weights:
             return self._rounding()
         # The reference ran with its weights rounded like the target's. The loss is against its own.
@@ -66,6 +71,15 @@ class Symptom:
             text=f"{loss.finding.text}.{table}", workaround="save the model with compress_to_fp16=False (not checked)"
         )
         return [*rounding, loss]
+
+    def _quantisation(self) -> Fault | Note:
+        """A device can lose less than the file says, where a fused kernel leaves a rounding out. The next may not."""
+        on_device = worst(self._errors)
+        as_written = worst(errors_between(self.as_written, self.expected, "f32")) if self.as_written else on_device
+        what = "the model's own quantisation"
+        if as_written > 2 * on_device:
+            what += f", of which {self.device} shows only {on_device:.1e},"
+        return self._loss("tolerance", what, max(on_device, as_written), worst_layers(self.judge.graph, self.losses))
 
     @cached_property
     def _errors(self) -> dict[str, Error]:
@@ -103,8 +117,10 @@ class Symptom:
                 return [self._loss(*lossy, size, judge.graph.layers(sensitivity.amplifiers(self.accumulated())))]
             if size <= 2 * left:  # it is as wrong in f32
                 lossy = None
-        nudged = sensitivity.by_nudging()
-        evidence = nudged or sensitivity.by_grafting()
+        words, reach = sensitivity.by_nudging() or (None, 0.0)
+        grafted = sensitivity.by_grafting(but="saturation") if reach * _CONVINCING < size else None
+        saturated = None if words or grafted or "saturation" not in self._excuses else sensitivity.by_grafting()
+        evidence, nudged = grafted or words or saturated, bool(words and not grafted)
         if evidence is None:
             label = judge.reference.label
             return [f"On {self.device} the outputs differ from {label}'s by {size:.1e}, and no reason was found."]
@@ -113,7 +129,7 @@ class Symptom:
         layers = judge.graph.layers(sensitivity.amplifiers(self.accumulated()))
         if lossy:
             return [self._loss(*lossy, size, layers)]
-        if not nudged and "saturation" in self._excuses:
+        if saturated:
             loss = self._loss("setting", "int8 saturation", size, layers)
             if isinstance(loss, Fault):
                 loss.update(workaround=saturation.REMEDY)

@@ -26,6 +26,8 @@ class Error:
     mismatches: int = 0
     """Unequal integers, and NaN, Inf or mask values in different places."""
     same_shape: bool = True
+    lost: bool = False
+    """Whether the mismatches are of NaN, Inf or mask values, which no norm counts."""
 
     @property
     def is_zero(self) -> bool:
@@ -34,7 +36,7 @@ class Error:
     @property
     def size(self) -> float:
         """One figure to rank by. A mismatch that the norm can't see counts as total."""
-        return self.rel_l2 if self.rel_l2 or not self.mismatches else 1.0
+        return max(self.rel_l2, 1.0) if self.lost or (self.mismatches and not self.rel_l2) else self.rel_l2
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,10 @@ def measure(
             mismatched = mismatched & ~(np.isinf(slack) | ((gap > 0) & (gap <= slack)))
         gap = np.maximum(gap - slack, 0)
     mismatches = 0 if mismatched is None else int(np.count_nonzero(mismatched))
+    lost = bool(mismatches) and "f" in (actual.dtype.kind, expected.dtype.kind)
     # Devices flush subnormal f32 numbers to zero.
     if gap.max() <= FORMATS["f32"].smallest_normal:
-        return Error(mismatches=mismatches)
+        return Error(mismatches=mismatches, lost=lost)
 
     counted = pair.counted(gap)
     root = math.sqrt(max(counted.size, 1))
@@ -141,6 +144,7 @@ def measure(
         peak=float((gap / np.maximum(np.abs(pair.expected), scale)).max()),
         median=float(np.median(counted)) / scale if median and counted.size else 0.0,
         mismatches=mismatches,
+        lost=lost,
     )
 
 

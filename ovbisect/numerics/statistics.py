@@ -66,6 +66,17 @@ def describe(
     if misplaced is not None:
         outside |= misplaced
     worst = int(np.argmax(gap if misplaced is None else misplaced))
+    known = replace(
+        known,
+        rtol=rtol,
+        atol=atol,
+        outside_limits=float(outside.mean()),
+        worst_index=tuple(int(i) for i in np.unravel_index(worst, actual.shape)) if actual.ndim else (),
+        worst_value=actual.flat[worst].item(),
+        worst_reference_value=expected.flat[worst].item(),
+    )
+    if misplaced is not None and not pair.counted(gap).size:  # no error is left to measure, which is not one of 0
+        return known
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         needed_rtol = float(np.where(gap > atol, (gap - atol) / magnitude, 0).max())
         larger = np.fmax(magnitude, np.abs(np.nan_to_num(actual.reshape(-1).astype(np.float64))))
@@ -81,12 +92,6 @@ def describe(
         sqnr_db=-20 * math.log10(rel_l2) + 0.0 if rel_l2 else math.inf,
         max_ulps=float(ulps.max()),
         median_ulps=float(np.median(ulps)),
-        rtol=rtol,
-        atol=atol,
-        outside_limits=float(outside.mean()),
-        worst_index=tuple(int(i) for i in np.unravel_index(worst, actual.shape)) if actual.ndim else (),
-        worst_value=actual.flat[worst].item(),
-        worst_reference_value=expected.flat[worst].item(),
         passing_atol=None if misplaced is not None else max(0.0, float((gap - rtol * magnitude).max())),
         passing_rtol=None if misplaced is not None or math.isinf(needed_rtol) else needed_rtol,
     )

@@ -97,9 +97,12 @@ def _worst_element(report: Report) -> list[Row]:
     if output is None or output.statistics.worst_index is None or not output.statistics.outside_limits:
         return []
     stats = output.statistics
-    limits = f"the limits are rtol {stats.rtol:.2g} and atol {stats.atol:.2g}"
-    passing = "" if stats.passing_atol is None else f", and atol {stats.passing_atol * 1.05:.2g} would pass"
-    return [("Worst element", f"{output.name}{values_at_worst(stats)}; {limits}{passing}")]
+    limits = ""
+    if stats.passing_atol is not None:
+        limits = f"; the limits are rtol {stats.rtol:.2g} and atol {stats.atol:.2g}, "
+        limits += f"and atol {stats.passing_atol * 1.05:.2g} would pass"
+    device = f" on {output.device}" if len({each.device for each in report.outputs}) > 1 else ""
+    return [("Worst element", f"{output.name}{values_at_worst(stats)}{device}{limits}")]
 
 
 def _coverage(report: Report) -> list[Row]:

@@ -142,15 +142,23 @@ class PrecisionCure:
             fault.repaired = path
             words = listed(names) if len(names) <= _MOST_LISTED else count
             fault.update(kept_in_f32=tuple(names), workaround=f"keeps {words} in f32 (checked {where}{doubt})")
+            if not fault.finding.confirmed:
+                fault.update(confirmed=True, confirmation=f"the repair heals it {where}")
         return [self._tried(f"{count} in f32", record)]
 
     def _place(self, fault: Fault, kept: Sequence[int]) -> None:
         """No segment is faulty, so only the cure can show which nodes lose too much."""
         graph = self.recheck.subject.graph
         layers = graph.layers(kept)
-        if excess := next((each for each in self._excesses if graph.nodes[each.node].layer in layers), None):
+        if not kept:
+            return
+        # The plugin widens the neighbours of a marked node too.
+        cured = self._run(_keeping(kept), self._whole, "the cure")
+        before, after = (_in_f32(result) for result in (self.recheck.untouched, cured))
+        widened = graph.layers({*kept, *(after - before)})
+        if excess := next((each for each in self._excesses if graph.nodes[each.node].layer in widened), None):
             fault.blame_range(graph, excess)
-        elif layers and len(layers) <= _MOST_LISTED:
+        elif len(layers) <= _MOST_LISTED:
             fault.place(layers)
 
     def _scales(self) -> Iterator[TriedRemedy]:
@@ -176,3 +184,8 @@ class PrecisionCure:
 
 def _keeping(nodes: Sequence[int]) -> Remedy:
     return Remedy(changes=Changes(in_f32=tuple(sorted(nodes))))
+
+
+def _in_f32(result: Result | None) -> set[int]:
+    executed = result.executed if isinstance(result, Record) else ()
+    return {index for node in executed if node.precision == "f32" for index in node.nodes}

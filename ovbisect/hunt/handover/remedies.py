@@ -36,9 +36,7 @@ class Remedies:
         explained = {fault: fault.explanation for fault in faults if fault.explanation}
         for cause in dict.fromkeys(each.cause for each in explained.values()):
             self._confirm({f: e.proofs for f, e in explained.items() if e.cause == cause and not f.finding.confirmed})
-        if lossy := [
-            fault for fault, each in explained.items() if each.cause == "precision" and fault.finding.confirmed
-        ]:
+        if lossy := [fault for fault, each in explained.items() if each.cause == "precision"]:
             PrecisionCure(self.recheck, lossy).apply()
         # A repair touches only the faulty place, where a property changes the whole model.
         self._set({f: e.settings for f, e in explained.items() if e.cause in ("setting", "kernel")})

@@ -1,0 +1,170 @@
+"""A quantised model's layers, ranked by what they cost against its float original. No device has a part in this."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ovbisect.hunt.compression import is_quantised
+from ovbisect.hunt.fault import named_layers
+from ovbisect.hunt.observe import errors_between, worst
+from ovbisect.hunt.reference import Reference
+from ovbisect.hunt.region import as_declared
+from ovbisect.hunt.subject import Subject
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Layer, Port
+from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.segments import Segment, split
+from ovbisect.model.stored import Stored
+from ovbisect.numerics.metrics import measure
+from ovbisect.results import Loss
+
+_QUANTISERS = ("FakeQuantize", "FakeConvert", "QuantizeLinear", "DequantizeLinear")
+# Each costs a run of the float model.
+_MOST_TRACED = 10
+# Three runs, each in up to 64 bits.
+_BYTES_PER_ELEMENT = 24
+
+
+class _Measured(NamedTuple):
+    loss: Loss
+    port: Port
+    own: Stored | None
+    """The part's result from the float model's tensors."""
+
+
+@dataclass
+class Losses:
+    """A *part* is a layer with compressed weights, an activation's quantiser, or the one up to the other."""
+
+    subject: Subject
+    original: Reference
+    sample: Tensors
+
+    def ranked(self) -> list[Loss]:
+        """Empty if a reference can't run its file."""
+        measured: list[_Measured] = []
+        for window in self._windows():
+            if (fresh := self._measure(window)) is None:
+                return []
+            measured = sorted([*measured, *fresh], key=lambda each: each.loss.own_sqnr_db)
+            measured[_MOST_TRACED:] = [each._replace(own=None) for each in measured[_MOST_TRACED:]]
+        # A layer's own noise doesn't say how much of it reaches the outputs.
+        losses = [self._traced(each) for each in measured]
+        return sorted(losses, key=lambda loss: -(loss.output_error or 0))
+
+    @cached_property
+    def _twins(self) -> dict[Port, Port]:
+        """Where parts end, and for each end the tensor whose float value it stands for."""
+        graph, own = self.subject.graph, self.subject.own
+        paired = {
+            port
+            for port in graph.consumers
+            if port.node not in graph.fixed and self.original.pairs(port) and own.pairs(port)
+            if graph.tensor(port).element in elements.CARRIED and elements.is_float(graph.tensor(port).element)
+        }
+        twins = {port: port for port in paired}
+        for port in graph.consumers.keys() - paired:
+            if (
+                _ends_a_quantiser(graph, port)
+                and own.pairs(port)
+                and (source := _quantised_input(graph, port)) in paired
+            ):
+                twins[port] = source
+        # A quantiser's range may stand in for the Relu before it, so what leads only to one is no end.
+        leading: set[Port] = set()
+        for port in sorted(graph.consumers.keys() - graph.outputs.values(), reverse=True):
+            if len(users := graph.consumers[port]) == 1 and not _has_compressed_weights(graph, users[0]):
+                after = Port(users[0])
+                if (after in leading) or (_ends_a_quantiser(graph, after) and after in twins):
+                    leading |= set() if _ends_a_quantiser(graph, port) else {port}
+        return {port: twin for port, twin in twins.items() if port not in leading or port in self.sample}
+
+    def _windows(self) -> Iterator[list[Segment]]:
+        subject, graph = self.subject, self.subject.graph
+        parts = [part for part in split(graph, self._twins) if is_quantised(graph, part.nodes)]
+        counts = subject.pool.sizes(subject.model, self.sample, sorted(self._twins))
+        largest, room = max(counts.values(), default=0), subject.options.memory_limit / _BYTES_PER_ELEMENT
+        window: list[Segment] = []
+        held = 0
+        for part in parts:
+            size = sum(counts.get(port, largest) for port in (part.output, *part.inputs))
+            if window and held + size > room:
+                yield window
+                window, held = [], 0
+            window, held = [*window, part], held + size
+        yield from [window] if window else []
+
+    def _measure(self, parts: Sequence[Segment]) -> list[_Measured] | None:
+        subject, graph, twins = self.subject, self.subject.graph, self._twins
+        ends = [part.output for part in parts]
+        needed = {port for port in (*ends, *subject.own.cone(ends, twins).inputs) if port not in self.sample}
+        wanted = sorted({twins[port] for port in needed} - self.sample.keys())
+        running = subject.own.start(ends, self.sample, "the quantised model's tensors")
+        floats = self.original.compute(wanted, self.sample, "the float model's tensors") if wanted else {}
+        accumulated = running()
+        if isinstance(floats, Unrunnable) or isinstance(accumulated, Unrunnable):
+            return None
+        exact = as_declared(subject.pool, graph, {port: {**self.sample, **floats}[twins[port]] for port in needed})
+        own = subject.own.compute(ends, {**self.sample, **exact}, "each quantised part, from the float tensors")
+        if isinstance(own, Unrunnable):
+            return None
+        found = []
+        for part in parts:
+            port, expected = part.output, exact[part.output].load()
+            sqnrs = (_sqnr(measure(run[port].load(), expected).size) for run in (own, accumulated))
+            layers = named_layers(graph, part.nodes)
+            main = _main_layer(graph, part)
+            loss = Loss(main.name, main.op, tuple(layer.name for layer in layers), *sqnrs)
+            found.append(_Measured(loss, port, own[port]))
+        return found
+
+    def _traced(self, measured: _Measured) -> Loss:
+        if measured.own is None or self.subject.options.locate_only:
+            return measured.loss
+        graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[measured.port]: measured.own})
+        runs = [
+            self.original.start_whole([{**self.sample, **extra}], "the float model, with one part's loss")()
+            for extra in (graft, {})
+        ]
+        grafted, plain = runs
+        if isinstance(grafted, Unrunnable) or isinstance(plain, Unrunnable):
+            return measured.loss
+        return replace(measured.loss, output_error=worst(errors_between(grafted[0], plain[0], "f32")))
+
+
+def _sqnr(error: float) -> float:
+    return -20 * math.log10(error) + 0.0 if error else math.inf
+
+
+def _ends_a_quantiser(graph: Graph, port: Port) -> bool:
+    layer = graph.nodes[port.node].layer
+    is_last = all(graph.nodes[user].layer != layer for user in graph.consumers[port])
+    return layer.op in _QUANTISERS and layer.op != "QuantizeLinear" and port.node not in graph.fixed and is_last
+
+
+def _quantised_input(graph: Graph, port: Port) -> Port:
+    while not (node := graph.nodes[port.node]).is_source and node.layer.op in _QUANTISERS:
+        port = node.inputs[0]
+    return port
+
+
+def _has_compressed_weights(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    weights = [port for port in node.inputs if port.node in graph.fixed]
+    computes = index not in graph.fixed and node.layer.op not in _QUANTISERS
+    return computes and is_quantised(graph, graph.cone(weights).nodes)
+
+
+def _main_layer(graph: Graph, part: Segment) -> Layer:
+    weighted = (index for index in part.nodes if _has_compressed_weights(graph, index))
+    return graph.nodes[next(weighted, part.output.node)].layer
+
+
+def worst_layers(graph: Graph, losses: Sequence[Loss]) -> list[Layer]:
+    """The worst part's main layer, then its quantisers."""
+    names = losses[0].nodes if losses else ()
+    layers = dict.fromkeys(node.layer for node in graph.nodes if node.layer.name in names and not node.is_source)
+    named = (layer for layer in layers if layer.name == losses[0].name or layer.op in _QUANTISERS)
+    return sorted(named, key=lambda layer: layer.name != losses[0].name)
