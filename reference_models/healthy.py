@@ -1,5 +1,7 @@
 """Small models that OpenVINO computes correctly. The known answer for each is `pass`."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx
 
@@ -62,8 +64,8 @@ def transformer(blocks: int = 2, width: int = 32, heads: int = 4, mask_value: fl
     return b.model(x)
 
 
-def recurrent(width: int = 16) -> onnx.ModelProto:
-    """A bidirectional LSTM, then a GRU, with two outputs."""
+def recurrent(width: int = 16, gru: bool = False) -> onnx.ModelProto:
+    """A bidirectional LSTM, then a forward one, with two outputs. With a GRU as the second, a GPU can't compile it."""
     b = Builder()
 
     def weights(directions: int, gates: int, inputs: int) -> list[object]:
@@ -73,8 +75,11 @@ def recurrent(width: int = 16) -> onnx.ModelProto:
     x = b.input("frames", b.normal(12, 2, 8), ["time", "batch", 8])
     x = b.op("LSTM", "lstm", x, *weights(2, 4, 8), hidden_size=width, direction="bidirectional")
     x = b.op("Reshape", "merge", b.op("Transpose", "transpose", x, perm=[0, 2, 1, 3]), [0, 0, 2 * width])
-    steps, last = b.multi("GRU", "gru", 2, x, *weights(1, 3, 2 * width), hidden_size=width, linear_before_reset=1)
+    if gru:
+        steps, last = b.multi("GRU", "gru", 2, x, *weights(1, 3, 2 * width), hidden_size=width, linear_before_reset=1)
+    else:
+        steps, last = b.multi("LSTM", "forward", 2, x, *weights(1, 4, 2 * width), hidden_size=width)
     return b.model(b.op("LogSoftmax", "scores", b.op("MatMul", "project", steps, b.normal(width, 5))), last)
 
 
-HEALTHY = {"cnn": cnn, "transformer": transformer, "recurrent": recurrent}
+HEALTHY: dict[str, Callable[[], onnx.ModelProto]] = {"cnn": cnn, "transformer": transformer, "recurrent": recurrent}

@@ -98,7 +98,7 @@ def product_then_a_scale(b: Builder, x: str, size: float) -> str:
 
 @_block
 def residual_stream(b: Builder, x: str, size: float) -> str:
-    parts = [b.op("Abs", f"part{at}_abs", _up(b, x, size / 4, f"part{at}")) for at in range(2)]
+    parts = [b.op("Abs", f"part{at}_size", _up(b, x, size / 4, f"part{at}")) for at in range(2)]
     total = b.op("Add", "sum", *parts)
     return _dense(b, "down", b.op("Add", "twice", total, b.op("Add", "more", total, parts[0])), 1e-2)
 

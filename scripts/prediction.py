@@ -14,8 +14,8 @@ _DEVICES = ("GPU", "simulated:f16")
 
 
 def _places(report: ovbisect.Report, device: str) -> set[str] | None:
-    """The nodes of its first finding; None if it has none."""
-    return next((set(each.nodes) for each in report.findings if each.device == device), None)
+    """The nodes of its first finding in f16; None if it has none."""
+    return next((set(f.nodes) for f in report.findings if (f.device, f.precision) == (device, "f16")), None)
 
 
 def _error(report: ovbisect.Report, device: str) -> float:
@@ -25,7 +25,7 @@ def _error(report: ovbisect.Report, device: str) -> float:
 @click.command()
 def main() -> None:
     models = {f"{name} at {size:.0e}": ranges.build(name, size) for name in ranges.BLOCKS for size in _SIZES}
-    models |= {name: build() for name, build in healthy.HEALTHY.items() if name != "recurrent"}
+    models |= {name: build() for name, build in healthy.HEALTHY.items()}
     outcomes, ratios = Counter[str](), []
     for name, model in models.items():
         report = ovbisect.accuracy(model, device=_DEVICES, precision="f16", locate_only=True)

@@ -9,18 +9,17 @@ from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.rounding import Array, clamp_to, round_to
 
-_SUMS = ("ReduceSum", "ReduceMean")
 _TO_A_DIVISOR = ("Add", "Maximum", "Sqrt", "Power", "Convert", "Reshape", "Unsqueeze")
 
 
 def kept_wide(graph: Graph) -> frozenset[int]:
-    """What plugins keep in f32 unasked: arithmetic on shapes, and the inside of a normalisation or a softmax."""
+    """What plugins keep in f32 unasked: arithmetic on shapes, and the inside of patterns that they fuse or fold."""
     of_shapes = set(graph.fixed)
     for index, node in enumerate(graph.nodes):
         if node.op == "ShapeOf" or (node.inputs and all(port.node in of_shapes for port in node.inputs)):
             of_shapes.add(index)
-    sums = (index for index, node in enumerate(graph.nodes) if node.op in _SUMS)
-    return frozenset((of_shapes - graph.fixed).union(*(_normalisation(graph, index) for index in sums)))
+    fused = (_FUSED[node.op](graph, index) for index, node in enumerate(graph.nodes) if node.op in _FUSED)
+    return frozenset(of_shapes.union(*fused) - graph.fixed)
 
 
 def _normalisation(graph: Graph, total: int) -> list[int]:
@@ -40,15 +39,46 @@ def _normalisation(graph: Graph, total: int) -> list[int]:
     return path[:2] if summed.op == "Exp" else []
 
 
+def _gelu(graph: Graph, power: int) -> list[int]:
+    """The nodes from a cube to the Tanh that bounds it."""
+    path = [power]
+    while len(users := graph.consumers[Port(path[-1])]) == 1 and graph.nodes[users[0]].op in (
+        "Multiply",
+        "Add",
+        "Tanh",
+    ):
+        path += users
+        if graph.nodes[users[0]].op == "Tanh":
+            return path
+    return []
+
+
+def _folded_scale(graph: Graph, product: int) -> list[int]:
+    """A constant scale after a product is folded into its weights."""
+    users = graph.consumers[Port(product)]
+    if len(users) != 1 or graph.nodes[users[0]].op not in ("Multiply", "Divide"):
+        return []
+    has_constant = (any(port.node in graph.fixed for port in graph.nodes[i].inputs) for i in (product, *users))
+    return [product, *users] if all(has_constant) else []
+
+
+_FUSED: dict[str, Callable[[Graph, int], list[int]]] = {
+    **dict.fromkeys(("ReduceSum", "ReduceMean"), _normalisation),
+    **dict.fromkeys(("MatMul", "Convolution", "GroupConvolution"), _folded_scale),
+    "Power": _gelu,
+}
+
+
 def run_in(
     precision: str,
     graph: Graph,
     outputs: Sequence[Port],
     feeds: Mapping[Port, Callable[[], Array]],
     pins: Mapping[Port, Array],
-    wide: Collection[int],
+    marked: Collection[int],
 ) -> Iterator[tuple[Port, Array]]:
-    """The nodes in `wide` compute in f32."""
+    """The nodes in `marked` compute in f32. So do those that are kept wide, but from operands in `precision`."""
+    wide = kept_wide(graph)
 
     def rounded(port: Port, value: Array, to: str) -> Array:
         if not elements.is_float(graph.tensor(port).element):
@@ -61,8 +91,12 @@ def run_in(
             return [constant(graph, index)]
         if index in graph.fixed:  # folded before the model is narrowed
             return apply(node, inputs)
-        to = "f32" if index in wide else precision
-        results = apply(node, [rounded(port, value, to) for port, value in zip(node.inputs, inputs, strict=True)])
+        to = "f32" if index in marked or index in wide else precision
+        operands = [
+            rounded(port, value, to if index in marked or port.node in wide or port.node in graph.fixed else precision)
+            for port, value in zip(node.inputs, inputs, strict=True)
+        ]
+        results = apply(node, operands)
         return [
             rounded(port, np.resize(pins[port], value.shape) if port in pins else value, to)
             for port, value in zip(graph.ports(index), results, strict=True)

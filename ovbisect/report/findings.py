@@ -30,7 +30,7 @@ def finding_rows(report: Report, finding: Finding) -> list[Row]:
         rows.append((label, place(finding) + position + device))
     rows.append(("Its own error", own_error(finding)))
     if finding.context:
-        rows.append(("It also needs", f"{shortened(finding.context)}, which were found right"))
+        rows.append(("It also needs", f"{shortened(finding.context)}, found right alone"))
     rows.append(("Cause", f"{finding.cause}: {finding.text}"))
     if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
         rows += [("  before", "; ".join(rewrite.before)), ("  after", "; ".join(rewrite.after) or "nothing")]

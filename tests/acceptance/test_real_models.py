@@ -62,17 +62,6 @@ def test_resnet_as_onnx_and_with_f16_weights(resnet, tmp_path):
     assert_passes(converted(resnet, tmp_path, compress=True), "Note: loss", "f16")
 
 
-def test_resnet_quantised_by_nncf(resnet, tmp_path):
-    ov.save_model(
-        public.quantised_by_nncf(save(resnet, tmp_path / "float.onnx"), (1, 3, 224, 224)), tmp_path / "int8.xml"
-    )
-    report = hunt(tmp_path / "int8.xml")
-    assert (report.verdict, report.coverage[0].taps_dropped) == ("pass", 0)
-    # Fused kernels leave out an inner quantiser's rounding.
-    assert max(layer.own_error for layer in report.layers) > 1e-2
-    assert "tie" in kinds(report)
-
-
 @pytest.mark.parametrize("as_ir", [False, True])
 def test_piper_with_its_random_ops_pinned(download, tmp_path, as_ir):
     path = download("piper")

@@ -64,6 +64,7 @@ class Explainer:
     def crash(self, text: str) -> Explanation:
         found = self._transformation()
         self._try(each for each in SETTINGS if not found or not each.remedy.environment)
+        self._healing.sort(key=lambda each: each.cause is not None)  # another kernel costs less than another precision
         if found is None:
             return self._complete(Explanation("crash", text))
         return self._complete(replace(found, cause="crash", text=f"{text.rstrip('.')}. It takes {found.text}"))

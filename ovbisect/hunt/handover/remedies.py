@@ -38,8 +38,10 @@ class Remedies:
             self._confirm({f: e.proofs for f, e in explained.items() if e.cause == cause and not f.finding.confirmed})
         if lossy := [fault for fault, each in explained.items() if each.cause == "precision"]:
             PrecisionCure(self.recheck, lossy).apply()
-        # A repair touches only the faulty place, where a property changes the whole model.
-        self._set({f: e.settings for f, e in explained.items() if e.cause in ("setting", "kernel")})
+        # A repair touches only the faulty place, where a property changes the whole model; but it can't mend a kernel.
+        self._set(
+            {f: e.settings for f, e in explained.items() if e.cause in ("setting", "kernel", "crash") and not e.passes}
+        )
         self._repair({f: e.repairs for f, e in explained.items() if not f.finding.workaround})
         self._set({f: e.settings for f, e in explained.items() if not f.finding.workaround})
         for fault in explained:

@@ -22,21 +22,22 @@ class Actions(openvino_worker.Actions):
         self._graphs: dict[str, tuple[Graph, frozenset[int]]] = {}
 
     def _graph(self, source: dict[str, Any]) -> tuple[Graph, frozenset[int]]:
-        """The model, and its nodes that stay in f32."""
+        """The model, and the nodes that its file keeps in f32."""
         key = json.dumps(source)
         if key not in self._graphs:
             loaded, weights = self._load(source), self._context.folder / f"{uuid.uuid4().hex}.weights"
             loaded.write_weights(weights)
             graph, copy = loaded.described(weights), loaded.copy()
             marked = {index for index in range(len(graph.nodes)) if is_kept_in_f32(copy.node(index))}
-            self._graphs[key] = graph, kept_wide(graph) | marked
+            self._graphs[key] = graph, frozenset(marked)
         return self._graphs[key]
 
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
     ) -> dict[str, Any]:
-        (graph, wide), asked = self._graph(source), Probe.from_json(probe)
-        wide |= set(asked.changes.in_f32)
+        (graph, marked), asked = self._graph(source), Probe.from_json(probe)
+        marked |= set(asked.changes.in_f32)
+        wide = marked | kept_wide(graph)
         precision = asked.properties.get("INFERENCE_PRECISION_HINT", engine.partition(":")[2])
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins = {port: pattern.load() for port, pattern in asked.pins.items()}
@@ -45,7 +46,7 @@ class Actions(openvino_worker.Actions):
             self._context.stage("infer")
             feeds = {port: tensor.load for port, tensor in {**asked.constants, **call}.items()}
             calls.append({})
-            for port, values in run_in(precision, graph, outputs, feeds, pins, wide):
+            for port, values in run_in(precision, graph, outputs, feeds, pins, marked):
                 with np.errstate(over="ignore"):
                     declared = values.astype(elements.CARRIED[graph.tensor(port).element])
                 is_shape = asked.shapes_only and port in asked.outputs

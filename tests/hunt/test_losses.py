@@ -1,0 +1,67 @@
+"""Quantised and compressed models against their float originals."""
+
+import numpy as np
+import onnx
+import openvino as ov
+import pytest
+from onnxruntime import quantization
+
+from reference_models import healthy, planting, public
+from tests.helpers import hunt, note, read, save
+
+
+class Images(quantization.CalibrationDataReader):
+    def __init__(self):
+        self._left = [{"image": np.random.default_rng(seed).standard_normal((2, 3, 32, 32), "f")} for seed in range(4)]
+
+    def get_next(self):
+        return self._left.pop() if self._left else None
+
+
+def test_a_qdq_model_is_ranked_and_a_bad_scale_comes_first(tmp_path):
+    original = save(healthy.cnn(), tmp_path / "float.onnx")
+    quantization.quantize_static(original, tmp_path / "qdq.onnx", Images(), reduce_range=True)
+    good = hunt(tmp_path / "qdq.onnx", reference_model=original, max_error=0.1)
+    # The quantiser's range stands in for each Relu, which must not count as a loss.
+    assert (good.verdict, min(loss.own_sqnr_db for loss in good.losses) > 20) == ("pass", True)
+    assert good.losses[0].name in note(good, "loss").nodes
+
+    bad = planting.scale_constant(onnx.load(tmp_path / "qdq.onnx"), "block1/conv_const1_scale", 2)
+    reports = [hunt(bad, reference_model=original, memory_limit=limit) for limit in (None, "1M")]
+    assert reports[0].losses == reports[1].losses
+    first, *others = reports[0].losses
+    (finding,) = reports[0].findings
+    assert (first.name, finding.cause, finding.nodes[0]) == ("block1/conv", "tolerance", "block1/conv")
+    assert first.output_error > 5 * others[0].output_error
+    after = next(loss for loss in others if loss.name == "classify")
+    assert after.accumulated_sqnr_db < 15 < after.own_sqnr_db
+
+
+@pytest.mark.slow
+def test_int4_weights_are_ranked():
+    import nncf
+
+    original = healthy.transformer(1)
+    compressed = nncf.compress_weights(read(original), mode=nncf.CompressWeightsMode.INT4_SYM, group_size=16)
+    report = hunt(compressed, reference_model=read(original), max_error=0.5)
+    by_name = {loss.name: loss.own_sqnr_db for loss in report.losses}
+    # NNCF keeps the embedding in 8 bits.
+    assert (report.verdict, 15 < by_name["block0/query"] < 25 < by_name["embed"]) == ("pass", True)
+    assert report.losses[0].op == "MatMul"
+
+
+@pytest.mark.download
+def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, tmp_path):
+    download("resnet-weights")
+    original = save(public.resnet50(), tmp_path / "float.onnx")
+    quantised = public.quantised_by_nncf(original, (1, 3, 224, 224))
+    report = hunt(quantised)
+    assert (report.verdict, report.coverage[0].taps_dropped) == ("pass", 0)
+    # Fused kernels leave out an inner quantiser's rounding.
+    assert max(layer.own_error for layer in report.layers) > 1e-2
+    assert (bool(note(report, "tie")), "int8" in {layer.precision for layer in report.layers}) == (True, True)
+
+    layer = [op.get_friendly_name() for op in quantised.get_ordered_ops() if op.get_type_name() == "Convolution"][20]
+    ov.save_model(public.with_a_bad_scale(quantised, layer, 1.5), tmp_path / "bad.xml")
+    report = hunt(tmp_path / "bad.xml", reference_model=original)
+    assert (report.verdict, report.losses[0].name, report.findings[0].nodes[0]) == ("diverged", layer, layer)
