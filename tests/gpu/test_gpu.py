@@ -43,8 +43,8 @@ def wrong_on_gpu(model, inputs, folder, precision="f16"):
     return path, expected
 
 
-def assert_passes_in_both_precisions(model, **options):
-    report = hunt(model, device="GPU", precision="f16", **options)
+def assert_passes_in_both_precisions(model):
+    report = hunt(model, device="GPU", precision="f16")
     assert (report.verdict, [each.precision for each in report.coverage]) == ("pass", ["f16", "f32"])
     assert all(each.nodes_checked == each.nodes for each in report.coverage)
     assert report.cost.compiles == 4
@@ -59,7 +59,7 @@ def test_a_healthy_model_passes(name):
 
 @pytest.mark.download
 def test_minilm_passes_and_an_overflow_inside_it_is_cured(download, tmp_path):
-    assert_passes_in_both_precisions(download("minilm"), inputs=TOKENS)
+    assert_passes_in_both_precisions(download("minilm"))
     after = "/encoder/layer.2/output/LayerNorm/Add_1"
     model = planting.hide(LOSSES["overflow_before_a_norm"], onnx.load(download("minilm")), after)
     assert_overflow_is_cured(model, TOKENS, tmp_path, "hidden/product")

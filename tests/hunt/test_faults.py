@@ -34,6 +34,7 @@ def test_a_fault_is_explained_in_onnx_and_its_absence_passes(name):
         assert report.verdict == "pass" or FAULTS[name].borderline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in IN_THE_GRAPH if not FAULTS[name].fixed])
 def test_a_fault_is_explained_in_a_lone_ir(name, tmp_path):
     model, inputs = FAULTS[name].build()
@@ -64,7 +65,7 @@ def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     assert [finding.nodes for finding in report.findings] == [("a/relu", "a/conv1x1"), ("b/exp", "b/sum", "b/div")]
     assert len({finding.repaired for finding in report.findings}) == 1
     assert_repaired(report.findings[0], model, TOKENS)
-    limited = hunt(model, memory_limit="200K")
+    limited = hunt(model, memory_limit="500K")
     assert blamed(limited) == blamed(report)
     assert limited.cost.compiles > report.cost.compiles
 

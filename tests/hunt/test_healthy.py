@@ -257,3 +257,7 @@ def test_the_memory_limit_bounds_the_tensors_held_at_once(tmp_path, monkeypatch)
 def test_layers_have_their_own_and_their_accumulated_error():
     last = hunt(healthy.transformer(), layers=True).layers[-1]
     assert 0 < last.own.rel_l2 < last.accumulated.rel_l2 < 1e-5
+
+
+def test_a_recurrent_net_with_a_gru_passes():
+    assert hunt(healthy.recurrent(gru=True)).verdict == "pass"

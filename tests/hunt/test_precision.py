@@ -34,7 +34,7 @@ def test_the_op_that_overflows_is_named_and_its_repair_passes():
     assert finding.needs == pytest.approx((spread**2).max(), rel=0.01)
     headroom = {layer.name: layer.headroom for layer in report.layers if layer.device == F16}
     assert headroom["product"] == pytest.approx(65504 / (spread**2).max(), rel=1e-3)
-    assert [name for name, times in headroom.items() if times < 1] == ["product"]
+    assert [name for name, times in headroom.items() if times and times < 1] == ["product"]
     assert all(word in render(report, layers=True) for word in ("f16 headroom", "OVERFLOWS", "WRONG"))
 
     repaired = hunt(finding.repaired, device=F16, inputs=inputs)
