@@ -143,6 +143,6 @@ def _inner_quantisers(graph: Graph, executed: Sequence[Executed]) -> frozenset[i
 
 
 def _computes(graph: Graph, index: int) -> bool:
-    """An op that only moves data reports the type of that data, such as a table stored in f16."""
+    """An op that only moves data loses nothing in the type of that data."""
     op = OPS.get(graph.nodes[index].op)
     return index not in graph.fixed and (op is None or op.rounds is not Rounds.NEVER)

@@ -23,6 +23,7 @@ from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.serve import Context
 
+_INT8 = ("i8", "u8")
 _SNAPSHOTS = "OV_ENABLE_SERIALIZE_TRACING"
 # The GPU plugin renames a node that takes in a change of precision, or one of whose outputs it lists apart.
 _GPU_SUFFIX = re.compile(r"(_decompressed_to_f32|_compressed_to_f16)*([.:]\d+)?$")
@@ -154,9 +155,22 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
             # A node keeps this suffix when its dequantisation is split off to make an output.
             fused = (loaded.index_of.get(name, loaded.index_of.get(name.removesuffix("_original"))) for name in names)
             if known := tuple(dict.fromkeys(index for index in fused if index is not None)):
-                precision = info["runtimePrecision"].astype(str).lower().replace("fp", "f")
-                found.append(Executed(kind, known, loaded.index_of.get(names[-1]), precision))
+                found.append(Executed(kind, known, loaded.index_of.get(names[-1]), _kernel_precision(node)))
     return tuple(found)
+
+
+def _kernel_precision(node: Any) -> str:
+    """A kernel reports its narrowest operand's type, though it widens weights that are only stored in that."""
+    reported = node.get_rt_info()["runtimePrecision"].astype(str).lower().replace("fp", "f")
+    sources = [each for each in node.input_values()[:1] if each.get_node().get_input_size() or _is_input(each)]
+    data = [each.get_element_type().get_type_name() for each in (*sources, *node.outputs())]
+    is_int8 = reported in _INT8 and any(each in _INT8 for each in data)
+    return reported if is_int8 or reported in data or reported == "f32" else next(iter(data), reported)
+
+
+def _is_input(output: Any) -> bool:
+    info = output.get_node().get_rt_info()
+    return "layerType" in info and info["layerType"].astype(str) == "Input"
 
 
 def _settings(compiled: Any) -> dict[str, str]:
