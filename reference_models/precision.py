@@ -29,7 +29,7 @@ def overflow_before_a_softmax(b: Builder, x: str) -> str:
 def overflow_before_a_norm(b: Builder, x: str) -> str:
     """A matrix product passes 65504, and the normalisation that would undo that makes NaN of it."""
     large = b.op("Relu", "gate", b.op("MatMul", "spread", x, b.normal(32, 32, scale=100)))
-    product = b.op("MatMul", "product", large, b.normal(32, 32, scale=100))
+    product = b.op("MatMul", "product", large, b.normal(32, 32, scale=300))
     centred = b.op("Sub", "centre", product, b.op("ReduceMean", "mean", product, axes=[-1]))
     variance = b.op("ReduceMean", "variance", b.op("Pow", "square", centred, 2.0), axes=[-1])
     return b.op("Div", "norm", centred, b.op("Sqrt", "deviation", b.op("Add", "epsilon", variance, 1e-5)))

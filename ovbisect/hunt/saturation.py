@@ -33,9 +33,11 @@ def mark_saturation(
     """Find the faulty segments that 7-bit weights heal. Two such products fit 16 bits; any other fault remains."""
     graph = subject.graph
     in_int8 = {i for node in untouched.executed if node.precision in ("u8", "i8") for i in node.nodes}
-    products = {index for index in in_int8 if graph.nodes[index].op in _PRODUCTS}
-    suspects = [each for each in checked if each.is_faulty and products.intersection(each.segment.nodes)]
-    halved = _seven_bit_weights(graph, products.intersection(i for each in suspects for i in each.segment.nodes))
+    # A kernel may go by the name of its bias alone, so the products are looked for in the whole segment.
+    suspects = [each for each in checked if each.is_faulty and in_int8.intersection(each.segment.nodes)]
+    products = {index for each in suspects for index in each.segment.nodes if graph.nodes[index].op in _PRODUCTS}
+    suspects = [each for each in suspects if products.intersection(each.segment.nodes)]
+    halved = _seven_bit_weights(graph, products)
     if not halved:
         return list(checked)
     constants = {p: subject.pool.store(v.astype(elements.CARRIED[graph.tensor(p).element])) for p, v in halved.items()}

@@ -12,6 +12,8 @@ HUGE = 1e30
 _SMALLEST_SENTINEL = 9e3
 _SENTINEL_GAP = 100.0
 _USUAL_MASK, _ROUND_WITHIN = 1e8, 1e-3
+# What is added to a mask, as a share of it.
+_SCORES = 1 / _SENTINEL_GAP
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,13 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
 def masks(values: Array, precision: str) -> Array:
     """The mask values that `precision` can't hold, or only just. Any very negative number serves in their place."""
     masked, largest = values <= -HUGE, FORMATS[precision].largest
-    beyond = (values < -largest) & ~masked
+    beyond = (values < -largest * (1 - _SCORES)) & ~masked
     if beyond.any():
-        # An overflow can be a lone outlier too, but is neither as large as masks usually are, nor a round number.
+        # An overflow can be a lone outlier too. But a mask is larger, a round number, or was clamped to the range.
         exponent = np.log10(np.where(beyond, -values, 1))
-        is_round = np.abs(exponent - np.rint(exponent)) < _ROUND_WITHIN
+        is_typical = (np.abs(exponent - np.rint(exponent)) < _ROUND_WITHIN) | (values > -largest * (1 + _SCORES))
         apart = _sentinels(np.where(np.isfinite(values) & ~masked, np.abs(values), 0))
-        masked |= beyond & ((apart & (is_round | (values <= -_USUAL_MASK))) | (is_round & beyond.all()))
+        masked |= beyond & ((apart & (is_typical | (values <= -_USUAL_MASK))) | (is_typical & beyond).all())
     return masked
 
 

@@ -65,3 +65,9 @@ def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, t
     ov.save_model(public.with_a_bad_scale(quantised, layer, 1.5), tmp_path / "bad.xml")
     report = hunt(tmp_path / "bad.xml", reference_model=original)
     assert (report.verdict, report.losses[0].name, report.findings[0].nodes[0]) == ("diverged", layer, layer)
+
+
+@pytest.mark.slow
+def test_saturation_in_a_kernel_that_is_named_after_its_bias_blames_no_pass(tmp_path):
+    report = hunt(public.quantised_by_nncf(save(healthy.cnn(), tmp_path / "float.onnx"), (1, 3, 32, 32)))
+    assert report.verdict == "pass"

@@ -105,3 +105,8 @@ def test_a_missing_gpu_gets_what_to_install():
         pytest.skip("this machine has a GPU")
     with pytest.raises(ovbisect.InputError, match=r"intel-opencl-icd.*simulated:f16"):
         hunt(healthy.cnn(), device="GPU")
+
+
+@pytest.mark.download
+def test_minilm_whose_scores_push_its_mask_to_infinity_passes(download):
+    assert hunt(download("minilm"), device=F16).verdict == "pass"

@@ -123,3 +123,12 @@ def test_rounding_to_bf16_matches_ml_dtypes(values):
 
 def test_the_lossiest_format():
     assert [lossiest(p) for p in (["f64", "i8"], ["f32", "f16"], ["f16", "bf16"])] == ["f32", "f16", "bf16"]
+
+
+@pytest.mark.parametrize(
+    ("needed", "is_a_mask"), [(-1e9, True), (-1e5, True), (-65530, True), (-2.3e5, False), (65530, False)]
+)
+def test_in_f16_a_mask_may_become_infinite_and_an_outlier_may_not(needed, is_a_mask):
+    expected = np.array([1.0, -2.0, needed, needed])
+    error = measure(np.array([1, -2, np.copysign(np.inf, needed), np.copysign(np.inf, needed)]), expected, "f16")
+    assert (error.is_zero, error.size) == (is_a_mask, 0 if is_a_mask else 1)
