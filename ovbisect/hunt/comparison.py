@@ -55,4 +55,5 @@ def _distance(subject: Subject, hunts: Hunts, sample: int) -> str:
         return ""
     first, *others = (outputs_of(subject.graph, record.calls[sample]) for record in ran)
     precision = lossiest(record.precision for record in ran)
-    return f" (their outputs are {max(worst(errors_between(each, first, precision)) for each in others):.0e} apart)"
+    distance = max(worst(errors_between(each, first, precision)) for each in others)
+    return f" (their outputs are {f'{distance:.0e} apart' if distance else 'equal'})"

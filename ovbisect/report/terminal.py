@@ -22,7 +22,7 @@ def render(report: Report, width: int = 100, layers: bool = False) -> str:
         blocks.append(_rows([("Why", doubt) for doubt in report.doubts], width))
     blocks.append(_rows([("Odd one out", report.comparison)], width))
     # A fault that several devices share is told once.
-    distinct = {(each.cause, each.nodes, each.passes): each for each in reversed(report.findings)}
+    distinct = {(each.cause, each.nodes, each.passes, each.kept_in_f32): each for each in reversed(report.findings)}
     full = [each for each in report.findings if each in distinct.values()][:_FULL_FINDINGS]
     blocks += [_rows(finding_rows(report, finding), width) for finding in full]
     blocks.append(more_findings([each for each in report.findings if each not in full], layers))

@@ -12,6 +12,7 @@ import pytest
 
 from reference_models import healthy
 from reference_models.faults import FAULTS
+from reference_models.precision import LOSSES
 from tests.helpers import converted, hunt, lone_ir, needs_fault, save
 from tests.hunt.checks import reproduce
 
@@ -79,12 +80,16 @@ def test_without_a_compiler_the_install_succeeds_and_the_report_says_what_is_mis
     assert "it was not built" in demo
 
 
-def test_the_oldest_release_has_its_pass_named_too(source, environment, tmp_path):
+def test_the_oldest_release_gets_its_pass_named_and_its_nodes_kept_in_f32(source, environment, tmp_path):
     install(environment, source, "openvino==2024.6.0")
     path = save(FAULTS["softmax_fusion_keepdims0"].build()[0], tmp_path / "model.onnx")
     command = [environment / "ovbisect", "accuracy", path, "-d", "CPU", "--precision", "f32", "--json", "-"]
     (finding,) = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"]
     assert (finding["passes"], finding["confirmed"]) == (["SoftmaxFusion"], True)
+    save(LOSSES["cancellation"].build()[0], path)
+    command[command.index("CPU")] = "simulated:f16"
+    (finding,) = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"]
+    assert finding["kept_in_f32"] == ["shifted", "centred"]
 
 
 def test_reproducers_need_only_openvino_and_numpy(environment, tmp_path):

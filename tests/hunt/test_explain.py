@@ -117,3 +117,12 @@ def test_a_crash_that_a_pass_causes_is_blamed_on_it():
     assert finding.confirmed
     assert_repaired(finding, model, b.inputs)
     assert_reproduces(finding)
+
+
+def test_a_fault_that_no_cut_shows_is_explained_inside_the_whole_model(monkeypatch):
+    monkeypatch.setattr("ovbisect.hunt.shrink.GROWTH", ())
+    model, inputs = case("abs_of_dim_difference")
+    (finding,) = hunt(model, inputs=inputs).findings
+    assert ("abs" in finding.nodes, finding.reproduced) == (True, False)
+    assert (finding.passes, finding.confirmed) == (("AbsSinking",), True)
+    assert_reproduces(finding)

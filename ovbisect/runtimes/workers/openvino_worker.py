@@ -21,6 +21,7 @@ from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cuts, pass_filter
 from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import ops
+from ovbisect.runtimes.workers.openvino_repairs import with_marks_in_effect
 from ovbisect.runtimes.workers.serve import Context
 
 _INT8 = ("i8", "u8")
@@ -109,6 +110,8 @@ class Actions:
         loaded, asked = self._load(source), Probe.from_json(probe)
         self._context.stage("build")
         cut = openvino_cuts.build(loaded, asked)
+        if asked.changes.in_f32:
+            cut = cut._replace(model=with_marks_in_effect(cut.model, self._context.folder))
         self._context.stage("compile")
         with pass_filter.armed(trace, asked.changes.skips, asked.watch):
             compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
