@@ -13,7 +13,7 @@ _TO_A_DIVISOR = ("Add", "Maximum", "Sqrt", "Power", "Convert", "Reshape", "Unsqu
 
 
 def kept_wide(graph: Graph) -> frozenset[int]:
-    """What plugins keep in f32 unasked: arithmetic on shapes, and the inside of patterns that they fuse or fold."""
+    """What plugins keep in f32 unasked: arithmetic on shapes, and the inside of patterns that they fuse."""
     of_shapes = set(graph.fixed)
     for index, node in enumerate(graph.nodes):
         if node.op == "ShapeOf" or (node.inputs and all(port.node in of_shapes for port in node.inputs)):
@@ -33,7 +33,8 @@ def _normalisation(graph: Graph, total: int) -> list[int]:
         others = [port for port in user.inputs if port.node != path[-1] and port.node not in graph.fixed]
         path += users
         if others and (user.op == "Divide" or (user.op == "Multiply" and last.op in ("Power", "Divide"))):
-            return path
+            has_epsilon = any(graph.nodes[index].op in ("Add", "Maximum") for index in path)
+            return path if has_epsilon or summed.op == "Exp" else []
         if others or user.op not in (*_TO_A_DIVISOR, "Divide"):
             break
     return path[:2] if summed.op == "Exp" else []
@@ -53,18 +54,8 @@ def _gelu(graph: Graph, power: int) -> list[int]:
     return []
 
 
-def _folded_scale(graph: Graph, product: int) -> list[int]:
-    """A constant scale after a product is folded into its weights."""
-    users = graph.consumers[Port(product)]
-    if len(users) != 1 or graph.nodes[users[0]].op not in ("Multiply", "Divide"):
-        return []
-    has_constant = (any(port.node in graph.fixed for port in graph.nodes[i].inputs) for i in (product, *users))
-    return [product, *users] if all(has_constant) else []
-
-
 _FUSED: dict[str, Callable[[Graph, int], list[int]]] = {
     **dict.fromkeys(("ReduceSum", "ReduceMean"), _normalisation),
-    **dict.fromkeys(("MatMul", "Convolution", "GroupConvolution"), _folded_scale),
     "Power": _gelu,
 }
 

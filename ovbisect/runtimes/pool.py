@@ -154,9 +154,8 @@ class Pool:
             driver = f" {_FOR_A_GPU}" if device.startswith("GPU") and not has_gpu else ""
             if device.partition(":")[0] in ("AUTO", "HETERO", "MULTI", "BATCH"):
                 driver = f" {failure.reason}"
-            raise InputError(
-                f"OpenVINO has no device {device} here.{driver} {choices(device, [*self.devices, *SIMULATED])}"
-            )
+            others = "" if _FOR_A_GPU in driver else f" {choices(device, [*self.devices, *SIMULATED])}"
+            raise InputError(f"OpenVINO has no device {device} here.{driver}{others}")
         known = self.devices.get(device, {}).get("properties", [])
         for key, value in properties.items():
             if failure := self._refusal(device, {key: value}):

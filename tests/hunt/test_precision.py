@@ -88,7 +88,7 @@ def test_an_overflow_behind_another_is_cured_with_it():
     assert (finding.nodes, {"first", "second"} < set(finding.kept_in_f32)) == (("first",), True)
 
 
-@pytest.mark.parametrize("block", ["squares_in_an_rms_norm", "cube_in_a_gelu", "product_then_a_scale", "exponentials"])
+@pytest.mark.parametrize("block", ["squares_in_an_rms_norm", "cube_in_a_gelu", "exponentials"])
 def test_large_values_inside_what_plugins_fuse_are_no_overflow(block):
     report = hunt(ranges.build(block, 5e6), device=F16, layers=True)
     assert (report.verdict, "loss" in kinds(report)) == ("pass", True)
@@ -110,3 +110,7 @@ def test_a_missing_gpu_gets_what_to_install():
 @pytest.mark.download
 def test_minilm_whose_scores_push_its_mask_to_infinity_passes(download):
     assert hunt(download("minilm"), device=F16).verdict == "pass"
+
+
+def test_a_product_that_a_plugin_may_or_may_not_fuse_with_its_scale_gets_a_warning():
+    assert blamed(hunt(ranges.build("product_then_a_scale", 2e5), device=F16)) == [("precision", ("up",))]
