@@ -7,10 +7,11 @@ from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Tensors, Unrunnable
 from ovbisect.model.segments import Segment
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.statistics import Statistics
+from ovbisect.runtimes.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,17 @@ def _compute(reference: Reference, ports: Sequence[Port], tensors: Tensors) -> d
         return dict.fromkeys(ports, answer)
     middle = len(ports) // 2
     return _compute(reference, ports[:middle], tensors) | _compute(reference, ports[middle:], tensors)
+
+
+def healed_by(
+    target: Runtime, judge: Judge, sample: Tensors, suspects: Sequence[Checked], purpose: str
+) -> set[Segment]:
+    """The segments that are healthy when the whole model runs on this target, with the judge's constants."""
+    taps = {port for each in suspects for port in (*each.tensors, *each.segment.inputs)} - set(sample)
+    record = target.run(Probe(tuple(sorted(taps)), (sample,), whole=True, constants=judge.constants), purpose)
+    if isinstance(record, Unrunnable):
+        return set()
+    # The other segments' tensors would cut these short.
+    tensors = {**sample, **{port: record.last[port] for port in taps}}
+    again = replay(judge.for_run(record), [each.segment for each in suspects], tensors)
+    return {each.segment for each in again if each.judgement.status == "healthy"}

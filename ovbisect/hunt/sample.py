@@ -10,6 +10,7 @@ import numpy as np
 from ovbisect.hunt import summary, taps
 from ovbisect.hunt.bisect import as_one_segment, bisect
 from ovbisect.hunt.differences import Differences
+from ovbisect.hunt.dynamic_quantisation import excuse_dynamic_quantisation
 from ovbisect.hunt.explain.settings import IN_F32
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.findings import Findings
@@ -68,6 +69,7 @@ class SampleHunt:
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
             checked = without_inherited_nans(graph, self._locate(judge, expected))
             if reference.other_file is None:
+                checked = excuse_dynamic_quantisation(self.target, judge, self.sample, self.untouched, checked)
                 checked = mark_saturation(subject, self.target, judge, self.sample, self.untouched, checked)
                 findings.add_device_faults(judge, checked)
             else:

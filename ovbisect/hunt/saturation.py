@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.replay import Checked, replay
+from ovbisect.hunt.replay import Checked, healed_by
 from ovbisect.hunt.subject import Subject
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Record, Tensors
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.runtime import Runtime
 
@@ -41,15 +41,8 @@ def mark_saturation(
     if not halved:
         return list(checked)
     constants = {p: subject.pool.store(v.astype(elements.CARRIED[graph.tensor(p).element])) for p, v in halved.items()}
-    taps = {port for each in suspects for port in (each.segment.output, *each.segment.inputs)} - set(sample)
-    record = target.run(Probe(tuple(sorted(taps)), (sample,), whole=True, constants=constants), "with 7-bit weights")
-    if isinstance(record, Unrunnable):
-        return list(checked)
-    # The other segments' tensors would cut these short.
-    tensors = {**sample, **{port: record.last[port] for port in taps}}
-    with_remedy = replace(judge, reference=subject.interpreter(), constants=constants).for_run(record)
-    again = replay(with_remedy, [each.segment for each in suspects], tensors)
-    healed = {each.segment for each in again if each.judgement.status == "healthy"}
+    with_remedy = replace(judge, reference=subject.interpreter(), constants=constants)
+    healed = healed_by(target, with_remedy, sample, suspects, "with 7-bit weights")
     return [_saturated(each, products) if each.is_faulty and each.segment in healed else each for each in checked]
 
 

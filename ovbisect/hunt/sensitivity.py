@@ -1,6 +1,6 @@
 """Outputs that differ though every segment is healthy: does the model amplify rounding that much?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,12 +60,12 @@ class Sensitivity:
                 return f"nudged by {size:.0e} at each tap, {reference.label} differs from itself by {most:.1e}", most
         return None
 
-    def by_grafting(self, but: Excuse | None = None) -> str | None:
+    def by_grafting(self, but: Collection[Excuse] = ()) -> str | None:
         """The evidence in words, if the segments that were excused account for the symptom."""
         grafts = {
             each.segment.output: each.tensors[each.segment.output]
             for each in self.checked
-            if each.judgement.excuse not in (None, but)
+            if each.judgement.excuse not in (None, *but)
         }
         if not grafts:
             return None

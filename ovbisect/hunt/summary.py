@@ -107,6 +107,11 @@ _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
     "tie": ("tie", "Rounding decided a step, such as a quantiser's or a Floor's, in {count}; own error up to {error}."),
     "sensitive": ("sensitive", "Rounding is amplified within {count}; own error up to {error}."),
     "reference": ("reference", "onnxruntime is off by up to {error} in {count}: onnx.reference sides with the target."),
+    "dynamic": (
+        "loss",
+        "Dynamic quantisation rounds the activations to 8 bits in {count}; own error up to {error}. "
+        "To avoid it, set DYNAMIC_QUANTIZATION_GROUP_SIZE=0.",
+    ),
     "saturation": (
         "loss",
         "A few int8 products saturate in {count}, as on CPUs without VNNI; own error up to {error}. "

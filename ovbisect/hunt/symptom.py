@@ -7,6 +7,7 @@ from functools import cached_property
 from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import Fault, fault_at
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.losses import worst_layers
 from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.options import Options
@@ -18,6 +19,7 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Cause, Loss, Note
 
+_LOSSY_FEATURES: dict[Excuse, str] = {"saturation": "int8 saturation", "dynamic": "dynamic quantisation"}
 _HEALED = 10
 # A nudge that moves the outputs less than this share of the symptom explains it only if nothing else does.
 _CONVINCING = 3
@@ -118,9 +120,10 @@ class Symptom:
             if size <= 2 * left:  # it is as wrong in f32
                 lossy = None
         words, reach = sensitivity.by_nudging() or (None, 0.0)
-        grafted = sensitivity.by_grafting(but="saturation") if reach * _CONVINCING < size else None
-        saturated = None if words or grafted or "saturation" not in self._excuses else sensitivity.by_grafting()
-        evidence, nudged = grafted or words or saturated, bool(words and not grafted)
+        grafted = sensitivity.by_grafting(but=_LOSSY_FEATURES) if reach * _CONVINCING < size else None
+        features = [name for excuse, name in _LOSSY_FEATURES.items() if excuse in self._excuses]
+        through_features = sensitivity.by_grafting() if features and not (words or grafted) else None
+        evidence, nudged = grafted or words or through_features, bool(words and not grafted)
         if evidence is None:
             label = judge.reference.label
             return [f"On {self.device} the outputs differ from {label}'s by {size:.1e}, and no reason was found."]
@@ -129,9 +132,12 @@ class Symptom:
         layers = judge.graph.layers(sensitivity.amplifiers(self.accumulated()))
         if lossy:
             return [self._loss(*lossy, size, layers)]
-        if saturated:
-            loss = self._loss("setting", "int8 saturation", size, layers)
-            if isinstance(loss, Fault):
+        if through_features:
+            nodes = (
+                i for each in self.checked if each.judgement.excuse in _LOSSY_FEATURES for i in each.judgement.nodes
+            )
+            loss = self._loss("setting", " and ".join(features), size, judge.graph.layers(nodes))
+            if isinstance(loss, Fault) and "saturation" in self._excuses:
                 loss.update(workaround=saturation.REMEDY)
             return [loss]
         why = "because the model amplifies rounding" if nudged else "only through the segments that were excused"

@@ -11,7 +11,7 @@ _LISTED_FINDINGS = 12
 
 
 def place(finding: Finding) -> str:
-    separator = ", " if finding.cause in ("tolerance", "precision") and finding.segment is None else " -> "
+    separator = ", " if finding.cause in ("tolerance", "precision", "setting") and finding.segment is None else " -> "
     return shortened([f"{name} ({op})" for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
 
 

@@ -7,7 +7,7 @@ import ovbisect
 from reference_models import healthy
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import blamed, hunt, needs_fault, note, on_openvino
+from tests.helpers import blamed, hunt, needs_fault, note, on_openvino, read
 from tests.hunt.checks import assert_repaired, assert_reproduces
 
 FUSION = "MultiplyConvolutionFusion"
@@ -95,10 +95,11 @@ def test_a_setting_that_heals_is_checked_and_one_that_changes_nothing_says_so():
 
 
 def test_a_precision_that_the_device_ignores_is_reported():
-    if "FP16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    compiled = ov.compile_model(read(healthy.cnn()), "CPU", {"INFERENCE_PRECISION_HINT": "f16"})
+    if (used := compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()) == "f16":
         pytest.skip("this CPU has f16")
     report = hunt(healthy.cnn(), precision="f16")
-    assert (report.coverage[0].precision, "f16 had no effect" in note(report, "scope").text) == ("f32", True)
+    assert (report.coverage[0].precision, "f16 had no effect" in note(report, "scope").text) == (used, True)
 
 
 def test_a_crash_that_a_pass_causes_is_blamed_on_it():

@@ -7,7 +7,9 @@ import pytest
 from onnxruntime import quantization
 
 from reference_models import healthy, planting, public
-from tests.helpers import hunt, note, read, save
+from tests.helpers import F32, hunt, note, read, save
+
+NO_DYNAMIC = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 
 
 class Images(quantization.CalibrationDataReader):
@@ -43,7 +45,7 @@ def test_int4_weights_are_ranked():
 
     original = healthy.transformer(1)
     compressed = nncf.compress_weights(read(original), mode=nncf.CompressWeightsMode.INT4_SYM, group_size=16)
-    report = hunt(compressed, reference_model=read(original), max_error=0.5)
+    report = hunt(compressed, reference_model=read(original), max_error=0.5, config=NO_DYNAMIC)
     by_name = {loss.name: loss.own_sqnr_db for loss in report.losses}
     # NNCF keeps the embedding in 8 bits.
     assert (report.verdict, 15 < by_name["block0/query"] < 25 < by_name["embed"]) == ("pass", True)
@@ -71,3 +73,15 @@ def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, t
 def test_saturation_in_a_kernel_that_is_named_after_its_bias_blames_no_pass(tmp_path):
     report = hunt(public.quantised_by_nncf(save(healthy.cnn(), tmp_path / "float.onnx"), (1, 3, 32, 32)))
     assert report.verdict == "pass"
+
+
+def test_dynamic_quantisation_is_a_loss_where_the_device_does_it():
+    ops, random = ov.opset13, np.random.default_rng(0)
+    x = ops.parameter([4, 128], np.float32, name="x")
+    codes = ops.convert(ops.constant(random.integers(0, 256, (64, 128), np.uint8)), "f32")
+    weights = ops.multiply(ops.subtract(codes, np.full((64, 1), 128, "f")), np.full((64, 1), 1e-3, "f"))
+    model, inputs = ov.Model([ops.matmul(x, weights, False, True)], [x]), {"x": random.standard_normal((4, 128), "f")}
+    on, off = (ov.compile_model(model, "CPU", {**F32, **extra})(inputs)[0] for extra in ({}, NO_DYNAMIC))
+    report = hunt(model, inputs=inputs)
+    is_noted = any("Dynamic quantisation" in each.text for each in report.notes)
+    assert (report.verdict, is_noted) == ("pass", np.linalg.norm(on - off) > 1e-4 * np.linalg.norm(off))

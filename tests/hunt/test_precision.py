@@ -10,7 +10,7 @@ from reference_models import healthy, ranges
 from reference_models.builder import Builder
 from reference_models.precision import LOSSES
 from tests.acceptance.test_processes import endless
-from tests.helpers import hunt, kinds, lone_ir, note
+from tests.helpers import blamed, hunt, kinds, lone_ir, note
 
 F16, BF16 = "simulated:f16", "simulated:bf16"
 

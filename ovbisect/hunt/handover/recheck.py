@@ -99,7 +99,7 @@ class Recheck:
         suspect = {
             index
             for each in self.checked
-            if each.judgement.status in ("faulty", "unchecked") or each.judgement.excuse == "saturation"
+            if each.judgement.status in ("faulty", "unchecked") or each.judgement.excuse in ("saturation", "dynamic")
             for index in each.segment.nodes
             if not graph.nodes[index].is_source
         }
