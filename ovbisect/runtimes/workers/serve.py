@@ -52,7 +52,9 @@ def serve(role: str, folder: Path) -> None:
         try:
             result = getattr(actions, request.pop("action"))(**request)
         except Exception as error:
-            reason = " ".join(_SOURCE_PLACE.sub("", str(error)).split()) or type(error).__name__
+            # A check with no message of its own has only its condition and its place to give.
+            words = _SOURCE_PLACE.sub("", str(error)).split() or str(error).strip().rpartition("\n")[2].split()
+            reason = " ".join(words) or type(error).__name__
             say(error=reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "...")
         else:
             say(result=result)
