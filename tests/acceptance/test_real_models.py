@@ -93,8 +93,8 @@ def test_minilm_int8_passes_with_a_note_where_it_differs(download, seed):
 
 def test_a_thousandth_in_one_node_of_minilm_by_sweep_and_by_bisection(minilm, download):
     planted = planting.scale_constant(minilm, weight_of(minilm, DENSE), 1.001)
-    assert blamed(hunt(planted, reference_model=download("minilm"))) == [("model", (DENSE,))]
-    report = hunt(planted, reference_model=download("minilm"), strategy="bisect")
+    assert blamed(hunt(planted, reference_model=download("minilm"), inputs=TOKENS)) == [("model", (DENSE,))]
+    report = hunt(planted, reference_model=download("minilm"), strategy="bisect", inputs=TOKENS)
     assert blamed(report) == [("model", (DENSE,))]
     assert report.cost.compiles <= math.log2(491) + 4
 

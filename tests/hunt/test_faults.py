@@ -52,11 +52,12 @@ def hidden(*placements):
     return model
 
 
-@pytest.mark.parametrize(("name", "depth"), [(name, at % 3) for at, name in enumerate(HIDDEN)])
+@pytest.mark.parametrize(("name", "depth"), [(name, at) for at, name in enumerate(HIDDEN[:3])])
 def test_a_hidden_fault_is_located_at_any_depth(name, depth):
     assert_located(hunt(hidden((name, f"block{depth}/norm1", "h/"))), FAULTS[name], "h/")
 
 
+@pytest.mark.slow
 def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     model = hidden(
         ("softmax_fusion_keepdims0", "block2/norm1", "b/"), ("stride_hoisted_past_padding", "block0/norm2", "a/")

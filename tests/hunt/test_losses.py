@@ -65,7 +65,7 @@ def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, t
 
     layer = [op.get_friendly_name() for op in quantised.get_ordered_ops() if op.get_type_name() == "Convolution"][20]
     ov.save_model(public.with_a_bad_scale(quantised, layer, 1.5), tmp_path / "bad.xml")
-    report = hunt(tmp_path / "bad.xml", reference_model=original)
+    report = hunt(tmp_path / "bad.xml", reference_model=original, locate_only=True)
     assert (report.verdict, report.losses[0].name, report.findings[0].nodes[0]) == ("diverged", layer, layer)
 
 
