@@ -53,6 +53,7 @@ def overrunning_pad():
     return b.model(b.op("Add", "after", "pad_out", "fill")), b.inputs
 
 
+@pytest.mark.slow
 def test_a_target_that_dies_is_reported_and_located(tmp_path):
     model, inputs = overrunning_pad()
     np.savez(tmp_path / "inputs.npz", **inputs)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 PASS_FAULTS = [
     name for name, each in FAULTS.items() if each.causes == ("transformation",) and not (each.fixed or each.borderline)
 ]
+IN_CI = {"mul_conv_spatial_scale": "f16", "softmax_fusion_keepdims0": "f16", "stride_hoisted_past_padding": "f32"}
 PLAIN_RUN = """
 import sys, numpy, openvino
 compiled = openvino.compile_model(sys.argv[1], "GPU", {"INFERENCE_PRECISION_HINT": sys.argv[2]})
@@ -90,7 +91,14 @@ def test_with_no_options_the_devices_stand_side_by_side(tmp_path):
     assert any("own error CPU" in line and line.endswith("GPU GPU in f32") for line in lines)
 
 
-@pytest.mark.parametrize(("name", "precision"), [(name, ("f16", "f32")[at % 2]) for at, name in enumerate(PASS_FAULTS)])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(name, precision, marks=() if IN_CI.get(name) == precision else pytest.mark.exhaustive)
+        for name in PASS_FAULTS
+        for precision in ("f16", "f32")
+    ],
+)
 def test_a_pass_at_fault_is_named(name, precision, tmp_path):
     model, inputs = FAULTS[name].build()
     path, expected = wrong_on_gpu(model, inputs, tmp_path, precision)

@@ -130,6 +130,7 @@ def test_integers_are_tapped_since_a_later_root_hides_their_error():
     assert blamed(hunt(model, inputs=b.inputs)) == [("kernel", ("div",))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mul_conv_spatial_scale", "stride_hoisted_past_padding"])
 def test_bisection_reaches_the_same_fault(name):
     report = hunt(hidden((name, "block1/norm1", "h/")), strategy="bisect")
