@@ -9,12 +9,11 @@ import numpy as np
 from ovbisect.hunt.reference import Reference
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics.rounding import Array, clamp_to
+from ovbisect.numerics.rounding import Array, clamped
 from ovbisect.runtimes.pool import Pool
 
-_QUANTISERS = frozenset(
-    {"FakeQuantize", "FakeConvert", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits"}
-)
+STATIC_QUANTISERS = frozenset({"FakeQuantize", "FakeConvert", "QuantizeLinear", "DequantizeLinear"})
+_QUANTISERS = STATIC_QUANTISERS | {"DynamicQuantizeLinear", "MatMulNBits"}
 Fingerprint = tuple[int, int, int]
 
 
@@ -24,6 +23,11 @@ def is_quantised(graph: Graph, nodes: Iterable[int]) -> bool:
         or (index in graph.fixed and graph.nodes[index].outputs[0].element in elements.LOW_PRECISION)
         for index in nodes
     )
+
+
+def are_compressed_weights(graph: Graph, operands: Iterable[Port]) -> bool:
+    """Whether any of these operands is a constant that is decompressed on its way."""
+    return is_quantised(graph, graph.cone(port for port in operands if port.node in graph.fixed).nodes)
 
 
 def share_rounding(pool: Pool, graph: Graph, reference: Reference) -> Reference:
@@ -68,7 +72,7 @@ def _widens(graph: Graph, index: int) -> bool:
 
 
 def _to_half(values: Array) -> Array:
-    return clamp_to(values, "f16").astype(np.float16)
+    return clamped(values, "f16").astype(np.float16)
 
 
 def _fingerprint(halves: Array) -> Fingerprint:

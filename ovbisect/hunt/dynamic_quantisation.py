@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbisect.hunt.compression import is_quantised
+from ovbisect.hunt.compression import are_compressed_weights
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.replay import Checked, healed_by
 from ovbisect.model.graph import Graph
@@ -34,11 +34,12 @@ def _is_small(checked: Checked) -> bool:
 
 def _products(graph: Graph, checked: Checked) -> tuple[int, ...]:
     products = (index for index in checked.segment.nodes if graph.nodes[index].op == "MatMul")
-    weights = {index: graph.nodes[index].inputs[1] for index in products}
-    return tuple(i for i, p in weights.items() if p.node in graph.fixed and is_quantised(graph, graph.cone([p]).nodes))
+    return tuple(index for index in products if are_compressed_weights(graph, graph.nodes[index].inputs[1:]))
 
 
 def _excused(graph: Graph, checked: Checked) -> Checked:
     nodes, tolerance = _products(graph, checked), tolerances.floor("bf16")
-    judgement = replace(checked.judgement, status="healthy", excuse="dynamic", nodes=nodes, tolerance=tolerance)
-    return replace(checked, judgement=replace(judgement, in_int8=True))
+    judgement = replace(
+        checked.judgement, status="healthy", excuse="dynamic", nodes=nodes, tolerance=tolerance, in_int8=True
+    )
+    return replace(checked, judgement=judgement)

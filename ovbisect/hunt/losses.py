@@ -1,14 +1,13 @@
 """A quantised model's layers, ranked by what they cost against its float original. No device has a part in this."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ovbisect.hunt.compression import is_quantised
+from ovbisect.hunt.compression import STATIC_QUANTISERS, are_compressed_weights, is_quantised
 from ovbisect.hunt.fault import named_layers
-from ovbisect.hunt.observe import errors_between, worst
+from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import as_declared
 from ovbisect.hunt.subject import Subject
@@ -18,9 +17,9 @@ from ovbisect.model.probe import Tensors, Unrunnable
 from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.statistics import sqnr_db
 from ovbisect.results import Loss
 
-_QUANTISERS = ("FakeQuantize", "FakeConvert", "QuantizeLinear", "DequantizeLinear")
 # Each costs a run of the float model.
 _MOST_TRACED = 10
 # Three runs, each in up to 64 bits.
@@ -41,6 +40,8 @@ class Losses:
     subject: Subject
     original: Reference
     sample: Tensors
+    expected: Outputs | None
+    """The float model's outputs."""
 
     def ranked(self) -> list[Loss]:
         """Empty if a reference can't run its file."""
@@ -77,8 +78,9 @@ class Losses:
         for port in sorted(graph.consumers.keys() - graph.outputs.values(), reverse=True):
             if len(users := graph.consumers[port]) == 1 and not _has_compressed_weights(graph, users[0]):
                 after = Port(users[0])
-                if (after in leading) or (_ends_a_quantiser(graph, after) and after in twins):
-                    leading |= set() if _ends_a_quantiser(graph, port) else {port}
+                leads = after in leading or (_ends_a_quantiser(graph, after) and after in twins)
+                if leads and not _ends_a_quantiser(graph, port):
+                    leading.add(port)
         return {port: twin for port, twin in twins.items() if port not in leading or port in self.sample}
 
     def _windows(self) -> Iterator[list[Segment]]:
@@ -106,14 +108,15 @@ class Losses:
         accumulated = running()
         if isinstance(floats, Unrunnable) or isinstance(accumulated, Unrunnable):
             return None
-        exact = as_declared(subject.pool, graph, {port: {**self.sample, **floats}[twins[port]] for port in needed})
+        known = {**self.sample, **floats}
+        exact = as_declared(subject.pool, graph, {port: known[twins[port]] for port in needed})
         own = subject.own.compute(ends, {**self.sample, **exact}, "each quantised part, from the float tensors")
         if isinstance(own, Unrunnable):
             return None
         found = []
         for part in parts:
             port, expected = part.output, exact[part.output].load()
-            sqnrs = (_sqnr(measure(run[port].load(), expected).size) for run in (own, accumulated))
+            sqnrs = (sqnr_db(measure(run[port].load(), expected).size) for run in (own, accumulated))
             layers = named_layers(graph, part.nodes)
             main = _main_layer(graph, part)
             loss = Loss(main.name, main.op, tuple(layer.name for layer in layers), *sqnrs)
@@ -121,40 +124,31 @@ class Losses:
         return found
 
     def _traced(self, measured: _Measured) -> Loss:
-        if measured.own is None or self.subject.options.locate_only:
+        if measured.own is None or self.expected is None or self.subject.options.locate_only:
             return measured.loss
         graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[measured.port]: measured.own})
-        runs = [
-            self.original.start_whole([{**self.sample, **extra}], "the float model, with one part's loss")()
-            for extra in (graft, {})
-        ]
-        grafted, plain = runs
-        if isinstance(grafted, Unrunnable) or isinstance(plain, Unrunnable):
+        grafted = self.original.start_whole([{**self.sample, **graft}], "the float model, with one part's loss")()
+        if isinstance(grafted, Unrunnable):
             return measured.loss
-        return replace(measured.loss, output_error=worst(errors_between(grafted[0], plain[0], "f32")))
-
-
-def _sqnr(error: float) -> float:
-    return -20 * math.log10(error) + 0.0 if error else math.inf
+        return replace(measured.loss, output_error=worst(errors_between(grafted[0], self.expected, "f32")))
 
 
 def _ends_a_quantiser(graph: Graph, port: Port) -> bool:
     layer = graph.nodes[port.node].layer
     is_last = all(graph.nodes[user].layer != layer for user in graph.consumers[port])
-    return layer.op in _QUANTISERS and layer.op != "QuantizeLinear" and port.node not in graph.fixed and is_last
+    return layer.op in STATIC_QUANTISERS and layer.op != "QuantizeLinear" and port.node not in graph.fixed and is_last
 
 
 def _quantised_input(graph: Graph, port: Port) -> Port:
-    while not (node := graph.nodes[port.node]).is_source and node.layer.op in _QUANTISERS:
+    while not (node := graph.nodes[port.node]).is_source and node.layer.op in STATIC_QUANTISERS:
         port = node.inputs[0]
     return port
 
 
 def _has_compressed_weights(graph: Graph, index: int) -> bool:
     node = graph.nodes[index]
-    weights = [port for port in node.inputs if port.node in graph.fixed]
-    computes = index not in graph.fixed and node.layer.op not in _QUANTISERS
-    return computes and is_quantised(graph, graph.cone(weights).nodes)
+    computes = index not in graph.fixed and node.layer.op not in STATIC_QUANTISERS
+    return computes and are_compressed_weights(graph, node.inputs)
 
 
 def _main_layer(graph: Graph, part: Segment) -> Layer:
@@ -166,5 +160,5 @@ def worst_layers(graph: Graph, losses: Sequence[Loss]) -> list[Layer]:
     """The worst part's main layer, then its quantisers."""
     names = losses[0].nodes if losses else ()
     layers = dict.fromkeys(node.layer for node in graph.nodes if node.layer.name in names and not node.is_source)
-    named = (layer for layer in layers if layer.name == losses[0].name or layer.op in _QUANTISERS)
+    named = (layer for layer in layers if layer.name == losses[0].name or layer.op in STATIC_QUANTISERS)
     return sorted(named, key=lambda layer: layer.name != losses[0].name)

@@ -78,7 +78,7 @@ class SampleHunt:
                 findings.add_differences(differences, checked)
                 if not subject.losses and any(each.judgement.excuse == "quantised" for each in checked):
                     subject.options.progress("Ranking the losses", 0, 0)
-                    subject.losses = Losses(subject, reference, {**self.sample, **self.stand_ins}).ranked()
+                    subject.losses = Losses(subject, reference, {**self.sample, **self.stand_ins}, expected).ranked()
             swept.append((reference, checked))
             self._summarise(reference, checked)
         outcome.faults += findings.in_order()

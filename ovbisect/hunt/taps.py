@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of
+from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, worst
 from ovbisect.hunt.pins import random_nodes
 from ovbisect.model import elements
 from ovbisect.model.graph import STATE_OPS, Graph, Port
@@ -145,17 +146,19 @@ class Tapper:
         moves = errors_between(outputs_of(graph, tapped.last), outputs_of(graph, self.untouched.last), precision)
         if all(map(tolerances.still(precision).admits, moves.values())):
             return True
-        before, strict = self._symptoms(self.untouched), self._searches < _STRICT_DROPS
+        before, strict = self._untouched_symptoms, self._searches < _STRICT_DROPS
+        symptom = worst(before) if before else 0.0
         after = self._symptoms(tapped) if tapped.precision != "f32" else {}
         return all(
             tolerances.still(precision).admits(move)
-            or (
-                move.size < _SHARE_OF_SYMPTOM * max((each.size for each in before.values()), default=0)
-                and (not strict or tolerances.floor(precision).admits(move))
-            )
+            or (move.size < _SHARE_OF_SYMPTOM * symptom and (not strict or tolerances.floor(precision).admits(move)))
             or (name in after and _as_wrong(before[name], after[name], move))
             for name, move in moves.items()
         )
+
+    @cached_property
+    def _untouched_symptoms(self) -> dict[str, Error]:
+        return self._symptoms(self.untouched)
 
     def _symptoms(self, record: Record) -> dict[str, Error]:
         graph = self.target.graph

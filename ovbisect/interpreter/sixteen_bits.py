@@ -7,8 +7,9 @@ import numpy as np
 from ovbisect.interpreter.run import apply, constant, walk
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics.rounding import Array, clamp_to, round_to
+from ovbisect.numerics.rounding import Array, clamped, round_to
 
+_IN_A_GELU = ("Multiply", "Add", "Tanh")
 _TO_A_DIVISOR = ("Add", "Maximum", "Sqrt", "Power", "Convert", "Reshape", "Unsqueeze")
 
 
@@ -43,11 +44,7 @@ def _normalisation(graph: Graph, total: int) -> list[int]:
 def _gelu(graph: Graph, power: int) -> list[int]:
     """The nodes from a cube to the Tanh that bounds it."""
     path = [power]
-    while len(users := graph.consumers[Port(path[-1])]) == 1 and graph.nodes[users[0]].op in (
-        "Multiply",
-        "Add",
-        "Tanh",
-    ):
+    while len(users := graph.consumers[Port(path[-1])]) == 1 and graph.nodes[users[0]].op in _IN_A_GELU:
         path += users
         if graph.nodes[users[0]].op == "Tanh":
             return path
@@ -74,7 +71,7 @@ def run_in(
     def rounded(port: Port, value: Array, to: str) -> Array:
         if not elements.is_float(graph.tensor(port).element):
             return value
-        return clamp_to(value, to) if port.node in graph.fixed else round_to(value, to)
+        return round_to(clamped(value, to) if port.node in graph.fixed else value, to)
 
     def step(index: int, inputs: list[Array]) -> list[Array]:
         node = graph.nodes[index]

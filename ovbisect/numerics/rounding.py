@@ -40,8 +40,8 @@ def round_to(values: Array, precision: str) -> Array:
         return np.asarray(values).astype(narrow).astype(np.float64)
 
 
-def clamp_to(values: Array, precision: str) -> Array:
-    """As OpenVINO rounds a constant: what is finite stays finite."""
+def clamped(values: Array, precision: str) -> Array:
+    """What OpenVINO does to a constant before it rounds it, so that what is finite stays finite."""
     largest = FORMATS[precision].largest
     with np.errstate(over="ignore"):
-        return round_to(np.where(np.isfinite(values), np.clip(values, -largest, largest), values), precision)
+        return np.where(np.isfinite(values), np.clip(values, -largest, largest), values)

@@ -89,12 +89,16 @@ def describe(
         mean_abs=float(gap.mean()),
         percentiles={f"p{p:g}": float(v) for p, v in zip(_PERCENTILES, np.percentile(gap, _PERCENTILES), strict=True)},
         cosine=_cosine(pair.counted(actual.reshape(-1)).astype(np.float64), pair.counted(pair.expected)),
-        sqnr_db=-20 * math.log10(rel_l2) + 0.0 if rel_l2 else math.inf,
+        sqnr_db=sqnr_db(rel_l2),
         max_ulps=float(ulps.max()),
         median_ulps=float(np.median(ulps)),
         passing_atol=None if misplaced is not None else max(0.0, float((gap - rtol * magnitude).max())),
         passing_rtol=None if misplaced is not None or math.isinf(needed_rtol) else needed_rtol,
     )
+
+
+def sqnr_db(rel_l2: float) -> float:
+    return -20 * math.log10(rel_l2) + 0.0 if rel_l2 else math.inf
 
 
 def _spacing(magnitude: Array, precision: str) -> Array:

@@ -150,12 +150,12 @@ class Pool:
     def check_settings(self, device: str, properties: Mapping[str, str]) -> None:
         """Refuse an unknown device or property now: later it would look like a crash."""
         if device not in self.devices and (failure := self._refusal(device, {})):
-            has_gpu = any(name.startswith("GPU") for name in self.devices)
-            driver = f" {_FOR_A_GPU}" if device.startswith("GPU") and not has_gpu else ""
+            missing = f"OpenVINO has no device {device} here."
+            if device.startswith("GPU") and not any(name.startswith("GPU") for name in self.devices):
+                raise InputError(f"{missing} {_FOR_A_GPU}")
             if device.partition(":")[0] in ("AUTO", "HETERO", "MULTI", "BATCH"):
-                driver = f" {failure.reason}"
-            others = "" if _FOR_A_GPU in driver else f" {choices(device, [*self.devices, *SIMULATED])}"
-            raise InputError(f"OpenVINO has no device {device} here.{driver}{others}")
+                missing += f" {failure.reason}"
+            raise InputError(f"{missing} {choices(device, [*self.devices, *SIMULATED])}")
         known = self.devices.get(device, {}).get("properties", [])
         for key, value in properties.items():
             if failure := self._refusal(device, {key: value}):

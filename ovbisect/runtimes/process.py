@@ -33,12 +33,8 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._lines: queue.Queue[bytes] = queue.Queue()
         self._waiting: Answer | None = None
-        self._runs = 0
-
-    @property
-    def has_run_a_model(self) -> bool:
+        self.has_run_a_model = False
         """Whether the process that gets the next request may hold memory that a model corrupted."""
-        return self._runs > 0
 
     def send(self, action: str, **arguments: Any) -> "Answer":
         """Start a request. Other workers can be kept busy until its answer is wanted."""
@@ -47,7 +43,7 @@ class Worker:
         self.start()
         assert self._process is not None
         assert self._process.stdin is not None
-        self._runs += action == "run"
+        self.has_run_a_model |= action == "run"
         with contextlib.suppress(OSError):  # a dead worker shows when its answer is read
             self._process.stdin.write(json.dumps({"action": action, **arguments}).encode() + b"\n")
             self._process.stdin.flush()
@@ -56,7 +52,7 @@ class Worker:
 
     def close(self) -> None:
         process, self._process, self._waiting = self._process, None, None
-        self._runs = 0
+        self.has_run_a_model = False
         if process is not None:
             process.kill()
             process.wait()

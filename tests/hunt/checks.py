@@ -40,11 +40,11 @@ def assert_explained(report, fault, model, inputs):
     assert_reproduces(finding)
 
 
-def assert_repaired(finding, model, inputs, properties=F32, most=1e-4):
-    compiled = ov.Core().compile_model(finding.repaired, finding.device, properties)
+def assert_repaired(finding, model, inputs):
+    compiled = ov.Core().compile_model(finding.repaired, finding.device, F32)
     results = compiled(inputs)
     for output, expected in zip(model.graph.output, on_onnxruntime(model, inputs), strict=True):
-        assert np.linalg.norm(results[output.name] - expected) <= most * np.linalg.norm(expected)
+        assert np.linalg.norm(results[output.name] - expected) <= 1e-4 * np.linalg.norm(expected)
 
 
 def reproduce(finding, python=sys.executable):

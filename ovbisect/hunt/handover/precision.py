@@ -47,9 +47,9 @@ class PrecisionCure:
                 self._place(fault, kept if fault.repaired else ())
             fault.update(remedies=tuple(tried) if self._limit else ())
         cheaper = next((each for each in tried if each.within_limit and each.name.startswith(_SCALE)), None)
-        for fault in self.faults if cheaper and self._outputs_decide else ():
-            assert cheaper is not None
-            fault.update(workaround=fault.finding.workaround or f"set {cheaper.name} (checked)")
+        if cheaper and self._outputs_decide:
+            for fault in self.faults:
+                fault.update(workaround=fault.finding.workaround or f"set {cheaper.name} (checked)")
 
     @cached_property
     def _limit(self) -> OverLimit | None:
