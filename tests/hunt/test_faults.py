@@ -52,7 +52,10 @@ def hidden(*placements):
     return model
 
 
-@pytest.mark.parametrize(("name", "depth"), [(name, at) for at, name in enumerate(HIDDEN[:3])])
+@pytest.mark.parametrize(
+    ("name", "depth"),
+    [pytest.param(name, at % 3, marks=pytest.mark.slow if at >= 3 else ()) for at, name in enumerate(HIDDEN)],
+)
 def test_a_hidden_fault_is_located_at_any_depth(name, depth):
     assert_located(hunt(hidden((name, f"block{depth}/norm1", "h/"))), FAULTS[name], "h/")
 
@@ -66,7 +69,7 @@ def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     assert [finding.nodes for finding in report.findings] == [("a/relu", "a/conv1x1"), ("b/exp", "b/sum", "b/div")]
     assert len({finding.repaired for finding in report.findings}) == 1
     assert_repaired(report.findings[0], model, TOKENS)
-    limited = hunt(model, memory_limit="500K")
+    limited = hunt(model, memory_limit="200K")
     assert blamed(limited) == blamed(report)
     assert limited.cost.compiles > report.cost.compiles
 
