@@ -48,6 +48,10 @@ def accuracy(
     layers: bool = False,
     skip_pass: str | Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
+    sequence: bool = False,
+    steps: int | None = None,
+    prompt: str | None = None,
+    thorough: bool = False,
     progress: Callable[[str, int, int], None] | None = None,
     log: Callable[[str], None] | None = None,
 ) -> Report:
@@ -84,6 +88,10 @@ def accuracy(
             layers=layers,
             skip_pass=[skip_pass] if isinstance(skip_pass, str) else skip_pass,
             out=None if out is None else Path(out),
+            sequence=sequence,
+            steps=steps,
+            prompt=prompt,
+            thorough=thorough,
             progress=progress or (lambda doing, done, total: None),
             log=log or (lambda line: None),
         )

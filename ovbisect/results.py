@@ -104,6 +104,14 @@ class Finding:
     """The path of the repaired model, if that is the workaround."""
     reproducer: str | None = None
     """The folder that holds `reproduce.py`."""
+    reproducer_calls: int | None = None
+    """How many calls that script makes. The fault shows in the last."""
+    call: int | None = None
+    """The first wrong call, counting from 1; None if there was only one."""
+    when: str = ""
+    """That call in words, such as "decode step 1"."""
+    unsteady: bool = False
+    """Whether these nodes' results change from run to run."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,32 @@ class Output:
     name: str
     sample: int
     statistics: Statistics
+    call: int = 1
+    """Its place among the calls that share a state, counting from 1."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a language model, with both sides fed the same tokens."""
+
+    device: str
+    sample: int
+    call: int
+    name: str
+    tokens: int
+    top1_agreement: float
+    """The share of its tokens after which both sides find the same next token likeliest."""
+    kl_divergence: float
+    max_kl_divergence: float
+    """KL(reference || target) in nats: the mean over its tokens, and the largest."""
+
+
+@dataclass(frozen=True)
+class ReuseCheck:
+    """A way of using the model in which the device was compared with a fresh compile."""
+
+    device: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -145,6 +179,8 @@ class Layer:
     own: Statistics | None = None
     accumulated: Statistics | None = None
     """With `layers=True`: the own error in full, and the error against the reference's own run."""
+    call: int = 1
+    """The call that these figures are from: the first in which it is faulty, or else its worst."""
 
 
 @dataclass(frozen=True)
@@ -224,6 +260,14 @@ class Report:
     """With several devices: the device, or the reference, that disagrees with all the others."""
     comparison: str = ""
     """Who agrees with whom, in words."""
+    sequence: bool = False
+    """Whether the samples ran in order, as the calls of one sequence."""
+    calls: int = 1
+    """How many were made in order on one state."""
+    call: int = 1
+    """The first wrong one among those, or else the worst, counting from 1."""
+    steps: tuple[Step, ...] = ()
+    reuse: tuple[ReuseCheck, ...] = ()
 
     @property
     def exit_code(self) -> int:

@@ -41,6 +41,15 @@ _NEVER_REPLACED = (".xml", ".bin", ".onnx", ".npz", ".npy", ".pb", ".tflite", ".
 )
 @click.option("--seed", type=int, default=0, help="For generated inputs and pinned random ops.")
 @click.option("--samples", type=int, metavar="N", help="Try N samples, and hunt on the worst.")
+@click.option("--sequence", is_flag=True, help="Run the samples in order on one request, and carry the state.")
+@click.option("--prompt", metavar="TEXT", help="For a language model; it needs tokenizer.json beside the model.")
+@click.option(
+    "--steps",
+    type=int,
+    metavar="N",
+    help="Calls after the first, for a model with state. Default: 8 decode steps, or 2.",
+)
+@click.option("--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests.")
 @click.option("--shape", metavar="SHAPES", help="Reshape the model, as in ids[1,64],mask[1,64].")
 @click.option("--data-shape", metavar="SHAPES", help="The shapes of generated and raw inputs; the model stays dynamic.")
 @click.option("--precision", type=click.Choice(["f32", "f16", "bf16"]), help="The target's inference precision.")

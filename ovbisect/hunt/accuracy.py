@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,19 +13,24 @@ import ovbisect
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.comparison import compare_devices
 from ovbisect.hunt.device import DeviceHunt
+from ovbisect.hunt.explain.history import TRIES
 from ovbisect.hunt.explain.settings import IN_F32, ignored
 from ovbisect.hunt.handover.baked import Baked
 from ovbisect.hunt.handover.publish import check_folder, publish
-from ovbisect.hunt.observe import Observer
+from ovbisect.hunt.observe import Observation, Observer
 from ovbisect.hunt.options import Options
+from ovbisect.hunt.reuse import Reuse
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.skips import refuse_idle_skips
+from ovbisect.hunt.steps import steps_of
 from ovbisect.hunt.subject import Subject, open_subject
 from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
+from ovbisect.hunt.taps import Unsteady
 from ovbisect.interpreter.run import lacks
+from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
-from ovbisect.results import Cost, Note, Report, Verdict
+from ovbisect.results import Cost, Note, Report, ReuseCheck, Verdict
 from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
@@ -52,7 +57,9 @@ def hunt(path: Path, options: Options) -> Report:
         doubts = tuple(doubt for outcome in outcomes for doubt in outcome.doubts)
         verdict: Verdict = "diverged" if findings else "inconclusive" if doubts else "pass"
         shown = next((each for each, outcome in zip(hunts, outcomes, strict=True) if outcome.faults), hunts[0])
-        odd_one_out, comparison = compare_devices(subject, list(zip(hunts, outcomes, strict=True)), shown.hunted)
+        script, call = shown.seen.script, shown.shown_call
+        run = script.run_of(call)
+        odd_one_out, comparison = compare_devices(subject, list(zip(hunts, outcomes, strict=True)), call)
         report = Report(
             verdict,
             model=str(subject.model.path),
@@ -63,10 +70,10 @@ def hunt(path: Path, options: Options) -> Report:
             outputs=tuple(output for each in hunts for output in each.outputs),
             layers=tuple(layer for outcome in outcomes for layer in outcome.layers),
             coverage=tuple(coverage for outcome in outcomes for coverage in outcome.coverage),
-            inputs=shown.seen.calls[shown.hunted].inputs,
+            inputs=script.lines[call if options.sequence else run.start].inputs,
             seed=options.seed,
-            samples=len(shown.seen.calls),
-            sample=shown.hunted,
+            samples=script.lines[-1].sample + 1,
+            sample=script.lines[call].sample,
             cost=Cost(ledger.compiles, ledger.probes, time.perf_counter() - began),
             environment={
                 "ovbisect": ovbisect.__version__,
@@ -80,6 +87,11 @@ def hunt(path: Path, options: Options) -> Report:
             losses=tuple(subject.losses),
             odd_one_out=odd_one_out,
             comparison=comparison,
+            sequence=options.sequence,
+            calls=len(run),
+            call=call - run.start + 1,
+            steps=tuple(step for each in hunts for step in steps_of(each)),
+            reuse=tuple(each for outcome in outcomes for each in outcome.reuse),
         )
         return publish(report, faults, options.out)
 
@@ -101,28 +113,49 @@ def _hunt_device(subject: Subject, observer: Observer, device: str) -> list[tupl
     options.progress(f"Running the model on {device}", 0, 0)
     if device in SIMULATED:
         return [_simulate(subject, observer, target)]
-    first = DeviceHunt(subject, observer.observe(target))
-    record = first.seen.result
-    if isinstance(record, Record) and record.trace and options.skip_pass:
-        refuse_idle_skips(subject.graph, subject.skips, record.trace)
-    outcome = first.run()
-    hunts, sample = [(first, outcome)], first.seen.calls[first.hunted].tensors
-    Baked(subject, device, sample, partial(_rehunt, subject.pool, device)).settle(outcome.faults)
+    first, outcome = _hunt_target(subject, observer, target, with_reuse=True)
+    hunts, record = [(first, outcome)], first.seen.result
+    Baked(subject, device, first.calls.last, partial(_rehunt, subject.pool, device)).settle(outcome.faults)
     subject.guilty_passes += [fault.finding.passes for fault in outcome.faults if fault.finding.passes]
     for key, used in ignored(options.properties, record).items() if isinstance(record, Record) else ():
         text = f"{key}={options.properties[key]} had no effect: {device} uses {used}."
         subject.notes.append(Note("scope", text, (), device))
     if isinstance(record, Record) and record.precision != "f32":
-        exact = replace(IN_F32.on(subject.pool, target), name=f"{device} in f32")
+        exact = replace(IN_F32.on(subject.pool, first.seen.target), name=f"{device} in f32")
         known = {layer for fault in outcome.faults if fault.finding.cause != "precision" for layer in fault.layers}
-        second = DeviceHunt(subject, observer.observe(exact), known=known)
-        hunts.append((second, second.run()))
+        hunts.append(_hunt_target(subject, observer, exact, known))
         for fault in hunts[1][1].faults:
             fault.update(device=device)
     if subject.device_reference is not None and subject.device_reference.runtime.engine == device:
         text = f"{device} shares its faults with itself, so it was also checked against {subject.own.label}."
         subject.notes.append(Note("scope", text, (), device))
     return hunts
+
+
+def _hunt_target(
+    subject: Subject, observer: Observer, target: Runtime, known: Collection[Layer] = (), with_reuse: bool = False
+) -> tuple[DeviceHunt, Outcome]:
+    """Once its results are seen to change from run to run, the hunt starts again and repeats its probes."""
+    device_hunt = DeviceHunt(subject, observer.observe(target), known)
+    record = device_hunt.seen.result
+    if with_reuse and isinstance(record, Record) and record.trace and subject.options.skip_pass:
+        refuse_idle_skips(subject.graph, subject.skips, record.trace)
+    try:
+        outcome = device_hunt.run()
+        if target.tries > 1:
+            outcome.notes.append(_wobble_note(device_hunt.seen))
+        elif with_reuse and (checks := Reuse(subject, observer, device_hunt, outcome).check()):
+            outcome.reuse += [ReuseCheck(target.name, name) for name in checks]
+    except Unsteady:
+        subject.options.log(f"{target.name}: results change from run to run, so each probe is now repeated")
+        return _hunt_target(subject, observer, replace(target, tries=TRIES), known)
+    return device_hunt, outcome
+
+
+def _wobble_note(seen: Observation) -> Note:
+    size = f", by up to {seen.wobble:.1e}" if seen.wobble else ", though rarely"
+    text = f"The outputs change from run to run{size}. The worst of {seen.target.tries + 1} runs was hunted."
+    return Note("random", text, (), seen.target.name)
 
 
 def _simulate(subject: Subject, observer: Observer, target: Runtime) -> tuple[DeviceHunt, Outcome]:
@@ -144,4 +177,4 @@ def _simulate(subject: Subject, observer: Observer, target: Runtime) -> tuple[De
 def _rehunt(pool: Pool, device: str, path: Path, options: Options, skips: Sequence[Skip]) -> Outcome:
     subject = open_subject(pool, path, options)
     subject.skips = tuple(skips)
-    return DeviceHunt(subject, Observer(subject).observe(subject.target(device))).run()
+    return _hunt_target(subject, Observer(subject), subject.target(device))[1]

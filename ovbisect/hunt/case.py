@@ -3,15 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.reference import Answer
-from ovbisect.hunt.replay import Checked, replay
+from ovbisect.hunt.replay import Checked, Comparison, replay
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import align
@@ -50,32 +51,41 @@ class Limit(NamedTuple):
 
 @dataclass
 class Case:
-    """A cut that gives wrong numbers."""
+    """A cut that gives wrong numbers in its last call."""
 
     judge: Judge
     probe: Probe
 
     @cached_property
-    def feeds(self) -> Tensors:
-        return {**self.probe.calls[-1], **self.probe.constants}
+    def fed(self) -> Calls:
+        return self.probe.calls.map(lambda call: {**call, **self.probe.constants})
 
     @cached_property
-    def expected(self) -> Answer:
+    def _answers(self) -> Calls | Unrunnable:
         # The cut holds no fed tensor's producer, so each output's whole cone is compared.
-        return self.judge.reference.compute(self.probe.outputs, self.feeds, "the same cut")
+        return self.judge.reference.compute_calls(self.probe.outputs, self.fed, "the same cut")
+
+    @property
+    def expected(self) -> Answer:
+        return self._answers if isinstance(self._answers, Unrunnable) else self._answers.last
+
+    def over(self, calls: Calls) -> "Case":
+        return replace(self, probe=replace(self.probe, calls=calls))
 
     def attempt(self, target: Runtime, purpose: str) -> Trial:
-        return self.assess(target.run(self.probe, purpose))
+        for attempt in range(target.tries):
+            trial = self.assess(target.run(self.probe, purpose, again=attempt > 0))
+            if not trial.heals:
+                break
+        return trial
 
     def assess(self, result: Result) -> Trial:
-        if isinstance(result, Unrunnable) or isinstance(self.expected, Unrunnable):
+        if isinstance(result, Unrunnable) or isinstance(self._answers, Unrunnable):
             return Trial(Outcome.UNRUNNABLE, result)
-        faulty, judge = [], self.judge.for_run(result)
-        for port in self.probe.outputs:
-            segment, actual = segment_at(judge.graph, port, self.feeds), result.last[port]
-            judgement = judge.judge(segment, self.feeds, actual.load(), self.expected[port].load())
-            if judgement.status == "faulty":
-                faulty.append(Checked(segment, judgement, {**self.feeds, port: actual}))
+        judge, actual = self.judge.for_run(result), Calls(result.calls)
+        segments = (segment_at(judge.graph, port, self.fed.last) for port in self.probe.outputs)
+        checked = (Comparison(judge, segment, self.fed, actual, self._answers).gravest(-1) for segment in segments)
+        faulty = [each for each in checked if each.is_faulty]
         return Trial(Outcome.BAD if faulty else Outcome.GOOD, result, faulty)
 
     def limits(self, trial: Trial) -> dict[Port, Limit]:
@@ -103,16 +113,18 @@ class InPlace(Case):
     """A segment that is wrong only inside the whole model, which the probe runs with that segment's taps."""
 
     checked: Checked
+    since: int = -1
+    """The first call that counts."""
 
     @cached_property
-    def expected(self) -> Answer:
-        return self.judge.reference.compute([self.checked.segment.output], self.checked.feeds, "the segment")
+    def _answers(self) -> Calls | Unrunnable:
+        return self.judge.reference.compute_calls([self.checked.segment.output], self.checked.calls, "the segment")
 
     def assess(self, result: Result) -> Trial:
         if isinstance(result, Unrunnable):
             return Trial(Outcome.UNRUNNABLE, result)
-        tensors = {**self.feeds, **{port: result.last[port] for port in self.probe.outputs}}
-        (again,) = replay(self.judge.for_run(result), [self.checked.segment], tensors)
+        tensors = self.fed.plus(Calls(result.calls).only(self.probe.outputs))
+        (again,) = replay(self.judge.for_run(result), [self.checked.segment], tensors, since=self.since)
         outcome = {"faulty": Outcome.BAD, "healthy": Outcome.GOOD}.get(again.judgement.status, Outcome.UNRUNNABLE)
         return Trial(outcome, result, [again] if again.is_faulty else ())
 

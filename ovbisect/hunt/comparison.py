@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ovbisect.hunt.device import DeviceHunt
 from ovbisect.hunt.explain.passes import listed
-from ovbisect.hunt.observe import errors_between, outputs_of, worst
+from ovbisect.hunt.outputs import errors_between, outputs_of, worst
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.subject import Subject
 from ovbisect.model.probe import Record
@@ -14,7 +14,7 @@ from ovbisect.results import Finding
 Hunts = Sequence[tuple[DeviceHunt, Outcome]]
 
 
-def compare_devices(subject: Subject, hunts: Hunts, sample: int) -> tuple[str | None, str]:
+def compare_devices(subject: Subject, hunts: Hunts, call: int) -> tuple[str | None, str]:
     """The odd one out, and the reason in words. Findings decide, since outputs can hide a fault or amplify noise."""
     faults: dict[str, list[Finding]] = {hunt.seen.target.engine: [] for hunt, _ in hunts}
     if len(faults) < 2:
@@ -34,7 +34,7 @@ def compare_devices(subject: Subject, hunts: Hunts, sample: int) -> tuple[str | 
         return wrong[0] if len(wrong) == 1 else None, text
     more = [one for one in wrong if not all(_is_shared(f, faults[other]) for f in faults[one] for other in wrong)]
     if not more:
-        text = f"{reference}: {listed(wrong)} differ from it in the same way{_distance(subject, hunts, sample)}"
+        text = f"{reference}: {listed(wrong)} differ from it in the same way{_distance(subject, hunts, call)}"
         return reference, f"{text}, so the cause lies in what they share"
     if len(more) == 1:
         return more[0], f"{more[0]}: every device has a fault, and it has one of its own besides"
@@ -48,12 +48,12 @@ def _is_shared(finding: Finding, others: Sequence[Finding]) -> bool:
     )
 
 
-def _distance(subject: Subject, hunts: Hunts, sample: int) -> str:
+def _distance(subject: Subject, hunts: Hunts, call: int) -> str:
     records = {hunt.seen.target.engine: hunt.seen.result for hunt, _ in reversed(hunts)}.values()
     ran = [record for record in records if isinstance(record, Record)]
     if len(ran) < len(records):
         return ""
-    first, *others = (outputs_of(subject.graph, record.calls[sample]) for record in ran)
+    first, *others = (outputs_of(subject.graph, record.pick([call])) for record in ran)
     precision = lossiest(record.precision for record in ran)
     distance = max(worst(errors_between(each, first, precision)) for each in others)
     return f" (their outputs are {f'{distance:.0e} apart' if distance else 'equal'})"

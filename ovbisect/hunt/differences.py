@@ -13,9 +13,10 @@ from ovbisect.hunt.region import as_declared
 from ovbisect.hunt.replay import Checked, needs, replay
 from ovbisect.hunt.subject import Subject
 from ovbisect.model import elements, files
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.pairing import pair
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Unrunnable
 from ovbisect.model.segments import Segment, segment_at
 from ovbisect.results import Cause
 
@@ -28,7 +29,7 @@ class Differences:
     subject: Subject
     judge: Judge
     """Judges against the other file."""
-    sample: Tensors
+    calls: Calls
 
     def without_relabelled(self, checked: Sequence[Checked]) -> list[Checked]:
         """Clear the differences that a later segment undoes.
@@ -48,13 +49,13 @@ class Differences:
                 outer = {port for port in cuts if port.node not in between}
                 segment = segment_at(graph, last.segment.output, outer)
                 spans.append((segment, needs(reference, segment, outer) - {segment.output}))
-        edges = sorted({port for _, ports in spans for port in ports} - set(self.sample))
-        values = self._own_values(edges, self.sample) if spans else None
+        edges = sorted({port for _, ports in spans for port in ports} - set(self.calls.last))
+        values = self._own_values(edges, self.calls) if spans else None
         cleared: dict[Port, Judgement] = {}
         for segment, ports in spans if values is not None else ():
             assert values is not None
             if segment.output not in cleared:
-                joined = self._compare([segment], {port: values[port] for port in ports})
+                joined = self._compare([segment], values.only(ports))
                 if joined and joined[0].judgement.status == "healthy":
                     cleared |= {
                         e.segment.output: joined[0].judgement for e in wrong if e.segment.output.node in segment.nodes
@@ -64,7 +65,7 @@ class Differences:
     def narrow(self, checked: Checked) -> list[Checked] | None:
         """The layers of a segment at which the files differ; None if the model's own reference can't run it."""
         graph, reference, segment = self.subject.graph, self.judge.reference, checked.segment
-        whole = self._compare([segment], checked.feeds)
+        whole = self._compare([segment], checked.calls, since=-1)
         if whole is None or not whole[0].is_faulty:
             return None if whole is None else []
         inner = [
@@ -75,8 +76,8 @@ class Differences:
             if port == segment.output or set(graph.consumers[port]).intersection(segment.nodes)
             if graph.tensor(port).element in elements.CARRIED
         ]
-        values = self._own_values(inner, checked.feeds)
-        fine = values and self._compare([segment_at(graph, port, values) for port in inner], values)
+        values = self._own_values(inner, checked.calls)
+        fine = values and self._compare([segment_at(graph, port, values.last) for port in inner], values)
         return [each for each in fine or () if each.is_faulty] or whole
 
     def cause(self, difference: Checked) -> tuple[Cause, str]:
@@ -93,10 +94,10 @@ class Differences:
         fresh, port = self._converted_again, difference.segment.output
         if fresh is None or not fresh.pairs(port):
             return False
-        feeds = difference.feeds
-        if not needs(fresh, difference.segment, feeds) - {port} <= set(feeds):
+        calls = difference.calls
+        if not needs(fresh, difference.segment, calls.last) - {port} <= set(calls.last):
             return False
-        (again,) = replay(replace(self.judge, reference=fresh), [difference.segment], feeds, difference.tensors)
+        (again,) = replay(replace(self.judge, reference=fresh), [difference.segment], calls, difference.history)
         return again.judgement.status in ("healthy", "not exercised")
 
     @cached_property
@@ -110,19 +111,19 @@ class Differences:
             return None
         return share_rounding(subject.pool, subject.graph, fresh.with_pins(subject.pins))
 
-    def _own_values(self, ports: Sequence[Port], feeds: Tensors) -> Tensors | None:
+    def _own_values(self, ports: Sequence[Port], calls: Calls) -> Calls | None:
         own = self.subject.own
         if not all(map(own.pairs, ports)):
             return None
-        computed = own.compute(ports, feeds, "the model's own values") if ports else {}
+        computed = own.compute_calls(ports, calls, "the model's own values")
         if isinstance(computed, Unrunnable):
             return None
-        return {**feeds, **as_declared(self.subject.pool, self.subject.graph, computed)}
+        return calls.plus(as_declared(self.subject.pool, self.subject.graph, call) for call in computed)
 
-    def _compare(self, segments: Sequence[Segment], tensors: Tensors) -> list[Checked] | None:
+    def _compare(self, segments: Sequence[Segment], tensors: Calls, since: int = 0) -> list[Checked] | None:
         """Replay on both files from the same tensors."""
         own, ports = self.subject.own, [segment.output for segment in segments]
-        if not all(map(own.pairs, ports)) or not set(own.cone(ports, tensors).inputs) <= set(tensors):
+        if not all(map(own.pairs, ports)) or not set(own.cone(ports, tensors.last).inputs) <= set(tensors.last):
             return None
-        ours = own.compute(ports, tensors, "replay on the model's own file")
-        return None if isinstance(ours, Unrunnable) else replay(self.judge, segments, tensors, ours)
+        ours = own.compute_calls(ports, tensors, "replay on the model's own file")
+        return None if isinstance(ours, Unrunnable) else replay(self.judge, segments, tensors, ours, since=since)

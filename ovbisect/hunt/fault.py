@@ -8,6 +8,7 @@ from typing import Any
 from ovbisect.hunt.case import Case
 from ovbisect.hunt.compression import is_quantised
 from ovbisect.hunt.explain.causes import Explanation
+from ovbisect.hunt.explain.history import TRIES
 from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.ranges import Excess
 from ovbisect.hunt.replay import Checked
@@ -38,13 +39,17 @@ class Fault:
         self.update(nodes=tuple(each.name for each in layers), ops=tuple(each.op for each in layers))
 
     def explain(self, small: Small, explanation: Explanation) -> None:
-        self.small, self.explanation = small, explanation
+        self.small, self.explanation = (
+            replace(small, target=replace(small.target, tries=max(small.target.tries, TRIES * explanation.unsteady))),
+            explanation,
+        )
         self.update(
             cause=explanation.cause,
             text=explanation.text,
             passes=explanation.passes,
             rewrite=explanation.rewrite,
             experiments=explanation.experiments,
+            unsteady=explanation.unsteady,
         )
 
     def blame_range(self, graph: Graph, excess: Excess) -> None:

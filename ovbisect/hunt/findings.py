@@ -15,8 +15,9 @@ from ovbisect.hunt.ranges import Ranges
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small, in_place, shrink
 from ovbisect.hunt.subject import Subject
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer
-from ovbisect.model.probe import Probe, Tensors
+from ovbisect.model.probe import Probe
 from ovbisect.results import Cause
 from ovbisect.runtimes.pool import SIMULATED
 from ovbisect.runtimes.runtime import Runtime
@@ -34,13 +35,16 @@ class Findings:
 
     subject: Subject
     target: Runtime
-    sample: Tensors
+    calls: Calls
     known: Collection[Layer] = ()
     """Layers that an earlier hunt on this device blamed."""
     faults: list[Fault] = field(default_factory=list)
 
     def in_order(self) -> list[Fault]:
-        return sorted(self.faults, key=lambda fault: fault.layers[-1:])
+        return sorted(
+            self.faults,
+            key=lambda fault: (fault.finding.call or 0, [each for each in fault.layers if each.op != "Assign"][-1:]),
+        )
 
     def add_device_faults(self, judge: Judge, checked: Sequence[Checked]) -> None:
         options, faulty = self.subject.options, self._faulty(checked)
@@ -58,23 +62,24 @@ class Findings:
                 self._add(self._fault(judge, number, each, "unknown", f"not looked for, since {why}"))
 
     def _faulty(self, checked: Sequence[Checked]) -> list[tuple[int, Checked]]:
-        return [
+        faulty = [
             (number, each)
             for number, each in enumerate(checked, start=1)
             if each.is_faulty and set(self.known).isdisjoint(self.subject.graph.layers(each.segment.nodes))
         ]
+        return sorted(faulty, key=lambda entry: entry[1].call)
 
     def _add_saturated(self, judge: Judge, number: int, checked: Checked, goes_deep: bool) -> None:
         fault = self._fault(judge, number, checked, "setting", saturation.EVIDENCE, checked.judgement.nodes)
         fault.update(confirmed=True, confirmation=saturation.CONFIRMATION, workaround=saturation.REMEDY)
-        if smalls := goes_deep and shrink(self.target, judge, checked, self.sample):
+        if smalls := goes_deep and shrink(self.target, judge, checked, self.calls):
             fault.explain(smalls[0], self._explainer(smalls[0]).known("setting", saturation.EVIDENCE))
             self._set_context(fault, smalls[0])
         self._add(fault)
 
     def _add_shrunk(self, judge: Judge, number: int, checked: Checked) -> None:
         blamed = {layer for fault in self.faults if fault.small for layer in fault.layers}
-        smalls = shrink(self.target, judge, checked, self.sample, blamed)
+        smalls = shrink(self.target, judge, checked, self.calls, blamed)
         if smalls is None:
             self._add_uncut(judge, number, checked)
         for small in sorted(smalls or (), key=lambda each: each.layers):
@@ -95,7 +100,7 @@ class Findings:
         text = "the segment is wrong inside the model, and right when it is cut out"
         fault = self._fault(judge, number, checked, "unknown", text)
         earlier = sum(each.small is not None and each.small.case.probe.whole for each in self.faults)
-        if small := earlier < _MOST_IN_PLACE and in_place(self.target, judge, checked, self.sample):
+        if small := earlier < _MOST_IN_PLACE and in_place(self.target, judge, checked, self.calls):
             fault.explain(small, self._explainer(small).fault())
             self._name_excess(fault, checked, small.nodes)
         self._add(fault)
@@ -144,9 +149,13 @@ class Findings:
 
     def _shrink_difference(self, fault: Fault, judge: Judge, difference: Checked) -> None:
         segment = difference.segment
-        small = shrink_conversion(judge, difference, self.sample) if fault.finding.cause == "conversion" else None
+        small = (
+            shrink_conversion(judge, difference, self.calls[difference.call])
+            if fault.finding.cause == "conversion"
+            else None
+        )
         if small is None:
-            case = Case(judge, Probe((segment.output,), (difference.feeds,)))
+            case = Case(judge, Probe((segment.output,), difference.calls))
             fault.small = Small(self.target, case, Trial(Outcome.BAD, None, [difference]), segment.nodes)
             return
         fault.small = small
@@ -166,7 +175,7 @@ class Findings:
         layers = named_layers(graph, nodes or segment.nodes) or (graph.nodes[segment.output.node].layer,)
         fault = fault_at(layers, self.target.name, cause, text, judge.reference.label)
         fault.checked = checked
-        fault.update(segment=number)
+        fault.update(segment=number, call=checked.call + 1 if len(self.calls) > 1 else None)
         fault.measure(checked.judgement)
         return fault
 

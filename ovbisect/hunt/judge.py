@@ -11,8 +11,9 @@ from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.weighing import Weighing
 from ovbisect.interpreter.noise import Simulation
 from ovbisect.interpreter.registry import OPS, Rounds, Unsupported
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Executed, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Executed, Record, Unrunnable
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, is_blank, measure
@@ -52,7 +53,7 @@ class Judge:
         return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}
 
     def judge(self, segment: Segment, feeds: Tensors, actual: Array, expected: Array) -> Judgement:
-        """`feeds` holds the segment's inputs, as both sides got them."""
+        """`feeds` holds the segment's inputs, as both sides got them; and its state, unless that is fresh."""
         expected = self._without_open_ends(segment.output, actual, expected)
         precision, kernels = self.precision_of(segment), self._kernels_of(segment)
         # A kernel in f32 may still get operands that were rounded to 16 bits, and no execution graph shows that.
@@ -85,7 +86,8 @@ class Judge:
     def _by_simulation(
         self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, error: Error
     ) -> Judgement:
-        loaders = {port: t.load for port, t in {**self.constants, **{p: feeds[p] for p in segment.inputs}}.items()}
+        given = {port: feeds[port] for port in (*segment.inputs, *self.graph.states(segment.nodes)) if port in feeds}
+        loaders = {port: tensor.load for port, tensor in {**self.constants, **given}.items()}
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
         simulation = Simulation(self.graph, self.precision_of(segment), pins, compressed=self.reference.compressed)
         is_exact = self.reference.runtime.engine == NUMPY and self.reference.other_file is None

@@ -7,7 +7,7 @@ from ovbisect.numerics.metrics import Error
 from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.results import Status
 
-Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "reference"]
+Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference"]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,20 @@
 """Outputs that break a limit though no segment is faulty: does any experiment heal that?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from ovbisect.hunt.case import Case, Limit, Trial
 from ovbisect.hunt.explain.causes import Explainer
 from ovbisect.hunt.explain.lab import Lab
 from ovbisect.hunt.fault import Fault, named_layers
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.observe import output_precision
 from ovbisect.hunt.options import Options
+from ovbisect.hunt.outputs import Key, Outputs, output_precision, outputs_of
 from ovbisect.hunt.reference import Answer
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small, shrink
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Record, Tensors, Unrunnable
+from ovbisect.model.probe import Record, Unrunnable
 from ovbisect.numerics.statistics import Statistics, describe
 from ovbisect.runtimes.runtime import Result, Runtime
 from ovbisect.search import Outcome
@@ -41,44 +40,48 @@ def broken_limit(name: str, stats: Statistics, options: Options) -> str | None:
 class OverLimit(Case):
     """The whole model, with outputs that break the limits in `options`."""
 
-    wanted: Tensors
+    wanted: Outputs
     options: Options
 
-    @cached_property
+    @property
     def expected(self) -> Answer:
-        return self.wanted
+        return {port: self.wanted[len(self.probe.calls) - 1, name] for name, port in self.judge.graph.outputs.items()}
 
     def assess(self, result: Result) -> Trial:
         if isinstance(result, Unrunnable):
             return Trial(Outcome.UNRUNNABLE, result)
-        return Trial(Outcome.BAD if self._broken(result) else Outcome.GOOD, result)
+        return Trial(Outcome.GOOD if self.first_broken_call(result) is None else Outcome.BAD, result)
 
     def limits(self, trial: Trial) -> dict[Port, Limit]:
         assert trial.record is not None
         by_element = self.options.rtol is not None or self.options.atol is not None
         return {
-            port: (Limit(stats.rtol or 0, stats.atol or 0) if by_element else Limit())._replace(
-                rel_l2=self.options.max_error
-            )
-            for port, stats in self._broken(trial.record).items()
+            self.judge.graph.outputs[name]: (
+                Limit(stats.rtol or 0, stats.atol or 0) if by_element else Limit()
+            )._replace(rel_l2=self.options.max_error)
+            for (call, name), stats in self._broken(trial.record)
+            if call == len(self.probe.calls) - 1
         }
 
-    def _broken(self, record: Record) -> dict[Port, Statistics]:
+    def first_broken_call(self, record: Record) -> int | None:
+        return next((call for (call, _), _ in self._broken(record)), None)
+
+    def _broken(self, record: Record) -> Iterator[tuple[Key, Statistics]]:
         options, precision = self.options, output_precision(self.judge.graph, record)
-        described = {
-            port: describe(record.last[port].load(), expected.load(), precision, options.rtol, options.atol)
-            for port, expected in self.wanted.items()
-        }
-        return {port: stats for port, stats in described.items() if broken_limit("", stats, options)}
+        for key, actual in outputs_of(self.judge.graph, record).items():
+            stats = describe(actual.load(), self.wanted[key].load(), precision, options.rtol, options.atol)
+            if broken_limit("", stats, options):
+                yield key, stats
 
 
 def explain_limit(
     fault: Fault, target: Runtime, goal: OverLimit, untouched: Record, judge: Judge, checked: Sequence[Checked]
 ) -> None:
     """`judge` and `checked` are those of the model's own file."""
-    whole = Small(target, goal, goal.assess(untouched), ())
-    if whole.trial.outcome is not Outcome.BAD:
+    if (call := goal.first_broken_call(untouched)) is None:
         return
+    calls = goal.probe.calls
+    whole = Small(target, goal.over(calls.until(call)), Trial(Outcome.BAD, untouched.pick(range(call + 1))), ())
     lab, fault.goal = Lab(judge.pool, whole), goal
     explanation = Explainer(lab).limit(fault.finding.cause, fault.finding.text)
     fault.explain(whole, explanation)
@@ -88,7 +91,7 @@ def explain_limit(
     excused = [each for each in checked if each.judgement.excuse in ("tie", "sensitive") and each.judgement.error]
     excused.sort(key=lambda each: each.judgement.error.size if each.judgement.error else 0, reverse=True)
     for each in excused[:_MOST_EXCUSED]:
-        for small in shrink(target, replace(judge, strict=True), each, goal.feeds) or ():
+        for small in shrink(target, replace(judge, strict=True), each, calls) or ():
             found = Explainer(Lab(judge.pool, small)).rewrite()
             proofs = [c for c in (found.proofs if found else ()) if lab.attempt(c.remedy, f"with {c.words}").heals]
             if found and proofs:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ovbisect.hunt.compression import STATIC_QUANTISERS, are_compressed_weights, is_quantised
 from ovbisect.hunt.fault import named_layers
-from ovbisect.hunt.observe import Outputs, errors_between, worst
+from ovbisect.hunt.outputs import Outputs, errors_between, worst
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import as_declared
 from ovbisect.hunt.subject import Subject
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Layer, Port
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Unrunnable
 from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
@@ -40,6 +41,7 @@ class Losses:
     subject: Subject
     original: Reference
     sample: Tensors
+    """One call, on a fresh state."""
     expected: Outputs | None
     """The float model's outputs."""
 
@@ -103,8 +105,8 @@ class Losses:
         ends = [part.output for part in parts]
         needed = {port for port in (*ends, *subject.own.cone(ends, twins).inputs) if port not in self.sample}
         wanted = sorted({twins[port] for port in needed} - self.sample.keys())
-        running = subject.own.start(ends, self.sample, "the quantised model's tensors")
-        floats = self.original.compute(wanted, self.sample, "the float model's tensors") if wanted else {}
+        running = subject.own.start(ends, Calls.of(self.sample), "the quantised model's tensors")
+        floats = self.original.compute(wanted, self.sample, "the float model's tensors")
         accumulated = running()
         if isinstance(floats, Unrunnable) or isinstance(accumulated, Unrunnable):
             return None
@@ -116,7 +118,7 @@ class Losses:
         found = []
         for part in parts:
             port, expected = part.output, exact[part.output].load()
-            sqnrs = (sqnr_db(measure(run[port].load(), expected).size) for run in (own, accumulated))
+            sqnrs = (sqnr_db(measure(run[port].load(), expected).size) for run in (own, accumulated.last))
             layers = named_layers(graph, part.nodes)
             main = _main_layer(graph, part)
             loss = Loss(main.name, main.op, tuple(layer.name for layer in layers), *sqnrs)
@@ -127,10 +129,12 @@ class Losses:
         if measured.own is None or self.expected is None or self.subject.options.locate_only:
             return measured.loss
         graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[measured.port]: measured.own})
-        grafted = self.original.start_whole([{**self.sample, **graft}], "the float model, with one part's loss")()
+        grafted = self.original.start_whole(
+            Calls.of({**self.sample, **graft}), "the float model, with one part's loss"
+        )()
         if isinstance(grafted, Unrunnable):
             return measured.loss
-        return replace(measured.loss, output_error=worst(errors_between(grafted[0], self.expected, "f32")))
+        return replace(measured.loss, output_error=worst(errors_between(grafted, self.expected, "f32")))
 
 
 def _ends_a_quantiser(graph: Graph, port: Port) -> bool:

@@ -1,127 +1,99 @@
 """Observe: run the untouched model on the target and on each reference."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.hunt.outputs import Outputs, distance, errors_between, output_precision, outputs_of, worst
 from ovbisect.hunt.reference import Reference
+from ovbisect.hunt.room import check_room
+from ovbisect.hunt.script import Line, Playwright, Script
 from ovbisect.hunt.subject import Subject
-from ovbisect.model.graph import Graph
-from ovbisect.model.inputs.generate import SIZE_CHOICES, Sizes, complete
-from ovbisect.model.inputs.given import Reader, Sample
-from ovbisect.model.inputs.shapes import parse_data_shapes, show
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
-from ovbisect.model.stored import Stored
-from ovbisect.numerics.metrics import Error, measure
-from ovbisect.numerics.rounding import lossiest
-from ovbisect.results import Input, Note
+from ovbisect.model.calls import Calls
+from ovbisect.model.inputs.shapes import show
+from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.results import Note
 from ovbisect.runtimes.pool import ONNXRUNTIME
 from ovbisect.runtimes.runtime import Result, Runtime
-
-Outputs = Mapping[str, Stored]
-
-
-@dataclass(frozen=True)
-class Call:
-    """One sample, ready to feed."""
-
-    tensors: Tensors
-    inputs: tuple[Input, ...]
 
 
 @dataclass(frozen=True)
 class Observation:
     target: Runtime
-    calls: Sequence[Call]
+    script: Script
     result: Result
     references: Sequence[Reference]
-    expected: Sequence[Sequence[Outputs] | Unrunnable]
-    """By reference, then by call."""
-    stand_ins: Sequence[Tensors] = field(default=())
-    """By call: the target's values for the ops that a reference lacks."""
-
-
-def output_precision(graph: Graph, record: Record) -> str:
-    varying = (node for index, node in enumerate(graph.nodes) if index not in graph.fixed)
-    return lossiest([record.precision, *(tensor.element for node in varying for tensor in node.outputs)])
-
-
-def outputs_of(graph: Graph, tensors: Tensors) -> Outputs:
-    return {name: tensors[port] for name, port in graph.outputs.items()}
-
-
-def errors_between(actual: Outputs, expected: Outputs, precision: str) -> dict[str, Error]:
-    return {name: measure(actual[name].load(), expected[name].load(), precision) for name in actual}
-
-
-def worst(errors: Mapping[str, Error]) -> float:
-    return max(error.size for error in errors.values())
+    expected: Sequence[Outputs | Unrunnable]
+    """By reference."""
+    stand_ins: Calls
+    """The target's values for the ops that a reference lacks."""
+    wobble: float = 0.0
+    """For an unsteady target: how far its outputs were seen to move from run to run."""
 
 
 class Observer:
-    """Holds the samples of a run, so that every device gets the same ones."""
+    """Holds the calls of a run, so that every device gets the same ones."""
 
     def __init__(self, subject: Subject) -> None:
-        self._subject, options, graph = subject, subject.options, subject.graph
-        self._data_shapes = {} if options.data_shape is None else parse_data_shapes(options.data_shape, graph)
-        declared = list((subject.onnx.graph if subject.onnx else graph).inputs)
-        given = Reader(graph, declared, self._data_shapes).read(options.inputs) or [Sample()]
-        # Samples that lack inputs are repeated with other generated values; whole ones can't be.
-        partial = [sample for sample in given if len(sample.arrays) < len(graph.inputs)]
-        count = options.samples or len(given)
-        self._given = given[:count] + [partial[at % len(partial)] for at in range(count - len(given)) if partial]
-        self._calls: list[Call] | None = None
+        self._subject, self.playwright = subject, Playwright(subject)
+        self._script: Script | None = None
 
     def observe(self, target: Runtime) -> Observation:
-        """Dynamic sizes are guesses, so others are tried while neither side can run the model."""
-        if self._calls is not None:
-            return self._observe(target, self._calls)
-        tried: dict[tuple[Input, ...], Observation] = {}
-        for sizes in SIZE_CHOICES:
-            calls = self._generate(sizes)
-            if calls[0].inputs not in tried:
-                seen = tried[calls[0].inputs] = self._observe(target, calls)
+        """Other guesses at the inputs are tried while neither side can run the model."""
+        if self._script is not None:
+            return self.perform(target, self._script)
+        tried: dict[tuple[Line, ...], Observation] = {}
+        for script in self.playwright.drafts():
+            if script.lines not in tried:
+                if not tried:
+                    check_room(self._subject, script.calls)
+                seen = tried[script.lines] = self.perform(target, script)
                 if not _both_refuse(seen):
-                    self._calls = calls
+                    self._script = script
+                    self._subject.notes += self._notes_on(script)
                     return seen
         first = next(iter(tried.values()))
-        shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in first.calls[0].inputs)
+        shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in first.script.lines[0].inputs)
         raise InputError(
             f"Neither side can run the model on the inputs {shapes}. {target.name} {first.result} "
             f"{first.references[0].label} {first.expected[0]} Give valid inputs with -i, or shapes with --data-shape."
         )
 
-    def _generate(self, sizes: Sizes) -> list[Call]:
-        subject, calls = self._subject, []
-        for number, given in enumerate(self._given):
-            sample = complete(subject.graph, given, self._data_shapes, sizes, subject.options.seed, number)
-            ports = subject.graph.inputs
-            inputs = (
-                Input(n, subject.graph.tensor(ports[n]).element, a.shape, sample.origins[n])
-                for n, a in sample.arrays.items()
-            )
-            calls.append(Call({ports[n]: subject.pool.store(a) for n, a in sample.arrays.items()}, tuple(inputs)))
-        return calls
+    def _notes_on(self, script: Script) -> list[Note]:
+        if not any(node.op == "ReadValue" for node in self._subject.graph.nodes) or any(script.calls.continues):
+            return []
+        text = "The model has state, and only a first call was checked. Give valid later calls with -i and --sequence."
+        return [Note("scope", text)]
 
-    def _observe(self, target: Runtime, calls: Sequence[Call]) -> Observation:
-        subject, samples = self._subject, tuple(call.tensors for call in calls)
+    def perform(self, target: Runtime, script: Script) -> Observation:
+        subject, calls = self._subject, script.calls
         references = subject.references(target.engine)
-        running = target.start(Probe((), samples, whole=True), "the untouched model")
+        running = target.start(Probe((), calls, whole=True), "the untouched model")
         lacked = tuple(dict.fromkeys(port for reference in references for port in reference.stand_ins))
-        stand_ins: Sequence[Tensors] = [{} for _ in calls]
+        stand_ins = calls.only(())
         if lacked and isinstance(running(), Record):
-            tapped = target.run(Probe(lacked, samples, whole=True), "the ops that the reference lacks")
+            tapped = target.run(Probe(lacked, calls, whole=True), "the ops that the reference lacks")
             if isinstance(tapped, Record):
-                stand_ins = [{port: tensors[port] for port in lacked} for tensors in tapped.calls]
+                stand_ins = stand_ins.plus(tapped.calls).only(lacked)
         pending = [
-            reference.start_whole(
-                [with_stand_ins(reference, *both) for both in zip(samples, stand_ins, strict=True)],
-                "the untouched model",
-            )
-            for reference in references
+            each.start_whole(with_stand_ins(each, calls, stand_ins), "the untouched model") for each in references
         ]
-        seen = Observation(target, calls, running(), references, [wait() for wait in pending], stand_ins)
-        return self._observe(target, calls) if self._replace_failed_reference(seen) else seen
+        seen = Observation(target, script, running(), references, [wait() for wait in pending], stand_ins)
+        if self._replace_failed_reference(seen):
+            return self.perform(target, script)
+        return self._worst_of_several(seen) if target.tries > 1 else seen
+
+    def _worst_of_several(self, seen: Observation) -> Observation:
+        """A fault that comes and goes is hunted on a run that shows it."""
+        graph, probe, expected = self._subject.graph, Probe((), seen.script.calls, whole=True), seen.expected[0]
+        again = (seen.target.run(probe, "the untouched model again", again=True) for _ in range(seen.target.tries))
+        records = [each for each in (seen.result, *again) if isinstance(each, Record)]
+        if not isinstance(seen.result, Record):
+            return seen
+        if not isinstance(expected, Unrunnable):
+            precision = output_precision(graph, seen.result)
+            records.sort(key=lambda each: -worst(errors_between(outputs_of(graph, each), expected, precision)))
+        return replace(seen, result=records[0], wobble=max(distance(graph, each, records[0]) for each in records))
 
     def _replace_failed_reference(self, seen: Observation) -> bool:
         subject = self._subject
@@ -149,8 +121,8 @@ class Observer:
         return False
 
 
-def with_stand_ins(reference: Reference, sample: Tensors, stand_ins: Tensors) -> Tensors:
-    return {**sample, **{port: stand_ins[port] for port in reference.stand_ins if port in stand_ins}}
+def with_stand_ins(reference: Reference, calls: Calls, stand_ins: Calls) -> Calls:
+    return calls.plus(stand_ins.only(reference.stand_ins))
 
 
 def _both_refuse(seen: Observation) -> bool:

@@ -45,6 +45,10 @@ class Options:
     layers: bool = False
     skip_pass: Sequence[str] = ()
     out: Path | None = None
+    sequence: bool = False
+    steps: int | None = None
+    prompt: str | None = None
+    thorough: bool = False
     progress: Progress = lambda doing, done, total: None
     log: Callable[[str], None] = lambda line: None
 
@@ -61,6 +65,10 @@ class Options:
             raise InputError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
         if self.samples is not None and not 1 <= self.samples <= MOST_SAMPLES:
             raise InputError(f"--samples is {self.samples}. Give a number from 1 to {MOST_SAMPLES}.")
+        if self.steps is not None and not 0 <= self.steps <= MOST_SAMPLES:
+            raise InputError(f"--steps is {self.steps}. Give a number from 0 to {MOST_SAMPLES}.")
+        if self.prompt is not None and (self.inputs or self.samples):
+            raise InputError("--prompt is the model's one sample. Leave out -i and --samples, or leave out --prompt.")
 
     @property
     def most_loss(self) -> float:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ovbisect.model import elements
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import RANDOM_OPS, Graph, Node, Port
 from ovbisect.model.pairing import Pairing
-from ovbisect.model.probe import Tensors
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.pool import Pool
 

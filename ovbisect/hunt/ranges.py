@@ -14,8 +14,8 @@ from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.interpreter.sixteen_bits import kept_wide
 from ovbisect.model import elements
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Tensors
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import HUGE, masks, norm
 from ovbisect.numerics.rounding import FORMATS, Array

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from ovbisect.hunt.outputs import Outputs
 from ovbisect.interpreter.run import lacks
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import RANDOM_INSIDE, Cone, Node, Port
 from ovbisect.model.pairing import Pairing
-from ovbisect.model.probe import Probe, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.stored import Stored
 from ovbisect.runtimes.pool import NUMPY, ONNX_REFERENCE, ONNXRUNTIME
 from ovbisect.runtimes.runtime import Runtime
@@ -69,44 +71,42 @@ class Reference:
     def lacks_in(self, cone: Cone) -> list[Node]:
         return [self.runtime.graph.nodes[index] for index in cone.nodes if index in self.lacking]
 
-    def start(
-        self, outputs: Sequence[Port], feeds: Tensors, purpose: str, nudges: Tensors | None = None
-    ) -> Callable[[], Answer]:
-        """Begin computing `outputs`, from whichever of `feeds` lie nearest to them."""
-        needed = self.theirs({port: feeds[port] for port in self.cone(outputs, feeds).inputs if port in feeds})
-        probe = Probe(tuple(self.pairing.ports[port] for port in outputs), (needed,), nudges=self.theirs(nudges or {}))
-        pending = self.runtime.start(probe, purpose, keep=False)
+    def start(self, outputs: Sequence[Port], calls: Calls, purpose: str) -> Callable[[], Calls | Unrunnable]:
+        """Begin computing `outputs`, from whichever tensors of the calls lie nearest to them."""
+        needed = calls.only(self.cone(outputs, calls.last).inputs).map(self.theirs)
+        pending = self.runtime.start(Probe(tuple(self.pairing.ports[p] for p in outputs), needed), purpose, keep=False)
 
-        def wait() -> Answer:
-            result = pending()
-            return (
-                result if isinstance(result, Unrunnable) else {p: result.last[self.pairing.ports[p]] for p in outputs}
-            )
+        def wait() -> Calls | Unrunnable:
+            if isinstance(result := pending(), Unrunnable):
+                return result
+            return Calls(result.calls, calls.resets).map(lambda got: {p: got[self.pairing.ports[p]] for p in outputs})
 
         return wait
 
-    def compute(self, outputs: Sequence[Port], feeds: Tensors, purpose: str, nudges: Tensors | None = None) -> Answer:
-        return self.start(outputs, feeds, purpose, nudges)()
+    def compute_calls(self, outputs: Sequence[Port], calls: Calls, purpose: str) -> Calls | Unrunnable:
+        return self.start(outputs, calls, purpose)() if outputs else calls.only(())
+
+    def compute(self, outputs: Sequence[Port], feeds: Tensors, purpose: str) -> Answer:
+        """For one call, on a fresh state unless the state is fed."""
+        answer = self.compute_calls(outputs, Calls.of(feeds), purpose)
+        return answer if isinstance(answer, Unrunnable) else answer.last
 
     def start_whole(
-        self, samples: Sequence[Tensors], purpose: str, nudges: Tensors | None = None
-    ) -> Callable[[], list[dict[str, Stored]] | Unrunnable]:
-        """Begin running the whole model. Inner tensors in a sample stand in for its own, as outputs too."""
-        calls = tuple(self.theirs(sample) for sample in samples)
-        outputs = tuple(port for port in self.pairing.outputs.values() if port not in calls[0])
+        self, calls: Calls, purpose: str, nudges: Tensors | None = None
+    ) -> Callable[[], Outputs | Unrunnable]:
+        """Begin running the whole model. Inner tensors in the calls stand in for its own, as outputs too."""
+        fed = calls.map(self.theirs)
+        outputs = tuple(port for port in self.pairing.outputs.values() if port not in fed.last)
         pending = (
-            self.runtime.start(Probe(outputs, calls, nudges=self.theirs(nudges or {})), purpose) if outputs else None
+            self.runtime.start(Probe(outputs, fed, nudges=self.theirs(nudges or {})), purpose) if outputs else None
         )
 
-        def wait() -> list[dict[str, Stored]] | Unrunnable:
+        def wait() -> Outputs | Unrunnable:
             result = pending() if pending else None
             if isinstance(result, Unrunnable):
                 return result
-            answers = result.calls if result else calls
-            return [
-                {name: fed[port] if port in fed else answer[port] for name, port in self.pairing.outputs.items()}
-                for fed, answer in zip(calls, answers, strict=True)
-            ]
+            known = enumerate(fed.plus(result.calls) if result else fed)
+            return {(at, name): call[port] for at, call in known for name, port in self.pairing.outputs.items()}
 
         return wait
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from ovbisect.hunt.reference import Reference
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Layer, Port
-from ovbisect.model.probe import Probe, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.stored import Stored
 from ovbisect.runtimes.pool import Pool
 
@@ -19,8 +20,8 @@ from ovbisect.runtimes.pool import Pool
 class Region:
     graph: Graph
     nodes: frozenset[int]
-    values: Tensors
-    """The tensors that enter it, and those that pass between its layers."""
+    values: Calls
+    """For each call, the tensors that enter it, and those that pass between its layers."""
     edges: frozenset[Port]
     """The tensors that can be a cut's outputs."""
     watched: frozenset[Port] = frozenset()
@@ -31,7 +32,8 @@ class Region:
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        return self.graph.layers(self.nodes)
+        """An Assign is none of them: it goes wherever its ReadValue goes."""
+        return self.graph.layers(index for index in self.nodes if self.graph.nodes[index].op != "Assign")
 
     @cached_property
     def _nodes_of(self) -> dict[Layer, list[int]]:
@@ -41,30 +43,37 @@ class Region:
         return found
 
     def nodes_of(self, layers: Iterable[Layer]) -> list[int]:
-        return sorted(index for layer in layers for index in self._nodes_of[layer])
+        return sorted(_with_writers(self.graph, (index for layer in layers for index in self._nodes_of[layer])))
 
     def cut(self, layers: Collection[Layer]) -> Probe | None:
         """These layers as a model: what they read from others is fed, and what no other of them reads is output."""
-        graph, inside = self.graph, set(self.nodes_of(layers))
-        outputs = tuple(
-            port
-            for index in sorted(inside)
-            for port in graph.ports(index)
-            if port in self.edges and (port in self.watched or inside.isdisjoint(graph.consumers[port]))
-        )
-        fed = graph.cone(outputs, {port for port in self.values if port.node not in inside}).inputs
-        if not outputs or not all(port in self.values and port not in self.unfed for port in fed):
+        graph, inside, known = self.graph, set(self.nodes_of(layers)), self.values.last
+        writers = {index for index in inside if graph.nodes[index].op == "Assign"}
+
+        def leaves(port: Port) -> bool:
+            """An update of the state is no output, unless something outside reads it too."""
+            readers = set(graph.consumers[port]) - writers
+            is_read = readers or not graph.consumers[port] or port in graph.outputs.values()
+            return bool(is_read) and inside.isdisjoint(readers)
+
+        ports = (port for index in sorted(inside - writers) for port in graph.ports(index) if port in self.edges)
+        outputs = tuple(port for port in ports if port in self.watched or leaves(port))
+        fed = graph.cone(outputs, {port for port in known if port.node not in inside}).inputs
+        if not outputs or not all(port in known and port not in self.unfed for port in fed):
             return None
-        constants = {port: self.values[port] for port in fed if port.node in graph.fixed}
-        call = {port: self.values[port] for port in fed if port not in constants}
-        return Probe(outputs, (call,), constants=constants, static=self.static)
+        constants = {port: known[port] for port in fed if port.node in graph.fixed}
+        return Probe(outputs, self.values.only(fed).without(constants), constants=constants, static=self.static)
+
+
+def _with_writers(graph: Graph, nodes: Iterable[int]) -> frozenset[int]:
+    return frozenset(each for index in nodes for each in (index, graph.writers.get(index, index)))
 
 
 def fill(
-    pool: Pool, graph: Graph, reference: Reference, nodes: Iterable[int], known: Tensors, watched: Iterable[Port] = ()
+    pool: Pool, graph: Graph, reference: Reference, nodes: Iterable[int], known: Calls, watched: Iterable[Port] = ()
 ) -> Region | None:
     """The Region of these nodes, with the reference computing from `known` whatever it doesn't hold."""
-    inside = frozenset(index for index in nodes if not graph.nodes[index].is_source)
+    inside = _with_writers(graph, (index for index in nodes if not graph.nodes[index].is_source))
     ends, marked = set(graph.outputs.values()), frozenset(watched)
     leaving = (
         port
@@ -76,14 +85,14 @@ def fill(
     edges = [
         port
         for port in sorted({*leaving, *entering, *marked})
-        if port not in known and reference.pairs(port) and not graph.nodes[port.node].is_source
+        if port not in known.last and reference.pairs(port) and not graph.nodes[port.node].is_source
         if graph.tensor(port).element in elements.CARRIED
     ]
-    computed = reference.compute(edges, known, f"the tensors between {len(inside)} nodes") if edges else {}
+    computed = reference.compute_calls(edges, known, f"the tensors between {len(inside)} nodes")
     if isinstance(computed, Unrunnable):
         return None
-    values = {**known, **as_declared(pool, graph, computed)}
-    return Region(graph, inside, values, frozenset(values), marked)
+    values = known.plus(as_declared(pool, graph, call) for call in computed)
+    return Region(graph, inside, values, frozenset(values.last), marked)
 
 
 def as_declared(pool: Pool, graph: Graph, tensors: Tensors) -> dict[Port, Stored]:

@@ -1,4 +1,4 @@
-"""The hunt on one device and one sample."""
+"""The hunt on one device and one sample, with the calls that belong to it."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -8,17 +8,18 @@ from functools import cached_property, partial
 import numpy as np
 
 from ovbisect.hunt import summary, taps
-from ovbisect.hunt.bisect import as_one_segment, bisect
+from ovbisect.hunt.bisect import as_one_segment, bisect, gravest
 from ovbisect.hunt.differences import Differences
-from ovbisect.hunt.dynamic_quantisation import excuse_dynamic_quantisation
 from ovbisect.hunt.explain.settings import IN_F32
 from ovbisect.hunt.fault import Fault
+from ovbisect.hunt.features import excuse_lossy_features
 from ovbisect.hunt.findings import Findings
 from ovbisect.hunt.handover.recheck import Recheck
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.losses import Losses
-from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, with_stand_ins
+from ovbisect.hunt.observe import with_stand_ins
+from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of
 from ovbisect.hunt.ranges import Ranges, without_inherited_nans
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
@@ -27,11 +28,12 @@ from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.sweep import Sweep
 from ovbisect.hunt.symptom import Symptom
 from ovbisect.model import graph as graphs
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Probe, Record, Tensors
+from ovbisect.model.probe import Probe, Record
 from ovbisect.model.segments import Segment, segment_at
 from ovbisect.numerics import tolerances
-from ovbisect.results import Coverage, Layer, Note
+from ovbisect.results import Coverage, Layer, Note, ReuseCheck
 from ovbisect.runtimes.runtime import Runtime
 
 
@@ -44,6 +46,7 @@ class Outcome:
     doubts: list[str] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
+    reuse: list[ReuseCheck] = field(default_factory=list)
     recheck: Recheck | None = None
     """How to try a remedy on the whole model."""
 
@@ -52,33 +55,36 @@ class Outcome:
 class SampleHunt:
     subject: Subject
     target: Runtime
-    sample: Tensors
-    stand_ins: Tensors
+    calls: Calls
+    stand_ins: Calls
     untouched: Record
     references: Sequence[Reference]
     expected: Sequence[Outputs | None]
     """By reference; None where it can't run the whole model."""
     known: Collection[graphs.Layer] = ()
     outcome: Outcome = field(default_factory=Outcome)
+    _without_features: Outputs | None = None
 
     def run(self) -> Outcome:
         subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
-        findings = Findings(subject, self.target, self.sample, self.known)
+        findings = Findings(subject, self.target, self.calls, self.known)
         swept = []
         for reference, expected in zip(self.references, self.expected, strict=True):
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
             checked = without_inherited_nans(graph, self._locate(judge, expected))
             if reference.other_file is None:
-                checked = excuse_dynamic_quantisation(self.target, judge, self.sample, self.untouched, checked)
-                checked = mark_saturation(subject, self.target, judge, self.sample, self.untouched, checked)
+                checked, exact = excuse_lossy_features(self.target, judge, self.calls, self.untouched, checked)
+                self._without_features = self._without_features or exact
+                checked = mark_saturation(subject, self.target, judge, self.calls, self.untouched, checked)
                 findings.add_device_faults(judge, checked)
             else:
-                differences = Differences(subject, replace(judge, unrounded=frozenset()), self.sample)
+                differences = Differences(subject, replace(judge, unrounded=frozenset()), self.calls)
                 checked = differences.without_relabelled(checked)
                 findings.add_differences(differences, checked)
                 if not subject.losses and any(each.judgement.excuse == "quantised" for each in checked):
                     subject.options.progress("Ranking the losses", 0, 0)
-                    subject.losses = Losses(subject, reference, {**self.sample, **self.stand_ins}, expected).ranked()
+                    first = expected and of_calls(expected, [0])
+                    subject.losses = Losses(subject, reference, self.calls.plus(self.stand_ins)[0], first).ranked()
             swept.append((reference, checked))
             self._summarise(reference, checked)
         outcome.faults += findings.in_order()
@@ -87,7 +93,7 @@ class SampleHunt:
             subject,
             self.target,
             Judge(subject.pool, graph, own, subject.pins).for_run(self.untouched),
-            self.sample,
+            self.calls,
             self.stand_ins,
             self.expected[0],
             self.untouched,
@@ -115,7 +121,7 @@ class SampleHunt:
 
     @cached_property
     def _actual(self) -> Outputs:
-        return outputs_of(self.subject.graph, self.untouched.last)
+        return outputs_of(self.subject.graph, self.untouched)
 
     @cached_property
     def _precision(self) -> str:
@@ -132,7 +138,7 @@ class SampleHunt:
         paired = {port for port in self._written | forced if any(each.pairs(port) for each in references)}
         tapper = taps.Tapper(
             self.target,
-            self.sample,
+            self.calls,
             self.untouched,
             self.expected[0],
             progress=lambda doing: progress(doing, 0, 0),
@@ -149,6 +155,8 @@ class SampleHunt:
             self.outcome.notes.append(Note("scope", text, (), device))
         try:
             return self._sweep.check(judge, self.subject.options.layers)
+        except taps.Unsteady:
+            raise
         except taps.NotQuiet:
             reason = "too many taps change the outputs"
             checked = self._bisect(judge, expected) if strategy == "auto" else None
@@ -168,10 +176,9 @@ class SampleHunt:
                 "It misses a fault that later layers mask."
             )
             self.outcome.notes.append(Note("scope", text, (), self.target.name))
-            return [
-                as_one_segment(judge, port, errors[name], self.untouched.last) for name, port in graph.outputs.items()
-            ]
-        return bisect(self.target, judge, self.sample, self.untouched, self._written, self.subject.options.progress)
+            by_name = {n: gravest(judge, (errors[at, n] for at in range(len(self.calls)))) for n in graph.outputs}
+            return [as_one_segment(judge, port, by_name[n], self.untouched.last) for n, port in graph.outputs.items()]
+        return bisect(self.target, judge, self.calls, self.untouched, self._written, self.subject.options.progress)
 
     def _summarise(self, reference: Reference, checked: Sequence[Checked]) -> None:
         graph, device, outcome = self.subject.graph, self.target.name, self.outcome
@@ -191,14 +198,14 @@ class SampleHunt:
     @cached_property
     def _ranges(self) -> Ranges:
         graph = self.subject.graph
-        return Ranges(graph, list(graph.outputs.values()), {**self.sample, **self.stand_ins}, self.subject.pins)
+        return Ranges(graph, list(graph.outputs.values()), self.calls.plus(self.stand_ins)[0], self.subject.pins)
 
     def _in_f32(self) -> Outputs | None:
         if self.untouched.precision == "f32":
             return None
         exact = IN_F32.on(self.subject.pool, self.target)
-        record = exact.run(Probe((), (self.sample,), whole=True), "the whole model in f32")
-        return outputs_of(self.subject.graph, record.last) if isinstance(record, Record) else None
+        record = exact.run(Probe((), self.calls, whole=True), "the whole model in f32")
+        return outputs_of(self.subject.graph, record) if isinstance(record, Record) else None
 
     def _account(self, swept: summary.Swept) -> None:
         """With no faulty segment, a pass still needs something compared, and a reason for any symptom."""
@@ -221,24 +228,19 @@ class SampleHunt:
                 Judge(subject.pool, subject.graph, reference, subject.pins, self._precision),
                 subject.options,
                 checked,
-                with_stand_ins(reference, self.sample, self.stand_ins),
+                with_stand_ins(reference, self.calls, self.stand_ins),
                 self._actual,
                 expected,
                 self.expected[0],
                 subject.losses,
                 partial(self._sweep.accumulated, reference),
                 self._in_f32,
+                self._without_features,
             )
             for entry in symptom.account():
                 if isinstance(entry, Fault):
                     outcome.faults.append(entry)
                 elif isinstance(entry, Note):
-                    # One note of the outputs' sensitivity says all that one of the segments' would.
-                    outcome.notes = [
-                        n
-                        for n in outcome.notes
-                        if not (n.kind == entry.kind == "sensitive" and set(n.nodes) <= set(entry.nodes))
-                    ]
-                    outcome.notes.append(entry)
+                    outcome.notes = summary.with_note(outcome.notes, entry)
                 else:
                     outcome.doubts.append(entry)

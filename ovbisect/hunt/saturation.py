@@ -11,8 +11,9 @@ from ovbisect.hunt.subject import Subject
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Record, Tensors
+from ovbisect.model.probe import Record
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.runtime import Runtime
 
@@ -28,7 +29,7 @@ _REARRANGES = ("Reshape", "Transpose", "Convert", "Squeeze", "Unsqueeze")
 
 
 def mark_saturation(
-    subject: Subject, target: Runtime, judge: Judge, sample: Tensors, untouched: Record, checked: Sequence[Checked]
+    subject: Subject, target: Runtime, judge: Judge, calls: Calls, untouched: Record, checked: Sequence[Checked]
 ) -> list[Checked]:
     """Find the faulty segments that 7-bit weights heal. Two such products fit 16 bits; any other fault remains."""
     graph = subject.graph
@@ -42,7 +43,7 @@ def mark_saturation(
         return list(checked)
     constants = {p: subject.pool.store(v.astype(elements.CARRIED[graph.tensor(p).element])) for p, v in halved.items()}
     with_remedy = replace(judge, reference=subject.interpreter(), constants=constants)
-    healed = healed_by(target, with_remedy, sample, suspects, "with 7-bit weights")
+    healed, _ = healed_by(target, with_remedy, calls, suspects, "with 7-bit weights")
     return [_saturated(each, products) if each.is_faulty and each.segment in healed else each for each in checked]
 
 

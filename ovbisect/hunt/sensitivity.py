@@ -7,12 +7,13 @@ import numpy as np
 
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Excuse
-from ovbisect.hunt.observe import Outputs, errors_between, worst
+from ovbisect.hunt.outputs import Key, Outputs, errors_between, worst
 from ovbisect.hunt.pins import PATTERN_LENGTH
 from ovbisect.hunt.replay import Checked
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 
@@ -27,10 +28,10 @@ _MOST_NAMED = 5
 class Sensitivity:
     judge: Judge
     checked: Sequence[Checked]
-    sample: Tensors
+    calls: Calls
     actual: Outputs
     expected: Outputs
-    symptoms: Mapping[str, Error]
+    symptoms: Mapping[Key, Error]
     """The outputs that differ beyond rounding."""
 
     def by_nudging(self) -> tuple[str, float] | None:
@@ -41,7 +42,8 @@ class Sensitivity:
             each.segment.output
             for each in self.checked
             if each.segment.nodes and each.judgement.error is not None and not each.judgement.error.is_zero
-            if elements.is_float(graph.tensor(each.segment.output).element) and each.segment.output not in self.sample
+            if elements.is_float(graph.tensor(each.segment.output).element)
+            and each.segment.output not in self.calls.last
         ]
         reached = dict.fromkeys(self.symptoms, 0.0)
         for seed, units in enumerate(_NUDGES if rounded else ()):
@@ -50,10 +52,10 @@ class Sensitivity:
             types = {graph.tensor(port).element for port in rounded}
             patterns = {element: self.judge.pool.store(factors.astype(elements.CARRIED[element])) for element in types}
             nudges = {port: patterns[graph.tensor(port).element] for port in rounded}
-            nudged = reference.start_whole([self.sample], f"its own run, nudged by {size:.0e}", nudges)()
+            nudged = reference.start_whole(self.calls, f"its own run, nudged by {size:.0e}", nudges)()
             if isinstance(nudged, Unrunnable):
                 continue
-            moves = errors_between(nudged[0], self.expected, self.judge.precision)
+            moves = errors_between(nudged, self.expected, self.judge.precision)
             reached = {name: max(size_so_far, moves[name].size) for name, size_so_far in reached.items()}
             if all(reached[name] * _SAME_ORDER >= error.size for name, error in self.symptoms.items()):
                 most = max(reached.values())
@@ -62,18 +64,16 @@ class Sensitivity:
 
     def by_grafting(self, but: Collection[Excuse] = ()) -> str | None:
         """The evidence in words, if the segments that were excused account for the symptom."""
-        grafts = {
-            each.segment.output: each.tensors[each.segment.output]
-            for each in self.checked
-            if each.judgement.excuse not in (None, *but)
-        }
+        grafts, calls = [each for each in self.checked if each.judgement.excuse not in (None, *but)], self.calls
+        for each in grafts:
+            calls = calls.plus(each.history.only([each.segment.output]))
         if not grafts:
             return None
         reference = self.judge.reference
-        grafted = reference.start_whole([{**self.sample, **grafts}], "its own run, with the excused tensors")()
+        grafted = reference.start_whole(calls, "its own run, with the excused tensors")()
         if isinstance(grafted, Unrunnable):
             return None
-        left = errors_between(self.actual, grafted[0], self.judge.precision)
+        left = errors_between(self.actual, grafted, self.judge.precision)
         rounding = tolerances.accumulated(self.judge.precision, len(self.checked))
         if all(
             rounding.admits(left[n]) or left[n].size * _SAME_ORDER < error.size for n, error in self.symptoms.items()

@@ -12,10 +12,11 @@ from ovbisect.hunt.options import Options
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.skips import parse_skips
 from ovbisect.model import elements, files
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.inputs.shapes import parse_shapes
 from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
-from ovbisect.model.probe import Changes, Tensors
+from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Skip
 from ovbisect.results import Loss, Note
 from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, Model, Pool
@@ -212,6 +213,4 @@ def _setup_notes(subject: Subject) -> list[Note]:
         notes.append(Note("scope", f"The conversion to OpenVINO's graph was not checked. {remedy}"))
     if subject.skips:
         notes.append(Note("scope", f"The run was with {', '.join(subject.options.skip_pass)} skipped."))
-    if any(node.op == "ReadValue" for node in graph.nodes):
-        notes.append(Note("scope", "The model has state. Only a first call, on a fresh state, was checked."))
     return notes

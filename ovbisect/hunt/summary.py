@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import named_layers
@@ -46,6 +47,7 @@ def layer_rows(
                 headroom(each.segment),
                 each.own,
                 each.accumulated,
+                each.call + 1,
             )
         )
     return rows
@@ -112,6 +114,11 @@ _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
         "Dynamic quantisation rounds the activations to 8 bits in {count}; own error up to {error}. "
         "To avoid it, set DYNAMIC_QUANTIZATION_GROUP_SIZE=0.",
     ),
+    "cache": (
+        "loss",
+        "Keys and values are rounded in the cache of {count}; own error up to {error}. "
+        "To avoid it, raise KV_CACHE_PRECISION.",
+    ),
     "saturation": (
         "loss",
         "A few int8 products saturate in {count}, as on CPUs without VNNI; own error up to {error}. "
@@ -141,3 +148,14 @@ def _is_notable(checked: Checked) -> bool:
 def _size(judgement: Judgement) -> float:
     error = judgement.unexplained or judgement.error
     return error.size if error else 0.0
+
+
+def with_note(notes: Sequence[Note], of_outputs: Note) -> list[Note]:
+    """Add a note on the outputs, without telling again what a note on the segments told."""
+    nodes = set(of_outputs.nodes)
+    if of_outputs.kind == "sensitive":
+        return [*(n for n in notes if not (n.kind == "sensitive" and set(n.nodes) <= nodes)), of_outputs]
+    cause = next((n for n in notes if n.kind == of_outputs.kind == "loss" and nodes and nodes <= set(n.nodes)), None)
+    if cause is None:
+        return [*notes, of_outputs]
+    return [replace(n, text=f"{of_outputs.text} {n.text}") if n is cause else n for n in notes]

@@ -1,7 +1,7 @@
 """The sweep: tap, replay and judge every segment, in as many windows as the memory limit asks for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,8 +11,9 @@ from ovbisect.hunt.replay import Checked, needs, replay
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.taps import Tapper
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import Error, measure
@@ -28,7 +29,7 @@ class Sweep:
     tapper: Tapper
     candidates: set[Port]
     """The taps that some reference has a tensor for."""
-    stand_ins: Tensors
+    stand_ins: Calls
     over_limit: int = 0
     """The most bytes that a single segment needed, if that broke the memory limit."""
 
@@ -46,29 +47,32 @@ class Sweep:
 
         for segments, record, left in self._windows(judge.reference):
             options.progress(f"Replaying on {judge.reference.label}", len(checked), len(checked) + left)
-            window = replay(judge.for_run(record), segments, {**self.tapper.sample, **record.last}, describe=statistics)
-            own_run = self._own_run(judge.reference, segments) if with_statistics else {}
+            tensors = self.tapper.calls.plus(record.calls)
+            window = replay(judge.for_run(record), segments, tensors, describe=statistics)
+            own_run = self._own_run(judge.reference, segments) if with_statistics else tensors.only(())
             checked += [
-                replace(each, accumulated=statistics(each.segment, record.last[port], own_run[port]))
-                if (port := each.segment.output) in own_run
+                replace(each, accumulated=statistics(each.segment, tensors[each.call][port], own_run[each.call][port]))
+                if (port := each.segment.output) in own_run.last
                 else each
                 for each in window
             ]
         return checked
 
     def accumulated(self, reference: Reference) -> dict[Port, Error]:
-        """Each tap's error against the reference's own run."""
-        return {
-            port: measure(record.last[port].load(), expected.load(), record.precision)
-            for segments, record, _ in self._windows(reference)
-            for port, expected in self._own_run(reference, segments).items()
-        }
+        """Each tap's largest error against the reference's own run."""
+        found: dict[Port, Error] = {}
+        for segments, record, _ in self._windows(reference):
+            for actual, expected in zip(record.calls, self._own_run(reference, segments), strict=True):
+                for port, tensor in expected.items():
+                    error = measure(actual[port].load(), tensor.load(), record.precision)
+                    found[port] = max(found.get(port, error), error, key=lambda each: each.size)
+        return found
 
-    def _own_run(self, reference: Reference, segments: Sequence[Segment]) -> Tensors:
-        lacked = {port: tensor for port, tensor in self.stand_ins.items() if port in reference.stand_ins}
-        ports = [segment.output for segment in segments if segment.output not in lacked]
-        answer = reference.compute(ports, {**self.tapper.sample, **lacked}, "its own run with taps") if ports else {}
-        return {} if isinstance(answer, Unrunnable) else answer
+    def _own_run(self, reference: Reference, segments: Sequence[Segment]) -> Calls:
+        lacked = self.stand_ins.only(reference.stand_ins)
+        ports = [segment.output for segment in segments if segment.output not in lacked.last]
+        answer = reference.compute_calls(ports, self.tapper.calls.plus(lacked), "its own run with taps")
+        return lacked.only(()) if isinstance(answer, Unrunnable) else answer
 
     def _windows(self, reference: Reference) -> Iterator[tuple[list[Segment], Record, int]]:
         """Runs of segments, each with a quiet record of their tensors and the count of segments still to do."""
@@ -85,7 +89,7 @@ class Sweep:
                 plan = None
                 continue
             # Another reference's taps would cut this one's segments short.
-            yield window, replace(record, calls=({p: t for p, t in record.last.items() if p in cuts},)), len(plan)
+            yield window, replace(record, calls=Calls(record.calls).only(cuts).feeds), len(plan)
             done.update(segment.output for segment in window)
             plan = plan[len(window) :]
 
@@ -109,12 +113,28 @@ class Sweep:
 
     @cached_property
     def _bytes(self) -> dict[Port, int]:
-        subject, ports = self.subject, sorted(self.taps)
-        counts = subject.pool.sizes(subject.model, self.tapper.sample, ports)
-        if unknown := tuple(port for port in ports if port not in counts):
-            probe = Probe(unknown, (self.tapper.sample,), whole=True, shapes_only=True)
-            result = self.tapper.target.run(probe, "the shapes that depend on values")
+        """For each tap, over all the calls."""
+        subject, calls, ports = self.subject, self.tapper.calls, sorted(self.taps)
+
+        def in_bytes(counts: Mapping[Port, int]) -> dict[Port, int]:
+            largest = max(counts.values(), default=0)
+            return {p: elements.byte_size(subject.graph.tensor(p).element, (counts.get(p, largest),)) for p in ports}
+
+        # Sizes follow from shapes only on a fresh state. Later calls are taken to be as large as the largest.
+        fresh = [
+            call
+            for call, goes_on in zip(calls, calls.continues, strict=True)
+            if not (goes_on and subject.graph.writers)
+        ]
+        largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
+        counts = {
+            port: count * len(calls) for port, count in subject.pool.sizes(subject.model, largest_call, ports).items()
+        }
+        is_rough = (
+            len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.memory_limit // COPIES_OF_A_TENSOR
+        )
+        if unknown := tuple(port for port in ports if is_rough or port not in counts):
+            result = self.tapper.target.run(Probe(unknown, calls, whole=True, shapes_only=True), "the taps' shapes")
             if isinstance(result, Record):
-                counts |= {port: math.prod(result.last[port].load().tolist()) for port in unknown}
-        largest = max(counts.values(), default=0)
-        return {p: elements.byte_size(subject.graph.tensor(p).element, (counts.get(p, largest),)) for p in ports}
+                counts |= {p: sum(math.prod(call[p].load().tolist()) for call in result.calls) for p in unknown}
+        return in_bytes(counts)

@@ -9,18 +9,24 @@ from ovbisect.hunt.fault import Fault, fault_at
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.losses import worst_layers
-from ovbisect.hunt.observe import Outputs, errors_between, worst
 from ovbisect.hunt.options import Options
+from ovbisect.hunt.outputs import Key, Outputs, errors_between, worst
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.sensitivity import Sensitivity
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer, Port
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Cause, Loss, Note
 
-_LOSSY_FEATURES: dict[Excuse, str] = {"saturation": "int8 saturation", "dynamic": "dynamic quantisation"}
+_LOSSY_FEATURES: dict[Excuse, str] = {
+    "saturation": "int8 saturation",
+    "dynamic": "dynamic quantisation",
+    "cache": "the KV cache's precision",
+}
 _HEALED = 10
+_MOST_NAMED = 3
 # A nudge that moves the outputs less than this share of the symptom explains it only if nothing else does.
 _CONVINCING = 3
 
@@ -36,7 +42,7 @@ class Symptom:
     judge: Judge
     options: Options
     checked: Sequence[Checked]
-    sample: Tensors
+    calls: Calls
     actual: Outputs
     expected: Outputs
     as_written: Outputs | None
@@ -45,6 +51,8 @@ class Symptom:
     accumulated: Callable[[], Mapping[Port, Error]]
     in_f32: Callable[[], Outputs | None]
     """The outputs of a 16-bit target when it is told to compute in f32."""
+    without_features: Outputs | None = None
+    """The target's outputs with the lossy features off for which segments were excused."""
 
     def account(self) -> list[Account]:
         """What explains the difference, or the doubt if nothing does."""
@@ -55,8 +63,8 @@ class Symptom:
             return self._rounding()
         # The reference ran with its weights rounded like the target's. The loss is against its own.
         unrounded = replace(reference, runtime=replace(reference.runtime, constants={}))
-        original = unrounded.start_whole([self.sample], "with its own weights")()
-        expected = self.expected if isinstance(original, Unrunnable) else original[0]
+        original = unrounded.start_whole(self.calls, "with its own weights")()
+        expected = self.expected if isinstance(original, Unrunnable) else original
         size = worst(errors_between(self.actual, expected, self.judge.precision))
         is_exact = tolerances.floor(self.judge.precision).rel_l2 >= size
         rounding = [] if "compressed" in self._excuses else self._rounding()
@@ -84,7 +92,7 @@ class Symptom:
         return self._loss("tolerance", what, max(on_device, as_written), worst_layers(self.judge.graph, self.losses))
 
     @cached_property
-    def _errors(self) -> dict[str, Error]:
+    def _errors(self) -> dict[Key, Error]:
         return errors_between(self.actual, self.expected, self.judge.precision)
 
     @cached_property
@@ -106,13 +114,15 @@ class Symptom:
 
     def _rounding(self) -> list[Account]:
         judge, size, lossy = self.judge, worst(self._errors), self._lossy_type()
+        if self.without_features:
+            rest = replace(self, actual=self.without_features, without_features=None)
+            if 2 * worst(rest._errors) < size:
+                return [self._feature_loss(size), *rest._rounding()]
         rounding = tolerances.accumulated(judge.precision, len(self.checked))
         symptoms = {name: error for name, error in self._errors.items() if not rounding.admits(error)}
         if not symptoms and (lossy is None or size <= self.options.most_loss):
             return [self._loss(*lossy, size, ())] if lossy and size else []
-        sensitivity = Sensitivity(
-            judge, self.checked, self.sample, self.actual, self.expected, symptoms or self._errors
-        )
+        sensitivity = Sensitivity(judge, self.checked, self.calls, self.actual, self.expected, symptoms or self._errors)
         if lossy and (exact := self.in_f32()):
             left = worst(errors_between(exact, self.expected, "f32"))
             if left * _HEALED < size:
@@ -121,8 +131,8 @@ class Symptom:
                 lossy = None
         words, reach = sensitivity.by_nudging() or (None, 0.0)
         grafted = sensitivity.by_grafting(but=_LOSSY_FEATURES) if reach * _CONVINCING < size else None
-        features = [name for excuse, name in _LOSSY_FEATURES.items() if excuse in self._excuses]
-        through_features = sensitivity.by_grafting() if features and not (words or grafted) else None
+        has_features = not self._excuses.isdisjoint(_LOSSY_FEATURES)
+        through_features = sensitivity.by_grafting() if has_features and not (words or grafted) else None
         evidence, nudged = grafted or words or through_features, bool(words and not grafted)
         if evidence is None:
             label = judge.reference.label
@@ -133,16 +143,23 @@ class Symptom:
         if lossy:
             return [self._loss(*lossy, size, layers)]
         if through_features:
-            nodes = (
-                i for each in self.checked if each.judgement.excuse in _LOSSY_FEATURES for i in each.judgement.nodes
-            )
-            loss = self._loss("setting", " and ".join(features), size, judge.graph.layers(nodes))
-            if isinstance(loss, Fault) and "saturation" in self._excuses:
-                loss.update(workaround=saturation.REMEDY)
-            return [loss]
+            return [self._feature_loss(size)]
         why = "because the model amplifies rounding" if nudged else "only through the segments that were excused"
         text = f"The outputs differ by {size:.1e} {why}: {evidence}."
         return [Note("sensitive", text, tuple(layer.name for layer in layers), self.device)]
+
+    def _feature_loss(self, size: float) -> Fault | Note:
+        """At the layers that lose most, the worst first."""
+        excused = [each.judgement for each in self.checked if each.judgement.excuse in _LOSSY_FEATURES]
+        excused.sort(key=lambda each: each.error.size if each.error else 0, reverse=True)
+        layers = [layer for each in excused[:_MOST_NAMED] for layer in self.judge.graph.layers(each.nodes)]
+        features = [name for excuse, name in _LOSSY_FEATURES.items() if excuse in self._excuses]
+        loss = self._loss("setting", " and ".join(features), size, list(dict.fromkeys(layers)))
+        if isinstance(loss, Fault) and len(excused) > _MOST_NAMED:
+            loss.update(text=f"{loss.finding.text}, in these layers and {len(excused) - _MOST_NAMED} that lose less")
+        if isinstance(loss, Fault) and "saturation" in self._excuses:
+            loss.update(workaround=saturation.REMEDY)
+        return loss
 
     def _lossy_type(self) -> tuple[Cause, str] | None:
         graph = self.judge.graph

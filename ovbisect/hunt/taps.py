@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, worst
+from ovbisect.hunt.outputs import Key, Outputs, distance, errors_between, output_precision, outputs_of, worst
 from ovbisect.hunt.pins import random_nodes
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import STATE_OPS, Graph, Port
-from ovbisect.model.probe import Executed, Probe, Record, Tensors
+from ovbisect.model.probe import Executed, Probe, Record
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.runtimes.runtime import Runtime
@@ -17,6 +18,7 @@ from ovbisect.search import Outcome, first_bad
 
 _SHARE_OF_SYMPTOM = 0.1
 _SAME_SIZE = 2
+_CLEARLY_WRONG = 0.05
 # Each drop costs a binary search. The first few are strict, since a small fault can hide behind a large one.
 _STRICT_DROPS, _MOST_DROPS = 4, 12
 _MOST_ROUNDS = 2
@@ -24,6 +26,10 @@ _MOST_ROUNDS = 2
 
 class NotQuiet(Exception):
     """Too many taps change the outputs."""
+
+
+class Unsteady(NotQuiet):
+    """The target's results change from run to run, with or without taps."""
 
 
 def candidates(graph: Graph, executed: Sequence[Executed], pins: Tensors) -> set[Port]:
@@ -36,7 +42,9 @@ def candidates(graph: Graph, executed: Sequence[Executed], pins: Tensors) -> set
         node.writes for node in executed if len(node.nodes) > 1 and graph.nodes[node.nodes[-1]].op == "Transpose"
     }
     unpinned = graph.downstream(random_nodes(graph), pins)
-    states = {port for node in graph.nodes if node.op == "Assign" for port in node.inputs}
+    # A cache grows in place, and can't if it is an output.
+    updates = (graph.nodes[index].inputs[0] for index in graph.writers.values())
+    caches = {port for port in updates if graph.nodes[port.node].op == "Concat"}
     return (
         {
             port
@@ -45,7 +53,7 @@ def candidates(graph: Graph, executed: Sequence[Executed], pins: Tensors) -> set
             for port in graph.ports(index)
             if graph.consumers[port] and graph.tensor(port).element in elements.CARRIED
         }
-        - states
+        - caches
         - _summed_in_place(graph, executed)
     )
 
@@ -91,7 +99,7 @@ class Tapper:
     """Runs the whole model with taps, and drops those that change its outputs."""
 
     target: Runtime
-    sample: Tensors
+    calls: Calls
     untouched: Record
     expected: Outputs | None
     """Those of the model's own file: a difference between files says nothing of what taps may hide."""
@@ -111,6 +119,8 @@ class Tapper:
             return None if self._drop_splitters(record, taps) else record
         if self._searches >= _MOST_DROPS:
             raise NotQuiet
+        if not self._searches and self.target.tries == 1:
+            self._refuse_if_unsteady(ordered)
         self.progress("Finding a tap that changes the outputs")
         boundary = first_bad(
             len(ordered), lambda count: Outcome.GOOD if self._quiet_run(ordered[:count], keep=False) else Outcome.BAD
@@ -137,13 +147,35 @@ class Tapper:
     def _quiet_run(self, taps: Sequence[Port], keep: bool) -> Record | None:
         if not taps:
             return self.untouched
-        result = self.target.run(Probe(tuple(taps), (self.sample,), whole=True), f"{len(taps)} taps", keep)
-        return result if isinstance(result, Record) and self._is_quiet(result) else None
+        for attempt in range(self.target.tries):
+            result = self.target.run(self._probe(taps), f"{len(taps)} taps", keep, again=attempt > 0)
+            if isinstance(result, Record) and (self._is_quiet(result) or self._shows_the_same_trouble(result)):
+                return result
+        return None
+
+    def _probe(self, taps: Sequence[Port]) -> Probe:
+        return Probe(tuple(taps), self.calls, whole=True)
+
+    def _refuse_if_unsteady(self, taps: Sequence[Port]) -> None:
+        """Otherwise the search would blame one innocent tap after another."""
+        graph, tapped = self.target.graph, self.target.run(self._probe(taps), f"{len(taps)} taps")
+        for ports, before in (((), self.untouched), (taps, tapped)):
+            again = self.target.run(self._probe(ports), "the same run again", again=True)
+            if isinstance(again, Record) and isinstance(before, Record) and distance(graph, again, before):
+                raise Unsteady
+
+    def _shows_the_same_trouble(self, tapped: Record) -> bool:
+        """No two runs of an unsteady target agree. Taps hide nothing if the outputs are still clearly wrong."""
+        if self.target.tries == 1 or not self.expected:
+            return self.target.tries > 1
+        before, after = (worst(each) for each in (self._untouched_symptoms, self._symptoms(tapped)))
+        is_right = before <= tolerances.floor(output_precision(self.target.graph, tapped)).rel_l2
+        return is_right or after >= min(_SHARE_OF_SYMPTOM * before, _CLEARLY_WRONG)
 
     def _is_quiet(self, tapped: Record) -> bool:
         graph = self.target.graph
         precision = output_precision(graph, tapped)
-        moves = errors_between(outputs_of(graph, tapped.last), outputs_of(graph, self.untouched.last), precision)
+        moves = errors_between(outputs_of(graph, tapped), outputs_of(graph, self.untouched), precision)
         if all(map(tolerances.still(precision).admits, moves.values())):
             return True
         before, strict = self._untouched_symptoms, self._searches < _STRICT_DROPS
@@ -152,17 +184,17 @@ class Tapper:
         return all(
             tolerances.still(precision).admits(move)
             or (move.size < _SHARE_OF_SYMPTOM * symptom and (not strict or tolerances.floor(precision).admits(move)))
-            or (name in after and _as_wrong(before[name], after[name], move))
-            for name, move in moves.items()
+            or (key in after and _as_wrong(before[key], after[key], move))
+            for key, move in moves.items()
         )
 
     @cached_property
-    def _untouched_symptoms(self) -> dict[str, Error]:
+    def _untouched_symptoms(self) -> dict[Key, Error]:
         return self._symptoms(self.untouched)
 
-    def _symptoms(self, record: Record) -> dict[str, Error]:
+    def _symptoms(self, record: Record) -> dict[Key, Error]:
         graph = self.target.graph
-        actual, precision = outputs_of(graph, record.last), output_precision(graph, record)
+        actual, precision = outputs_of(graph, record), output_precision(graph, record)
         return errors_between(actual, self.expected, precision) if self.expected else {}
 
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from ovbisect.interpreter import slack as slacks
 from ovbisect.interpreter.registry import Flow, Op, Rounds
-from ovbisect.interpreter.run import apply, constant, op_of, walk
+from ovbisect.interpreter.run import apply, constant, op_of
+from ovbisect.interpreter.walk import walk
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics import tolerances

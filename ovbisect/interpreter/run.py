@@ -1,17 +1,21 @@
 """Running a Graph. Floats are widened to float64; integers stay exact in their own type."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from ovbisect.interpreter import weights
 from ovbisect.interpreter.registry import OPS, Flow, Op, Unsupported
+from ovbisect.interpreter.walk import walk_calls
+from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
-from ovbisect.numerics.rounding import FORMATS, Array, round_to
+from ovbisect.numerics.rounding import FORMATS, Array, round_to, widened
 
-Value = TypeVar("Value")
+Feeds = Mapping[Port, Callable[[], Array]]
 # A later version of an op may mean something else.
 _NEWEST_OPSET = 16
 
@@ -36,8 +40,10 @@ def op_of(node: Node) -> Op:
 def apply(node: Node, inputs: Sequence[Array], **options: bool) -> list[Array]:
     """One node's outputs."""
     op = op_of(node)
+    if node.op == "Convert" and _fits(inputs[0], node.outputs[0].element):
+        return [widened(inputs[0])]
     if op.flow not in (Flow.MOVES, Flow.SHAPE):
-        inputs = [x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x for x in inputs]
+        inputs = [widened(x) if x.dtype.kind == "f" else x for x in inputs]
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         try:
@@ -48,77 +54,85 @@ def apply(node: Node, inputs: Sequence[Array], **options: bool) -> list[Array]:
         return [_typed(result, tensor.element) for result, tensor in zip(results, node.outputs, strict=True)]
 
 
+def _fits(values: Array, element: str) -> bool:
+    """Whether a float type holds every value of theirs, as when a weight is decompressed."""
+    return element in ("f16", "f32", "f64") and np.can_cast(values.dtype, elements.NATIVE[element])
+
+
 def _typed(result: Array, element: str) -> Array:
     return np.asarray(result).astype(
         np.float64 if elements.is_float(element) else elements.NATIVE.get(element, np.int8), copy=False
     )
 
 
-def walk(
-    graph: Graph,
-    outputs: Sequence[Port],
-    cuts: Mapping[Port, object],
-    fed: Callable[[Port], Value],
-    step: Callable[[int, list[Value]], Sequence[Value]],
-) -> Iterator[tuple[Port, Value]]:
-    """Visit the nodes between `cuts` and `outputs`, yield each output, and free values after their last use.
-
-    Constants, and what derives from them, are visited only when first needed, which keeps few weights widened at once.
-    """
-    cone, wanted = graph.cone(outputs, cuts), set(outputs)
-    yield from ((port, fed(port)) for port in wanted if graph.nodes[port.node].op == "Parameter")
-    order = _late_constants(graph, cone.nodes, cuts)
-    last_use = {port: index for index in order for port in graph.nodes[index].inputs}
-    live: dict[Port, Value] = {}
-    for index in order:
-        sources = graph.nodes[index].inputs
-        results = step(index, [fed(port) if port in cuts else live[port] for port in sources])
-        for port, value in zip(graph.ports(index), results, strict=True):
-            if port in wanted:
-                yield port, value
-            if port in last_use and port not in cuts:
-                live[port] = value
-        for port in sources:
-            if last_use[port] == index:
-                live.pop(port, None)
-
-
-def _late_constants(graph: Graph, nodes: Sequence[int], cuts: Mapping[Port, object]) -> list[int]:
-    order: dict[int, None] = {}
-    for index in nodes:
-        if index not in graph.fixed:
-            needed = [port for port in graph.nodes[index].inputs if port.node in graph.fixed and port not in cuts]
-            order.update(dict.fromkeys((*graph.cone(needed, cuts).nodes, index)))
-    order.update(dict.fromkeys(nodes))
-    return list(order)
-
-
 def run(
     graph: Graph,
     outputs: Sequence[Port],
-    feeds: Mapping[Port, Callable[[], Array]],
+    feeds: Feeds,
     pins: Mapping[Port, Array] | None = None,
-    nudges: Mapping[Port, Array] | None = None,
     as_declared: bool = False,
     widest: str = "f64",
 ) -> Iterator[tuple[Port, Array]]:
-    """Yield the outputs as they are computed. `as_declared` rounds each result to its type, f64 to `widest`."""
+    """Yield a first call's outputs as they are computed."""
+    interpreter = Interpreter(graph, pins or {}, as_declared=as_declared, widest=widest)
+    return ((port, value) for _, port, value in interpreter.run(outputs, [feeds], [False]))
 
-    def finish(port: Port, value: Array) -> Array:
-        if pins and port in pins:
-            return np.resize(pins[port], value.shape).astype(value.dtype)
-        if nudges and port in nudges:
-            return value * np.resize(nudges[port], value.shape)
-        element = graph.tensor(port).element
-        return round_to(value, widest if element == "f64" else element) if as_declared and element in FORMATS else value
 
-    def step(index: int, inputs: list[Array]) -> list[Array]:
-        node = graph.nodes[index]
+@dataclass(frozen=True)
+class Interpreter:
+    graph: Graph
+    pins: Mapping[Port, Array] = field(default_factory=dict)
+    nudges: Mapping[Port, Array] = field(default_factory=dict)
+    as_declared: bool = False
+    """Round each result to its type, and f64 to `widest`."""
+    widest: str = "f64"
+    most_bytes: float = 2**28
+    """A product with a weight that would widen to more is made in parts."""
+
+    def run(
+        self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool]
+    ) -> Iterator[tuple[int, Port, Array]]:
+        """Yield each call's outputs as they are computed."""
+
+        def fed(call: int, port: Port) -> Array | Weight:
+            return calls[call][port]()
+
+        found = walk_calls(self.graph, outputs, calls[0], fed, self._step, continues)
+        return ((call, port, weights.whole(value)) for call, port, value in found)
+
+    def _step(self, index: int, inputs: list[Array | Weight]) -> Sequence[Array | Weight]:
+        node, ports = self.graph.nodes[index], self.graph.ports(index)
         if node.op == "Constant":
-            return [constant(graph, index)]
-        return [finish(port, value) for port, value in zip(graph.ports(index), apply(node, inputs), strict=True)]
+            return [self._constant(index)]
+        if any(isinstance(value, Weight) for value in inputs):
 
-    return walk(graph, outputs, feeds, lambda port: feeds[port](), step)
+            def compute(values: Sequence[Array]) -> Array:
+                return apply(node, values)[0]
+
+            if index in self.graph.fixed:
+                if later := weights.derived(node, inputs, lambda values: self._finish(ports[0], compute(values))):
+                    return [later]
+            elif (result := weights.in_parts(node, inputs, compute, self.most_bytes)) is not None:
+                return [self._finish(ports[0], result)]
+        results = apply(node, [weights.whole(value) for value in inputs])
+        return [self._finish(port, value) for port, value in zip(ports, results, strict=True)]
+
+    def _constant(self, index: int) -> Array | Weight:
+        value = self.graph.nodes[index].value
+        if value is None or not value.has_whole_rows or math.prod(value.shape) <= weights.BLOCK:
+            return constant(self.graph, index)
+        self.graph.fetch_weights()
+        return Weight(value.shape, value.rows)
+
+    def _finish(self, port: Port, value: Array) -> Array:
+        if port in self.pins:
+            return np.resize(self.pins[port], value.shape).astype(value.dtype)
+        if port in self.nudges:
+            return value * np.resize(self.nudges[port], value.shape)
+        element = self.graph.tensor(port).element
+        if self.as_declared and element in FORMATS:
+            return round_to(value, self.widest if element == "f64" else element)
+        return value
 
 
 def constant(graph: Graph, index: int) -> Array:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ovbisect.interpreter.run import apply, constant, walk
+from ovbisect.interpreter.run import Feeds, apply, constant
+from ovbisect.interpreter.walk import walk_calls
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.rounding import Array, clamped, round_to
@@ -61,10 +62,11 @@ def run_in(
     precision: str,
     graph: Graph,
     outputs: Sequence[Port],
-    feeds: Mapping[Port, Callable[[], Array]],
+    calls: Sequence[Feeds],
+    continues: Sequence[bool],
     pins: Mapping[Port, Array],
     marked: Collection[int],
-) -> Iterator[tuple[Port, Array]]:
+) -> Iterator[tuple[int, Port, Array]]:
     """The nodes in `marked` compute in f32. So do those that are kept wide, but from operands in `precision`."""
     wide = kept_wide(graph)
 
@@ -90,4 +92,4 @@ def run_in(
             for port, value in zip(graph.ports(index), results, strict=True)
         ]
 
-    return walk(graph, outputs, feeds, lambda port: feeds[port](), step)
+    return walk_calls(graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues)

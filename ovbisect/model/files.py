@@ -1,11 +1,14 @@
 """Model files: what kind each is, and why one can't be read."""
 
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 from ovbisect.errors import InputError
 
 _OLDEST_IR = 10
+_EXPORTED, _TOKENIZERS = "openvino_model.xml", ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 
 
 def is_onnx(path: Path) -> bool:
@@ -24,6 +27,10 @@ def find_model(given: Path) -> Path:
         raise InputError(f"{given} does not exist. Give the path of a model, such as model.xml or model.onnx.")
     if given.is_dir() and not (given / "saved_model.pb").exists():
         models = [p for p in sorted(given.glob("*.xml")) if _ir_version(p)] or sorted(given.glob("*.onnx"))
+        # An export has its tokenizer as further models.
+        models = (
+            [p for p in models if p.name == _EXPORTED] or [p for p in models if p.name not in _TOKENIZERS] or models
+        )
         if len(models) != 1:
             found = f"several models ({', '.join(p.name for p in models[:6])})" if models else "no .xml or .onnx model"
             raise InputError(f"The folder {given} holds {found}. Give the path of one model.")
@@ -33,6 +40,33 @@ def find_model(given: Path) -> Path:
     if given.suffix.lower() == ".bin" and given.with_suffix(".xml").exists():
         raise InputError(f"{given} holds only weights. Give {given.with_suffix('.xml')} instead.")
     return given
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+
+
+def constant_places(path: Path) -> dict[str, Place | None]:
+    """Where an IR's layers have their data in its weights file; None for a name that several of them share."""
+    places: dict[str, Place | None] = {}
+    layer = ""
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal layer
+        if tag == "layer":
+            layer = attributes.get("name", "")
+        elif tag == "data" and all(attributes.get(key, "").isdecimal() for key in Place._fields):
+            places[layer] = None if layer in places else Place(int(attributes["offset"]), int(attributes["size"]))
+
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = start
+    try:
+        with path.open("rb") as file:
+            parser.ParseFile(file)
+    except (expat.ExpatError, ValueError):  # OpenVINO's parser is more lenient
+        return {}
+    return places
 
 
 def unreadable(path: Path, reason: str) -> InputError:

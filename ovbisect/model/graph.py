@@ -130,8 +130,33 @@ class Graph:
                 found.add(index)
         return frozenset(found)
 
-    def cone(self, outputs: Iterable[Port], cuts: Container[Port] = ()) -> Cone:
-        """Walk back from `outputs` to the cuts. An output that is also a cut is still computed."""
+    @cached_property
+    def writers(self) -> dict[int, int]:
+        """For each ReadValue, the Assign whose value it reads in the next call."""
+        reads, assigns = (
+            {index: node.attributes.get("variable_id") for index, node in enumerate(self.nodes) if node.op == op}
+            for op in ("ReadValue", "Assign")
+        )
+        by_variable = {variable: index for index, variable in assigns.items()}
+        return {index: by_variable[variable] for index, variable in reads.items() if variable in by_variable}
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """An order in which no node comes before what updates the state that it reads. A loop has one rank."""
+        ranks, before = list(range(len(self.nodes))), None
+        while ranks != before:
+            before = list(ranks)
+            for index, node in enumerate(self.nodes):
+                update = self.nodes[self.writers[index]].inputs if index in self.writers else ()
+                sources = [ranks[port.node] for port in (*node.inputs, *update)]
+                ranks[index] = max(sources if node.op == "Assign" else [ranks[index], *sources])
+        return ranks
+
+    def cone(self, outputs: Iterable[Port], cuts: Container[Port] = (), updates: bool = True) -> Cone:
+        """Walk back from `outputs` to the cuts. An output that is also a cut is still computed.
+
+        With `updates`, the walk goes on from a state that is read to the Assign that writes it.
+        """
         nodes: set[int] = set()
         inputs: set[Port] = set()
         pending = list(outputs)
@@ -141,6 +166,8 @@ class Graph:
                 inputs.add(port)
             elif port.node not in nodes:
                 nodes.add(port.node)
+                if updates and port.node in self.writers:
+                    pending.append(Port(self.writers[port.node]))
                 for source in self.nodes[port.node].inputs:
                     if source in cuts:
                         inputs.add(source)
@@ -155,6 +182,10 @@ class Graph:
             if any(port.node in found and port not in cuts for port in self.nodes[index].inputs):
                 found.add(index)
         return found
+
+    def states(self, nodes: Iterable[int]) -> list[Port]:
+        """The states that these nodes read and that some node updates."""
+        return [Port(index) for index in nodes if index in self.writers]
 
     def layers(self, nodes: Iterable[int]) -> tuple[Layer, ...]:
         """The user's layers that these nodes belong to, in order, without constants and inputs."""

@@ -67,11 +67,16 @@ def _by_name(graph: Graph) -> dict[str, Port]:
 
 def _by_layer_name(graph: Graph) -> dict[tuple[str, str, int], Port]:
     """Outputs by their node's name and op, for IRs that name few tensors."""
-    counts = Counter(node.layer.name for node in graph.nodes)
+    # A state's node gets another number in each export, while its variable keeps its name.
+    names = [
+        node.attributes.get("variable_id", node.layer.name) if node.op == "ReadValue" else node.layer.name
+        for node in graph.nodes
+    ]
+    counts = Counter(names)
     return {
-        (node.layer.name, node.op, port.output): port
+        (names[index], node.op, port.output): port
         for index, node in enumerate(graph.nodes)
-        if counts[node.layer.name] == 1
+        if counts[names[index]] == 1
         for port in graph.ports(index)
     }
 

@@ -1,14 +1,18 @@
 """An experiment as data, and what a runtime answers."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored
 from ovbisect.model.trace import Skip, Trace
+from ovbisect.numerics.rounding import Array
 
-Tensors = Mapping[Port, Stored]
+Manner = Literal["plain", "recompiled", "imported", "concurrent"]
+"""How a device makes the calls: on one request; each on a fresh compile; after a round trip through the model cache;
+or while other requests run."""
 
 
 class Barrier(NamedTuple):
@@ -43,6 +47,14 @@ class Changes(NamedTuple):
         )
 
 
+class Greedy(NamedTuple):
+    """From the call `since` on, a language model is fed the token that the call before found likeliest."""
+
+    ids: Port
+    logits: Port
+    since: int
+
+
 @dataclass(frozen=True)
 class Probe:
     """Compute `outputs`, once for each call.
@@ -50,12 +62,13 @@ class Probe:
     A call feeds the model's inputs and any inner tensors at which the model is cut; all calls feed
     the same tensors. The nodes that run are those between the fed tensors and the outputs. A tensor
     can be both: its consumers read what is fed, and the Record holds what its producer computed.
+    A state that is read, and not fed, is also updated.
     """
 
     outputs: tuple[Port, ...]
-    calls: tuple[Tensors, ...]
+    calls: Calls
     whole: bool = False
-    """Keep the model's own outputs and its state, so that `outputs` are taps."""
+    """Keep the model's own outputs and all its state, so that `outputs` are taps."""
     constants: Tensors = field(default_factory=dict)
     """Cuts that the compiler sees as constants."""
     pins: Tensors = field(default_factory=dict)
@@ -70,10 +83,17 @@ class Probe:
     """Compile for the shapes that are fed, not for those declared."""
     shapes_only: bool = False
     """Record each output's shape in place of its values."""
+    manner: Manner = "plain"
+    greedy: Greedy | None = None
 
     @property
     def cuts(self) -> set[Port]:
         return {*self.calls[0], *self.constants}
+
+    @property
+    def loaders(self) -> list[dict[Port, Callable[[], Array]]]:
+        """For each call, how to get every tensor that is fed."""
+        return [{port: tensor.load for port, tensor in {**self.constants, **call}.items()} for call in self.calls]
 
     def key(self) -> Hashable:
         maps: list[Mapping[Any, Any]] = [*self.calls, self.constants, self.pins, self.nudges, self.properties]
@@ -84,24 +104,29 @@ class Probe:
             self.shapes_only,
             self.changes,
             self.watch,
+            self.manner,
+            self.greedy,
+            self.calls.resets,
             *(frozenset(m.items()) for m in maps),
         )
 
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "calls": [tensors_to_json(call) for call in self.calls],
+            "calls": [[tensors_to_json(call) for call in self.calls], sorted(self.calls.resets)],
             **{name: tensors_to_json(getattr(self, name)) for name in _TENSOR_FIELDS},
         }
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Probe":
+        (calls, resets), greedy = fields["calls"], fields["greedy"]
         return Probe(
             **{
                 **fields,
                 "outputs": tuple(Port(*port) for port in fields["outputs"]),
+                "greedy": greedy and Greedy(Port(*greedy[0]), Port(*greedy[1]), greedy[2]),
                 "changes": Changes.from_json(fields["changes"]),
-                "calls": tuple(tensors_from_json(call) for call in fields["calls"]),
+                "calls": Calls(tuple(map(tensors_from_json, calls)), frozenset(resets)),
                 **{name: tensors_from_json(fields[name]) for name in _TENSOR_FIELDS},
             }
         )
@@ -136,6 +161,9 @@ class Record:
     @property
     def last(self) -> Tensors:
         return self.calls[-1]
+
+    def pick(self, numbers: Iterable[int]) -> "Record":
+        return replace(self, calls=tuple(self.calls[number] for number in numbers))
 
     @property
     def nbytes(self) -> int:

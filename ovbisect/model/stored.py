@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import mmap
 import os
 import uuid
 import weakref
@@ -15,6 +16,7 @@ from ovbisect.model import elements
 from ovbisect.numerics.rounding import Array
 
 INLINE_BYTES = 1024
+_READ_BYTES = 2**15
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,33 @@ class Stored:
     def nbytes(self) -> int:
         return elements.byte_size(self.element, self.shape)
 
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether each index of the first axis starts at a byte, which packed types needn't."""
+        return bool(self.shape) and self.shape[0] * elements.byte_size(self.element, self.shape[1:]) == self.nbytes
+
     def load(self) -> Array:
         """A read-only array, mapped if the tensor is in a file."""
+        return elements.decode(self._raw(), self.element, self.shape)
+
+    def rows(self, which: slice | Array) -> Array:
+        """A part of the first axis, without unpacking the rest."""
+        raw = self._raw().reshape(self.shape[0], -1)[which]
+        return elements.decode(raw.reshape(-1), self.element, (len(raw), *self.shape[1:]))
+
+    def _raw(self) -> Array:
         if self.path is None or not self.nbytes:
-            raw = np.frombuffer(self.data, np.uint8)
-        else:
-            raw = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,)))
-        return elements.decode(raw, self.element, self.shape)
+            return np.frombuffer(self.data, np.uint8)
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        with open(self.path, "rb", buffering=0) as file:
+            # A mapping holds a file descriptor, and a long sequence has thousands of small tensors.
+            if self.nbytes <= _READ_BYTES:
+                file.seek(self.offset)
+                return np.frombuffer(file.read(self.nbytes), np.uint8)
+            size, start = skipped + self.nbytes, self.offset - skipped
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start), np.uint8)[
+                skipped:
+            ]
 
     def owned(self) -> "Stored":
         """Delete the file once this object is dropped."""

@@ -1,5 +1,6 @@
 """Floating-point formats, and rounding to them."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_HALVES = 2**16
 
 
 class Format(NamedTuple):
@@ -26,6 +28,19 @@ FORMATS = {
 def lossiest(precisions: Iterable[str]) -> str:
     """The coarsest float format named, and at best f32: no device computes in f64."""
     return max(("f32", *(p for p in precisions if p in FORMATS)), key=lambda p: FORMATS[p].unit_roundoff)
+
+
+def widened(values: Array) -> Array:
+    """In float64. NumPy converts f16 in software, and a table is faster."""
+    if values.dtype == np.float16 and values.size > _HALVES:
+        return _every_half().take(values.view(np.uint16))
+    return values.astype(np.float64, copy=False)
+
+
+@functools.cache
+def _every_half() -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(_HALVES, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 def round_to(values: Array, precision: str) -> Array:

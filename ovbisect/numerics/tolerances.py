@@ -42,9 +42,12 @@ class Tolerance:
         )
 
 
+def up_to(rel_l2: float) -> Tolerance:
+    return Tolerance(rel_l2, _PEAK_OVER_L2 * rel_l2, rel_l2)
+
+
 def _in_roundoffs(count: float, precision: str) -> Tolerance:
-    limit = count * FORMATS[precision].unit_roundoff
-    return Tolerance(limit, _PEAK_OVER_L2 * limit, limit)
+    return up_to(count * FORMATS[precision].unit_roundoff)
 
 
 def floor(precision: str) -> Tolerance:

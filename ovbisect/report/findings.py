@@ -28,6 +28,7 @@ def finding_rows(report: Report, finding: Finding) -> list[Row]:
         position = f", segment {finding.segment} of {next(counts, '?')}" if finding.segment else ""
         device = f", on {_run_of(finding)}" if len({c.device for c in report.coverage}) > 1 else ""
         rows.append((label, place(finding) + position + device))
+    rows.append(("First wrong call" if is_first else "When", finding.when))
     rows.append(("Its own error", own_error(finding)))
     if finding.context:
         rows.append(("It also needs", f"{shortened(finding.context)}, found right alone"))
@@ -62,7 +63,9 @@ def _remedies(finding: Finding) -> list[Row]:
     rows.append(("Also heals it alone", "; ".join(each for each in healing if each.split()[-1] not in told)))
     if finding.reproducer:
         count = len(finding.nodes) + len(finding.context)
-        size = f" ({count} node{'s' * (count > 1)})" if finding.reproduced else ""
+        sizes = [f"{count} node{'s' * (count > 1)}"] * finding.reproduced
+        sizes += [f"{finding.reproducer_calls} calls"] * ((finding.reproducer_calls or 1) > 1)
+        size = f" ({', '.join(sizes)})" if sizes else ""
         rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}, with issue.md beside it"))
     elif finding.confirmation and not finding.device.startswith("simulated"):
         rows.append(("Reproducer", "none: no saved model showed the fault"))

@@ -20,6 +20,7 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "System": f"{environment['platform']}, Python {environment['python']}",
         "Layers": place(finding),
         "They also need": ", ".join(finding.context),
+        "First wrong call": finding.when,
         "Reference": finding.reference,
         "Error": own_error(finding),
         "Cause": f"{finding.cause}: {finding.text}",

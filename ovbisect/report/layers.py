@@ -63,8 +63,8 @@ def _detail_cells(stats: Statistics | None) -> list[str]:
 
 
 def output_details(report: Report) -> list[str]:
-    rows = [(o.name, o.device, o.sample + 1, *_detail_cells(o.statistics)) for o in report.outputs]
-    return [table(rows, ("output", "device", "sample", *_DETAILS))]
+    rows = [(o.name, o.device, o.sample + 1, o.call, *_detail_cells(o.statistics)) for o in report.outputs]
+    return [table(rows, ("output", "device", "sample", "call", *_DETAILS))]
 
 
 def _headroom(times: float | None) -> str:

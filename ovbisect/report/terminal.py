@@ -4,15 +4,16 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, side_by_side
-from ovbisect.report.text import Row, figure, percentage, plain, shortened, table, values_at_worst
-from ovbisect.results import Coverage, Report
+from ovbisect.report.text import Row, figure, percentage, plain, shortened, table, values_at_worst, with_module_paths
+from ovbisect.results import Coverage, Output, Report
 
 _LABEL_WIDTH = 20
-_FULL_FINDINGS, _ROWS = 2, 8
+_FULL_FINDINGS, _ROWS, _STEPS = 2, 8, 9
 
 
 def render(report: Report, width: int = 100, layers: bool = False) -> str:
@@ -27,8 +28,10 @@ def render(report: Report, width: int = 100, layers: bool = False) -> str:
     blocks += [_rows(finding_rows(report, finding), width) for finding in full]
     blocks.append(more_findings([each for each in report.findings if each not in full], layers))
     blocks += [side_by_side(report, layers), losses(report.losses, layers)]
-    blocks.append(_outputs(report, layers))
-    blocks.append(_rows([*_worst_element(report), *_coverage(report), *_inputs(report), *_notes(report)], width))
+    blocks += [_steps(report, layers), _outputs(report, layers)]
+    blocks.append(
+        _rows([*_worst_element(report), *_coverage(report), *_reuse(report), *_inputs(report), *_notes(report)], width)
+    )
     if layers:
         blocks += [layer_tables(report.layers), *output_details(report)]
     return "\n\n".join(filter(None, blocks))
@@ -52,7 +55,7 @@ def _rows(rows: Iterable[Row], width: int) -> str:
     return "\n".join(
         f"{label if at == 0 else '':<{_LABEL_WIDTH}}{line}"
         for label, text in rows
-        for at, line in enumerate(wrapper.wrap(plain(text)))
+        for at, line in enumerate(wrapper.wrap(plain(with_module_paths(text))))
     )
 
 
@@ -60,9 +63,31 @@ def _badness(stats: Statistics) -> tuple[bool, float]:
     return stats.passing_atol is None and stats.outside_limits > 0, stats.rel_l2 or 0.0
 
 
+def _is_shown(report: Report, output: Output) -> bool:
+    return (output.sample, output.call) == (report.sample, report.call)
+
+
+def _steps(report: Report, everything: bool) -> str:
+    errors = {(o.device, o.sample, o.call): o.statistics.rel_l2 for o in report.outputs if o.name == LOGITS}
+    steps = [step for step in report.steps if everything or report.sequence or step.sample == report.sample]
+    shown = steps if everything else [step for step in steps if step.call <= _STEPS or step.call == report.call]
+    several = len({step.device for step in steps}) > 1
+    rows = [
+        (
+            step.name + (f" on {step.device}" if several else ""),
+            f"{round(step.top1_agreement * step.tokens)} of {step.tokens}",
+            figure(step.kl_divergence),
+            figure(step.max_kl_divergence),
+            figure(errors.get((step.device, step.sample, step.call))),
+        )
+        for step in shown
+    ]
+    return table(rows, ("next token", "top-1 agrees", "mean KL", "max KL", "logits' rel L2"), len(steps) - len(shown))
+
+
 def _outputs(report: Report, everything: bool) -> str:
     several = len({output.device for output in report.outputs}) > 1
-    outputs = [output for output in report.outputs if output.sample == report.sample or everything]
+    outputs = [output for output in report.outputs if _is_shown(report, output) or everything]
     shown = (
         outputs
         if everything or len(outputs) <= _ROWS
@@ -73,6 +98,7 @@ def _outputs(report: Report, everything: bool) -> str:
         stats = output.statistics
         name = output.name + (f" on {output.device}" if several else "")
         name += f", sample {output.sample + 1}" if everything and report.samples > 1 else ""
+        name += f", call {output.call}" if report.calls > 1 else ""
         outside = percentage(stats.outside_limits)
         if stats.shape != stats.reference_shape:
             outside = f"shape {show(stats.shape)}, not {show(stats.reference_shape)}"
@@ -92,7 +118,7 @@ def _outputs(report: Report, everything: bool) -> str:
 
 def _worst_element(report: Report) -> list[Row]:
     output = max(
-        (o for o in report.outputs if o.sample == report.sample), key=lambda o: _badness(o.statistics), default=None
+        (o for o in report.outputs if _is_shown(report, o)), key=lambda o: _badness(o.statistics), default=None
     )
     if output is None or output.statistics.worst_index is None or not output.statistics.outside_limits:
         return []
@@ -108,6 +134,14 @@ def _worst_element(report: Report) -> list[Row]:
 def _coverage(report: Report) -> list[Row]:
     several = len(report.coverage) > 1
     return [("Coverage" if at == 0 else "", _covered(each, several)) for at, each in enumerate(report.coverage)]
+
+
+def _reuse(report: Report) -> list[Row]:
+    tried = ", ".join(dict.fromkeys(check.name for check in report.reuse))
+    more = ". --thorough tries more" if tried == "new values" else ""
+    return (
+        [("Used model", f"compared with a fresh compile, with {tried}{more}.")] if tried and not report.findings else []
+    )
 
 
 def _covered(coverage: Coverage, named: bool) -> str:
@@ -134,8 +168,10 @@ def _inputs(report: Report) -> list[Row]:
     lines = [f"{each.name} {each.type}{show(each.shape)}, {each.origin}" for each in report.inputs[:_ROWS]]
     if len(report.inputs) > _ROWS:
         lines.append(f"({len(report.inputs) - _ROWS} more: see --json)")
-    if report.samples > 1:
+    if report.samples > 1 and not report.sequence:
         lines.append(f"Sample {report.sample + 1} of {report.samples}, the worst.")
+    if report.calls > 1:
+        lines.append(f"There were {report.calls} calls in order, on one request.")
     if any(each.origin.startswith("generated") for each in report.inputs):
         lines.append(f"Seed {report.seed}. Override with -i FILE, --data-shape or --seed.")
     return [("Inputs" if at == 0 else "", line) for at, line in enumerate(lines)]

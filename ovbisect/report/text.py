@@ -1,6 +1,7 @@
 """Names, figures and tables as plain text."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from tabulate import tabulate
@@ -9,6 +10,7 @@ from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 
 _NAME_ROOM = 180
+_TRACED_NAME = re.compile(r"__module\.([\w.]+)/(\w+)::(\w+)/(\w+)")
 
 Row = tuple[str, str]
 
@@ -18,8 +20,20 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def with_module_paths(text: str) -> str:
+    """PyTorch's frontend wraps each module's path in names of its own, which tell a user nothing."""
+
+    def shorter(match: re.Match[str]) -> str:
+        module, namespace, function, op = match.groups()
+        is_implied = namespace == "ov_ext" or op.lower().startswith(function.replace("_", ""))
+        return f"{module}/{op}" if is_implied else f"{module}/{function}/{op}"
+
+    return _TRACED_NAME.sub(shorter, text)
+
+
 def shortened(names: Sequence[str], separator: str = ", ") -> str:
     """The first names and the last, as many as fit a few lines."""
+    names = [with_module_paths(name) for name in names]
     if len(names) <= 2 or sum(map(len, names)) <= _NAME_ROOM:
         return separator.join(names)
     fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
@@ -30,7 +44,7 @@ def shortened(names: Sequence[str], separator: str = ", ") -> str:
 def table(rows: Sequence[Sequence[object]], headers: Sequence[str], hidden: int = 0) -> str:
     if not rows:
         return ""
-    cells = [[plain(str(cell)) for cell in row] for row in rows]
+    cells = [[plain(with_module_paths(str(cell))) for cell in row] for row in rows]
     text = tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
     return text + (f"\n({hidden} more: see --layers or --json)" if hidden else "")
 

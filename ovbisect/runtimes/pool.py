@@ -14,8 +14,9 @@ from typing import Any
 
 from ovbisect.errors import InputError, OvbisectError, choices
 from ovbisect.model import files
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Dimension, Graph, Port
-from ovbisect.model.probe import Changes, Tensors, Unrunnable
+from ovbisect.model.probe import Changes, Unrunnable
 from ovbisect.model.stored import Stored, store
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
@@ -205,6 +206,9 @@ class Pool:
         worker = self.worker("openvino", "reference")
         return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, _MOST_EXACT)
 
+    def exact_cpu(self, model: Model) -> Runtime:
+        return self.device(model, "CPU", _MOST_EXACT)
+
     def onnxruntime(self, model: Model) -> Runtime:
         worker = self.worker(ONNXRUNTIME)
         return Runtime(ONNXRUNTIME, model.graph, worker, lambda: model.source, self.ledger, ONNXRUNTIME)
@@ -215,7 +219,7 @@ class Pool:
             model.graph.fetch_weights()
             path = self.folder / f"{uuid.uuid4().hex}.json"
             path.write_text(json.dumps(model.graph.to_json()))
-            return {"path": str(path)}
+            return {"path": str(path), "most_bytes": self.ledger.budget}
 
         return Runtime(NUMPY, model.graph, self.worker(NUMPY), source, self.ledger, NUMPY)
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovbisect.errors import OvbisectError
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Changes, Probe, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Changes, Manner, Probe, Record, Unrunnable
 from ovbisect.model.trace import read_trace
 from ovbisect.runtimes.process import Worker
 
@@ -69,15 +70,18 @@ class Runtime:
     """Like the properties, the pins and the constants, these apply to every probe."""
     traces: Path | None = None
     """The folder for the pass filter's logs, if the worker has that filter."""
+    manner: Manner = "plain"
+    tries: int = 1
+    """If its results change from run to run: how often a probe must be right before it counts as right."""
 
-    def start(self, probe: Probe, purpose: str, keep: bool = True) -> Callable[[], Result]:
-        """Begin a probe, and return a function that waits for its result."""
+    def start(self, probe: Probe, purpose: str, keep: bool = True, again: bool = False) -> Callable[[], Result]:
+        """Begin a probe, and return a function that waits for its result. `again` runs one that ran before."""
         probe = self._completed(probe)
         key = (id(self.worker), id(self.graph), self.engine, probe.key())
-        if (known := self.ledger.recall(key)) is not None:
+        if not again and (known := self.ledger.recall(key)) is not None:
             return lambda: known
         self.ledger.probes += 1
-        self.ledger.compiles += self.is_device
+        self.ledger.compiles += self.is_device * (len(probe.calls) if self.manner == "recompiled" else 1)
         began = time.perf_counter()
         log = self.traces and self.traces / f"{uuid.uuid4().hex}.trace"
         tracing = {"trace": str(log)} if log else {}
@@ -102,7 +106,7 @@ class Runtime:
                 )
             outcome = f": {result}" if isinstance(result, Unrunnable) else ""
             self.ledger.log(f"{self.name}: {purpose} ({time.perf_counter() - began:.2f} s){outcome}")
-            if keep:
+            if keep and not again:
                 self.ledger.keep(key, probe, result)
             return result
 
@@ -131,7 +135,8 @@ class Runtime:
             pins={**self.pins, **probe.pins},
             constants={**self.constants, **probe.constants},
             changes=self.changes.plus(probe.changes),
+            manner=self.manner,
         )
 
-    def run(self, probe: Probe, purpose: str, keep: bool = True) -> Result:
-        return self.start(probe, purpose, keep)()
+    def run(self, probe: Probe, purpose: str, keep: bool = True, again: bool = False) -> Result:
+        return self.start(probe, purpose, keep, again)()

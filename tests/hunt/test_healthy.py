@@ -45,7 +45,7 @@ def test_healthy_models_pass_in_every_form(name, form, tmp_path):
 def test_quiet_taps_keep_the_fusions_and_cost_one_compile():
     report = hunt(healthy.transformer())
     assert_fully_checked(report)
-    assert report.cost.compiles == 2
+    assert report.cost.compiles == 3  # untouched, tapped, and used
     assert any({"block0/softmax", "block0/context"} <= set(layer.nodes) for layer in report.layers)
 
 
@@ -211,12 +211,6 @@ def test_empty_tensors_count_as_not_exercised():
     report = hunt(b.model(x, b.op("NonZero", "none", b.op("Greater", "impossible", x, 2.0))))
     assert report.verdict == "pass"
     assert [layer.status for layer in report.layers if layer.name == "none"] == ["not exercised"]
-
-
-def test_state_is_checked_on_a_first_call_and_the_report_says_so():
-    report = hunt(faults.state_assigned_constant())
-    assert report.verdict == "pass"
-    assert any("first call" in each.text for each in report.notes)
 
 
 def test_a_model_in_f16_is_judged_at_that_precision():

@@ -7,6 +7,7 @@ import onnx
 import psutil
 import pytest
 
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.pairing import with_source_names
 from ovbisect.model.probe import Probe, Record
@@ -46,10 +47,10 @@ def test_every_runtime_reads_a_probe_alike(pool, tmp_path, engine):
     pattern, fed = pool.store(np.array([2, 3, 4], np.float32)), {x: pool.store(X)}
 
     def results(*ports, **probe):
-        record = runtime.run(Probe(ports, **{"calls": (fed,), **probe}), "")
+        record = runtime.run(Probe(ports, **{"calls": Calls.of(fed), **probe}), "")
         return [call[port].load() for call in record.calls for port in ports]
 
-    replayed = results(middle, y, calls=({**fed, middle: pool.store(X)},))
+    replayed = results(middle, y, calls=Calls.of({**fed, middle: pool.store(X)}))
     np.testing.assert_allclose(replayed, [np.exp(X), -X], 1e-6)
     np.testing.assert_allclose(results(y, pins={middle: pattern}), [-np.resize([2, 3, 4], 600)])
     np.testing.assert_allclose(results(y, nudges={middle: pattern}), [-np.exp(X) * np.resize([2, 3, 4], 600)], 1e-6)
@@ -59,10 +60,12 @@ def test_every_runtime_reads_a_probe_alike(pool, tmp_path, engine):
 def test_probes_are_cached_and_counted_and_their_files_go_with_them(pool, tmp_path):
     runtime = runtime_of(pool, "CPU", tmp_path)
     call = {Port(0): pool.store(X)}
-    assert runtime.run(Probe((), (call,), whole=True), "") is runtime.run(Probe((), (call,), whole=True), "")
+    assert runtime.run(Probe((), Calls.of(call), whole=True), "") is runtime.run(
+        Probe((), Calls.of(call), whole=True), ""
+    )
     assert (pool.ledger.probes, pool.ledger.compiles) == (1, 1)
     before = set(pool.folder.glob("*.tensor"))
-    record = runtime.run(Probe((Port(1),), (call,)), "", keep=False)
+    record = runtime.run(Probe((Port(1),), Calls.of(call)), "", keep=False)
     assert set(pool.folder.glob("*.tensor")) > before
     del record
     gc.collect()
@@ -73,7 +76,7 @@ def test_a_death_is_a_result_and_the_next_probe_runs(pool, tmp_path):
     others = psutil.Process().children()
     runtime = runtime_of(pool, "CPU", tmp_path)
     (worker,) = set(psutil.Process().children()) - set(others)
-    probe = Probe((), ({Port(0): pool.store(X)},), whole=True)
+    probe = Probe((), Calls.of({Port(0): pool.store(X)}), whole=True)
     worker.suspend()
     pending = runtime.start(probe, "", keep=False)
     worker.kill()
@@ -108,7 +111,9 @@ def test_nodes_with_equal_names_and_commas_are_told_apart(pool, tmp_path):
     path = save(b.model(tensor), tmp_path / "model.onnx")
     model = pool.read(path)()
     graph = with_source_names(model.graph, pool.read_onnx(path)().graph)
-    record = pool.device(model, "CPU", F32).run(Probe((), ({Port(0): pool.store(b.inputs["x"])},), whole=True), "")
+    record = pool.device(model, "CPU", F32).run(
+        Probe((), Calls.of({Port(0): pool.store(b.inputs["x"])}), whole=True), ""
+    )
     assert [graph.nodes[node.writes].layer for node in record.executed] == [
         (at + 1, "a,b", "Softmax") for at in range(3)
     ]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ovbisect.hunt.explain import edges
+from ovbisect.hunt.explain.history import TRIES, History
 from ovbisect.hunt.explain.lab import Cure, Lab
 from ovbisect.hunt.explain.narrowing import narrowing
 from ovbisect.hunt.explain.passes import PassSearch, listed
@@ -28,6 +29,7 @@ class Explanation:
     blame: str = ""
     """The part of the text that names the passes."""
     experiments: tuple[Experiment, ...] = ()
+    unsteady: bool = False
 
 
 @dataclass
@@ -57,6 +59,26 @@ class Explainer:
         if checked.judgement.graph_agrees:
             label = judge.reference.label
             return Explanation("unknown", f"the float64 interpreter sides with the target, so {label} may be wrong")
+        if self.lab.small.target.engine in SIMULATED:
+            return self._by_experiment()
+        history, small = History(self.lab), self.lab.small
+        if evidence := history.chance():
+            return Explanation("unknown", evidence, unsteady=True)
+        if not history.is_unsteady:
+            return self._history(history) or self._by_experiment()
+        self.lab.small = replace(small, target=replace(small.target, tries=TRIES))
+        found = self._history(history) or self._by_experiment()
+        return replace(found, text=f"{found.text}; its wrong values change from run to run", unsteady=True)
+
+    def _history(self, history: History) -> Explanation | None:
+        if (found := history.cause()) is None:
+            return None
+        self._try(SETTINGS)
+        cures = [cure for cure in found[1:] if cure]
+        explanation = self._complete(Explanation("history", found[0], cures))
+        return replace(explanation, settings=[*explanation.settings, *cures])
+
+    def _by_experiment(self) -> Explanation:
         self._try(each for each in SETTINGS if each.cause)
         found = self._lossy("precision") or self._transformation() or self._lossy("setting") or self._in_the_plugin()
         return self._complete(found)
@@ -126,6 +148,9 @@ class Explainer:
         small = self.lab.small
         self._try(each for each in SETTINGS if not each.cause)
         hint = next((f"; {each.meaning}" for each in self._healing), "")
+        if len(small.case.probe.calls) > 1 and small.target.graph.states(small.nodes):
+            text = "it is right on a fresh state, and wrong on the state that the call before should have left"
+            return Explanation("history", text + hint + self._unsearched)
         tap, taps = _peek(edges.taps(self.lab))
         if len(small.layers) == 1 and not small.case.probe.whole:
             is_open = small.trial.faulty[0].judgement.graph_agrees is None

@@ -13,8 +13,9 @@ from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import Region, grown
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import GROWTH, Shrinker, Small
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.pairing import identity
-from ovbisect.model.probe import Tensors, Unrunnable
+from ovbisect.model.probe import Unrunnable
 
 
 def shrink_conversion(judge: Judge, difference: Checked, sample: Tensors) -> Small | None:
@@ -36,7 +37,7 @@ def shrink_conversion(judge: Judge, difference: Checked, sample: Tensors) -> Sma
         if isinstance(values, Unrunnable):
             return None
         for static in (True, False):
-            region = Region(graph, nodes, {**inputs, **values}, frozenset(values), static=static)
+            region = Region(graph, nodes, Calls.of({**inputs, **values}), frozenset(values), static=static)
             shrinker = Shrinker(converter, region, partial(Case, Judge(pool, graph, reference, runtime.pins)))
             small = shrinker.smallest(region.layers)
             if small and not set(small.nodes).isdisjoint(segment):

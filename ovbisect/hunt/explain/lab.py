@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from ovbisect.hunt.case import Trial
 from ovbisect.hunt.shrink import Small
-from ovbisect.model.probe import Changes, Record, Unrunnable
+from ovbisect.model.probe import Changes, Manner, Record, Unrunnable
 from ovbisect.results import Rewrite
 from ovbisect.runtimes.pool import Pool
-from ovbisect.runtimes.runtime import Runtime
+from ovbisect.runtimes.runtime import Result, Runtime
 from ovbisect.search import Outcome
 
 # Each costs the whole timeout.
@@ -22,12 +22,16 @@ class Remedy:
     properties: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     changes: Changes = field(default_factory=Changes)
+    manner: Manner | None = None
 
     def on(self, pool: Pool, target: Runtime) -> Runtime:
         runtime = pool.filtered(target) if self.changes.skips else target
         runtime = pool.under(runtime, self.environment) if self.environment else runtime
         return replace(
-            runtime, properties={**target.properties, **self.properties}, changes=target.changes.plus(self.changes)
+            runtime,
+            properties={**target.properties, **self.properties},
+            changes=target.changes.plus(self.changes),
+            manner=self.manner or target.manner,
         )
 
 
@@ -38,6 +42,7 @@ def together(remedies: Iterable[Remedy]) -> Remedy:
             {**total.properties, **each.properties},
             {**total.environment, **each.environment},
             total.changes.plus(each.changes),
+            each.manner or total.manner,
         )
     return total
 
@@ -53,6 +58,8 @@ class Cure:
     rewrite: Rewrite | None = None
     blame: str = ""
     """These three are set where passes are skipped."""
+    advice: str = ""
+    """What to tell a user, if not to set `words`."""
 
 
 @dataclass
@@ -66,7 +73,14 @@ class Lab:
         if self._hangs >= _MOST_HANGS:
             return Trial(Outcome.UNRUNNABLE)
         target = remedy.on(self.pool, self.pool.filtered(small.target) if traced else small.target)
-        result = target.run(replace(small.case.probe, watch=watch), purpose)
+        for attempt in range(target.tries):
+            trial = self.judged(target.run(replace(small.case.probe, watch=watch), purpose, again=attempt > 0))
+            if not trial.heals:
+                break
+        return trial
+
+    def judged(self, result: Result) -> Trial:
+        small = self.small
         self._hangs += isinstance(result, Unrunnable) and result.how == "hung"
         # Most remedies change nothing, and judging is what costs.
         if isinstance(result, Record) and small.trial.record and same_bits(result, small.trial.record):

@@ -9,6 +9,7 @@ from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.replay import Checked
 from ovbisect.interpreter.registry import OPS, Flow, Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
@@ -25,7 +26,7 @@ def narrowing(judge: Judge, checked: Checked) -> str | None:
     ]
     if not ports:
         return None
-    feeds = {port: checked.tensors[port].load for port in segment.inputs}
+    feeds = {port: tensor.load for port, tensor in _given(judge, checked).items()}
     values = {port: feeds[port]() for port in ports if port in feeds}
     try:
         values |= run(graph, [port for port in ports if port not in feeds], feeds)
@@ -38,6 +39,11 @@ def narrowing(judge: Judge, checked: Checked) -> str | None:
     if any(graph.tensor(port).element == "f64" for port in ports) and _f32_loses_as_much(judge, checked):
         return "the device computes f64 in 32 bits, and the float64 interpreter loses as much when it rounds to them"
     return None
+
+
+def _given(judge: Judge, checked: Checked) -> Tensors:
+    ports = (*checked.segment.inputs, *judge.graph.states(checked.segment.nodes))
+    return {port: checked.tensors[port] for port in ports if port in checked.tensors}
 
 
 def _is_wide_data(graph: Graph, port: Port) -> bool:
@@ -60,7 +66,7 @@ def _beyond_32_bits(values: Array) -> int | None:
 
 def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
     segment, error = checked.segment, checked.judgement.error
-    exact = {port: checked.tensors[port].load for port in segment.inputs}
+    exact = {port: tensor.load for port, tensor in _given(judge, checked).items()}
     doubles = [port for port in exact if checked.tensors[port].element == "f64"]
     narrow: dict[Port, Callable[[], Array]] = {
         **exact,

@@ -7,6 +7,7 @@ from typing import Literal
 from ovbisect.hunt.case import Trial
 from ovbisect.hunt.compression import is_quantised
 from ovbisect.hunt.explain.lab import Cure, Lab, Remedy, same_bits
+from ovbisect.hunt.features import cache_precision
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.results import Cause, Experiment
@@ -28,6 +29,8 @@ class Setting:
     """Empty for all."""
     concerns: Callable[[Graph], bool] = lambda graph: True
     """A compile is too slow to spend on a feature that the model can't use."""
+    follows: Callable[[Record], bool] = lambda record: True
+    """Whether it is a step up from the run that showed the fault."""
 
     @property
     def words(self) -> str:
@@ -61,6 +64,14 @@ def _has_quantisation(graph: Graph) -> bool:
 # Narrow ones come first, since a wide one such as the execution mode heals whatever they do.
 SETTINGS = (
     Setting("precision", IN_F32, "it is right in f32", "precision"),
+    Setting(
+        "KV cache in 16 bits",
+        Remedy({"KV_CACHE_PRECISION": "f16"}),
+        "the KV cache is stored too coarsely",
+        "setting",
+        concerns=_has_state,
+        follows=lambda record: cache_precision(record)[0] in "ui",
+    ),
     Setting(
         "KV cache",
         Remedy({"KV_CACHE_PRECISION": "f32"}),
@@ -96,6 +107,13 @@ SETTINGS = (
         devices=("GPU",),
         concerns=_has_attention,
     ),
+    Setting(
+        "kernel cache",
+        Remedy({"CPU_RUNTIME_CACHE_CAPACITY": "0"}),
+        "a kernel that was made for other shapes or values is reused",
+        devices=("CPU",),
+        follows=lambda record: len(record.calls) > 1,
+    ),
     Setting("threads", Remedy({"INFERENCE_NUM_THREADS": "1"}), "it is right on one thread", devices=("CPU",)),
     _instruction_set("AVX2"),
     _instruction_set("AVX"),
@@ -103,12 +121,13 @@ SETTINGS = (
 
 
 def try_settings(lab: Lab, settings: Iterable[Setting]) -> list[tuple[Setting, Experiment]]:
-    target = lab.small.target
+    target, before = lab.small.target, lab.small.trial.record
     return [
         (setting, Experiment(setting.name, _result(lab, setting), setting.words))
         for setting in settings
         if not setting.devices or target.engine.startswith(setting.devices)
         if setting.concerns(target.graph) and (target.engine not in SIMULATED or setting.remedy == IN_F32)
+        if before is None or setting.follows(before)
     ]
 
 

@@ -82,10 +82,11 @@ def _interpreted(lab: Lab, group: str, path: Path, ends: Ends) -> Outcome:
     inputs, outputs = list(model.graph.inputs.values()), list(model.graph.outputs.values())
     if (len(inputs), len(outputs)) != (len(ends.inputs), len(ends.outputs)):
         return Outcome.UNRUNNABLE
-    call = {theirs: case.feeds[ours] for ours, theirs in zip(ends.inputs, inputs, strict=True)}
-    result = pool.numpy(model).run(Probe(tuple(outputs), (call,)), f"the snapshot after {group}", keep=False)
+    calls = case.fed.map(lambda call: {theirs: call[ours] for ours, theirs in zip(ends.inputs, inputs, strict=True)})
+    result = pool.numpy(model).run(Probe(tuple(outputs), calls), f"the snapshot after {group}", keep=False)
     pool.forget(model)
     if not isinstance(result, Record):
         return Outcome.UNRUNNABLE
-    tensors = {ours: result.last[theirs] for ours, theirs in zip(ends.outputs, outputs, strict=True)}
-    return case.assess(replace(original, calls=(tensors,))).outcome
+    pairs = list(zip(ends.outputs, outputs, strict=True))
+    tensors = tuple({ours: call[theirs] for ours, theirs in pairs} for call in result.calls)
+    return case.assess(replace(original, calls=tensors)).outcome

@@ -11,7 +11,8 @@ from ovbisect.hunt.handover.repair import REPAIRED, keeps_ends
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.subject import Subject
-from ovbisect.model.probe import Probe, Tensors
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.probe import Probe
 from ovbisect.model.trace import Skip
 from ovbisect.runtimes.pool import CONVERTER, Model
 
@@ -61,7 +62,7 @@ class Baked:
         unset = dict.fromkeys(
             ("reference", "reference_model", "samples", "shape", "data_shape", "rtol", "atol", "max_error")
         )
-        return replace(self.subject.options, inputs=[arrays], layers=False, skip_pass=(), **unset)  # type: ignore[arg-type]
+        return replace(self.subject.options, inputs=[arrays], layers=False, skip_pass=(), sequence=False, **unset)  # type: ignore[arg-type]
 
     def _confirm(self, faults: Sequence[Fault], others: set[str]) -> None:
         if not faults:
@@ -108,7 +109,7 @@ class Baked:
             pool.new_folder() / REPAIRED,
             zip(model.graph.inputs.values(), self.sample.values(), strict=False),
         )
-        ends = pool.device(model, self.device, {}).save(Probe((), (dict(blanks),), whole=True), path)
+        ends = pool.device(model, self.device, {}).save(Probe((), Calls.of(dict(blanks)), whole=True), path)
         pool.forget(model)
         if ends is None:
             raise OvbisectError("the model can't be saved")

@@ -41,10 +41,12 @@ class PrecisionCure:
     def apply(self) -> None:
         self.recheck.subject.options.progress("Finding the nodes to keep in f32", 0, 0)
         kept = self._search()
-        tried = [*(self._repair(kept) if kept else ()), *self._scales(), self._measure(IN_F32)]
+        tried = self._repair(kept) if kept else []
         for fault in self.faults:
             if fault.checked is None:
                 self._place(fault, kept if fault.repaired else ())
+        tried += [*self._scales(), self._measure(IN_F32)]
+        for fault in self.faults:
             fault.update(remedies=tuple(tried) if self._limit else ())
         cheaper = next((each for each in tried if each.within_limit and each.name.startswith(_SCALE)), None)
         if cheaper and self._outputs_decide:
@@ -57,10 +59,8 @@ class PrecisionCure:
         recheck, options = self.recheck, self.recheck.subject.options
         if goal := next((fault.goal for fault in self.faults if isinstance(fault.goal, OverLimit)), None):
             return goal
-        if recheck.expected is None:
-            return None
-        wanted = {port: recheck.expected[name] for name, port in recheck.subject.graph.outputs.items()}
-        return OverLimit(recheck.judge, self._whole, wanted, replace(options, max_error=options.most_loss))
+        limits = replace(options, max_error=options.most_loss)
+        return None if recheck.expected is None else recheck.within(limits, recheck.expected)
 
     @cached_property
     def _outputs_decide(self) -> bool:
@@ -72,14 +72,16 @@ class PrecisionCure:
 
     @cached_property
     def _whole(self) -> Probe:
-        return Probe((), (self.recheck.sample,), whole=True)
+        return Probe((), self.recheck.calls, whole=True)
 
     @cached_property
     def _excesses(self) -> list[Excess]:
         recheck, graph = self.recheck, self.recheck.subject.graph
         if recheck.judge.precision != "f16":
             return []
-        feeds = {**recheck.sample, **recheck.stand_ins}
+        # Only a first call can be followed without the state of those before it.
+        call = 0 if graph.writers else min(fault.finding.call or 1 for fault in self.faults) - 1
+        feeds = recheck.calls.plus(recheck.stand_ins)[call]
         return Ranges(graph, list(graph.outputs.values()), feeds, recheck.subject.pins).excesses
 
     def _run(self, remedy: Remedy, probe: Probe, purpose: str) -> Result:
@@ -94,10 +96,10 @@ class PrecisionCure:
             assert self._limit is not None
             return self._limit.assess(self._run(remedy, self._whole, purpose)).heals
         segments = [fault.checked for fault in self.faults if fault.checked]
-        taps = {port for each in segments for port in each.tensors} - self.recheck.sample.keys()
+        taps = {port for each in segments for port in each.history.last} - self.recheck.calls.last.keys()
         probe = replace(self._whole, outputs=tuple(sorted(taps)))
         result = self._run(remedy, probe, purpose)
-        return bool(segments) and all(InPlace(self.recheck.judge, probe, e).assess(result).heals for e in segments)
+        return bool(segments) and all(InPlace(self.recheck.judge, probe, e, 0).assess(result).heals for e in segments)
 
     def _search(self) -> tuple[int, ...]:
         start = next(filter(self._heals, dict.fromkeys(filter(None, self._guesses()))), ())

@@ -7,14 +7,18 @@ import numpy as np
 
 from ovbisect.hunt import taps
 from ovbisect.hunt.fault import Fault
+from ovbisect.hunt.features import excuse_lossy_features
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.observe import Outputs, errors_between, output_precision, outputs_of, worst
+from ovbisect.hunt.limits import OverLimit
+from ovbisect.hunt.options import Options
+from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of, worst
 from ovbisect.hunt.ranges import without_inherited_nans
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.sweep import Sweep
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Probe, Record, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.runtimes.runtime import Result, Runtime
 
 
@@ -51,32 +55,40 @@ class Recheck:
     subject: Subject
     target: Runtime
     judge: Judge
-    sample: Tensors
-    stand_ins: Tensors
+    calls: Calls
+    stand_ins: Calls
     expected: Outputs | None
     untouched: Record | None = None
     checked: Sequence[Checked] = ()
     quiet_taps: Collection[Port] | None = None
     """These three are from before any remedy, unless the model crashed. The same taps make it a controlled trial."""
 
+    def until(self, call: int) -> "Recheck":
+        calls = self.calls.until(call)
+        untouched = self.untouched and self.untouched.pick(range(len(calls)))
+        return replace(self, calls=calls, stand_ins=self.stand_ins.until(call), untouched=untouched)
+
+    def within(self, limits: Options, expected: Outputs) -> OverLimit:
+        return OverLimit(self.judge, Probe((), self.calls, whole=True), expected, limits)
+
     def error_of(self, record: Record | None) -> float | None:
         if record is None or self.expected is None:
             return None
         graph = self.subject.graph
-        return worst(errors_between(outputs_of(graph, record.last), self.expected, output_precision(graph, record)))
+        return worst(errors_between(outputs_of(graph, record), self.expected, output_precision(graph, record)))
 
     def has_nans(self, record: Record | None) -> bool:
         """Whether the outputs hold more NaN and Inf than the reference's."""
         if record is None or self.expected is None:
             return False
-        sides = outputs_of(self.subject.graph, record.last), self.expected
+        sides = outputs_of(self.subject.graph, record), of_calls(self.expected, range(len(record.calls)))
         ours, theirs = (sum(np.count_nonzero(~np.isfinite(t.load())) for t in side.values()) for side in sides)
         return bool(ours > theirs)
 
     def run(self, target: Runtime, untouched: Result | None = None) -> Rechecked:
         """`untouched` is the result without taps, if it comes from elsewhere, such as a saved file."""
         subject, graph, reference = self.subject, self.subject.graph, self.judge.reference
-        untouched = untouched or target.run(Probe((), (self.sample,), whole=True), "the whole model with a remedy")
+        untouched = untouched or target.run(Probe((), self.calls, whole=True), "the whole model with a remedy")
         if isinstance(untouched, Unrunnable):
             return Rechecked(graph, f"{target.name} {untouched}")
         ports = self.quiet_taps
@@ -86,11 +98,13 @@ class Recheck:
             ports = {p for p in (*written, *reference.stand_ins, *reference.before_stand_ins) if reference.pairs(p)}
         error = self.error_of(untouched)
         # With no execution graph to compare, only taps that move the outputs are dropped.
-        tapper = taps.Tapper(target, self.sample, replace(untouched, executed=()), self.expected)
+        tapper = taps.Tapper(target, self.calls, replace(untouched, executed=()), self.expected)
         try:
             checked = Sweep(subject, tapper, set(ports), self.stand_ins).check(self.judge, with_statistics=False)
         except taps.NotQuiet:
             return Rechecked(graph, "too many taps change the outputs")
+        if any(each.judgement.excuse in ("dynamic", "cache") for each in self.checked) or self.untouched is None:
+            checked, _ = excuse_lossy_features(target, self.judge, self.calls, untouched, checked)
         checked = without_inherited_nans(graph, checked)
         return Rechecked(graph, self._new_fault(checked), untouched, checked, error)
 
@@ -99,7 +113,8 @@ class Recheck:
         suspect = {
             index
             for each in self.checked
-            if each.judgement.status in ("faulty", "unchecked") or each.judgement.excuse in ("saturation", "dynamic")
+            if each.judgement.status in ("faulty", "unchecked")
+            or each.judgement.excuse in ("saturation", "dynamic", "cache")
             for index in each.segment.nodes
             if not graph.nodes[index].is_source
         }

@@ -14,6 +14,8 @@ from ovbisect.runtimes.pool import SIMULATED
 
 # How many of a fault's cures get a check on the whole model.
 _MOST_TRIED = 4
+# Of a longer sequence, remedies are checked up to the last call in which a fault begins.
+_LEAST_CALLS = 16
 
 
 def hand_over(recheck: Recheck, faults: Sequence[Fault]) -> None:
@@ -21,7 +23,10 @@ def hand_over(recheck: Recheck, faults: Sequence[Fault]) -> None:
     reproducers = Reproducers(recheck.subject.pool, recheck.target)
     for fault in faults if recheck.target.engine not in SIMULATED else ():
         reproducers.start(fault)
-    Remedies(recheck).apply([fault for fault in faults if fault.small and fault.small.target.is_device])
+    last = max((len(recheck.calls) if fault.checked is None else fault.checked.call for fault in faults), default=0)
+    Remedies(recheck.until(max(last, _LEAST_CALLS - 1))).apply(
+        [fault for fault in faults if fault.small and fault.small.target.is_device]
+    )
     reproducers.finish()
 
 
@@ -61,7 +66,9 @@ class Remedies:
 
         for fault, cure in self._settle(settings, check, "Checking a setting").items():
             advice = fault.finding.workaround
-            fault.update(workaround=f"set {cure.words} (checked)" + (f"; or {advice}" if advice else ""))
+            fault.update(
+                workaround=f"{cure.advice or f'set {cure.words}'} (checked)" + (f"; or {advice}" if advice else "")
+            )
 
     def _repair(self, repairs: Mapping[Fault, Iterable[Cure]]) -> None:
         path = self.recheck.subject.pool.new_folder() / REPAIRED

@@ -26,7 +26,7 @@ def run_repair(recheck: Recheck, remedy: Remedy, path: Path) -> Result | str:
     """The outputs of the file saved at `path`, or what is wrong with that file."""
     pool, graph = recheck.subject.pool, recheck.subject.graph
     target = remedy.on(pool, pool.unfiltered(recheck.target))
-    if replace(target, pins={}).save(Probe((), (recheck.sample,), whole=True), path) is None:
+    if replace(target, pins={}).save(Probe((), recheck.calls, whole=True), path) is None:
         return "the repair can't be saved"
     try:
         saved = pool.read(path)()
@@ -38,16 +38,18 @@ def run_repair(recheck: Recheck, remedy: Remedy, path: Path) -> Result | str:
         ports = pair(graph, saved.graph, same_file=False).ports
         if not target.pins.keys() <= ports.keys():
             return "the repair's random ops can't be pinned"
-        ends = zip(graph.inputs.values(), saved.graph.inputs.values(), strict=True)
-        call = {theirs: recheck.sample[ours] for ours, theirs in ends}
-        probe = Probe((), (call,), whole=True, pins={ports[port]: pattern for port, pattern in target.pins.items()})
-        result = pool.device(saved, target.engine, target.properties).run(probe, "the saved repair", keep=False)
+        ends = list(zip(graph.inputs.values(), saved.graph.inputs.values(), strict=True))
+        calls = recheck.calls.map(lambda call: {theirs: call[ours] for ours, theirs in ends})
+        probe = Probe((), calls, whole=True, pins={ports[port]: pattern for port, pattern in target.pins.items()})
+        device = replace(pool.device(saved, target.engine, target.properties), manner=target.manner)
+        result = device.run(probe, "the saved repair", keep=False)
     finally:
         pool.forget(saved)
     if not isinstance(result, Record):
         return result
-    ends = zip(graph.outputs.values(), saved.graph.outputs.values(), strict=False)
-    return Record(({ours: result.last[theirs] for ours, theirs in ends},), precision=result.precision)
+    ends = list(zip(graph.outputs.values(), saved.graph.outputs.values(), strict=False))
+    outputs = tuple({ours: call[theirs] for ours, theirs in ends} for call in result.calls)
+    return Record(outputs, precision=result.precision, settings=result.settings)
 
 
 def keeps_ends(original: Graph, repaired: Graph) -> bool:

@@ -4,7 +4,7 @@ import re
 import string
 import subprocess
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
@@ -14,8 +14,9 @@ import numpy as np
 from ovbisect.hunt.case import Crash
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.shrink import Small
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.probe import Probe, Tensors, Unrunnable
+from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.runtimes.pool import CONVERTER, ONNXRUNTIME, Pool
 from ovbisect.runtimes.runtime import Ends, Runtime
 
@@ -26,6 +27,15 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 _SAFE_IN_AN_ARCHIVE = re.compile(r"\w[\w.:-]*", re.ASCII)
 # Beyond the script's own timeout, for starting Python.
 _GRACE_SECONDS = 60
+_UNSTEADY_TRIES = 32
+_MANNERS = {
+    "imported": """
+    compiled = core.import_model(compiled.export_model(), DEVICE, PROPERTIES)""",
+    "concurrent": """
+        rivals = [compiled.create_infer_request() for _ in range(3)]
+        for rival in rivals:
+            rival.start_async([np.flip(x).copy() if x.dtype.kind == "f" or x.ndim > 1 else x for x in inputs])""",
+}
 
 
 @dataclass
@@ -50,7 +60,9 @@ class Reproducers:
             except subprocess.TimeoutExpired:
                 status = None
             self.device.ledger.log(f"the reproducer exits with {status}")
-            fault.reproducer = folder if status == 1 else None
+            if status == 1 and fault.small:
+                fault.reproducer = folder
+                fault.update(reproducer_calls=len(fault.small.case.probe.calls))
 
     def _write(self, small: Small, blames_frontend: bool, folder: Path) -> bool:
         case, graph = small.case, small.target.graph
@@ -58,8 +70,8 @@ class Reproducers:
         if ends is None or any(graph.tensor(port).element == "bf16" for side in ends for port in side):
             return False  # NumPy has no bf16
         calls = [f"prior_inputs_{number}.npz" for number in range(len(case.probe.calls) - 1)] + ["inputs.npz"]
-        for name, call in zip(calls, case.probe.calls, strict=True):
-            _save_arrays(folder / name, graph, ends.inputs, {**case.feeds, **call})
+        for name, call in zip(calls, case.fed, strict=True):
+            _save_arrays(folder / name, graph, ends.inputs, call)
         limits = case.limits(small.trial)
         _save_arrays(
             folder / "expected.npz", graph, list(limits), {} if isinstance(case.expected, Unrunnable) else case.expected
@@ -71,11 +83,15 @@ class Reproducers:
             load="ov.convert_model" if small.target.name == CONVERTER else "core.read_model",
             device=repr(self.device.engine),
             properties=repr(self._properties(small)),
-            calls=repr(calls),
+            calls=repr(_with_resets(calls, case.probe.calls.resets if graph.writers else ())),
+            reimport=_MANNERS["imported"] * (small.target.manner == "imported"),
+            rivals=_MANNERS["concurrent"] * (small.target.manner == "concurrent"),
             limits=f"{{\n{rows}}}",
         )
         ending = _template("crash" if isinstance(case, Crash) else "numbers")
-        (folder / SCRIPT).write_text(text + ending.substitute(timeout=repr(min(self.pool.timeout, 1e6))), "utf-8")
+        (folder / SCRIPT).write_text(
+            text + ending.substitute(timeout=repr(min(self.pool.timeout, 1e6)), check=_check(small)), "utf-8"
+        )
         return True
 
     def _properties(self, small: Small) -> dict[str, str]:
@@ -95,9 +111,18 @@ class Reproducers:
             return "model.xml", self.pool.unfiltered(small.target).save(probe, folder / "model.xml")
         # An IR would keep the frontend's mistake for ever.
         outputs = tuple(reference.pairing.ports[port] for port in probe.outputs)
-        theirs = Probe(outputs, (reference.theirs(probe.calls[-1]),), constants=reference.theirs(probe.constants))
+        theirs = Probe(outputs, probe.calls.map(reference.theirs), constants=reference.theirs(probe.constants))
         ends = reference.runtime.save(replace(theirs, static=True), folder / "model.onnx")
         return "model.onnx", ends and Ends([reference.ours[port] for port in ends.inputs], list(probe.outputs))
+
+
+def _with_resets(calls: Sequence[str], resets: Container[int]) -> list[str]:
+    return [step for number, name in enumerate(calls) for step in ["reset"] * (number in resets) + [name]]
+
+
+def _check(small: Small) -> str:
+    tries = small.target.tries
+    return f"any(is_wrong() for _ in range({_UNSTEADY_TRIES}))" if tries > 1 else "is_wrong()"
 
 
 def _template(name: str) -> string.Template:

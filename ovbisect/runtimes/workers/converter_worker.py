@@ -40,6 +40,6 @@ class Actions:
         graph = loaded.described(weights)
         self._context.stage("infer")
         inputs = zip(graph.inputs.values(), ends["inputs"], strict=True)
-        values = dict(run(graph, list(graph.outputs.values()), {ours: asked.calls[-1][p].load for ours, p in inputs}))
+        values = dict(run(graph, list(graph.outputs.values()), {ours: asked.calls.last[p].load for ours, p in inputs}))
         outputs = zip(graph.outputs.values(), ends["outputs"], strict=True)
         return Record(({port: store(values[ours], folder) for ours, port in outputs},)).to_json()

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ovbisect.interpreter.run import run
-from ovbisect.model.graph import Graph
+from ovbisect.interpreter.run import Interpreter
+from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Probe, Record
-from ovbisect.model.stored import store
+from ovbisect.model.stored import Stored, store
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -22,9 +22,11 @@ class Actions:
         graph, asked = self._graphs[source["path"]], Probe.from_json(probe)
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins, nudges = ({port: t.load() for port, t in patterns.items()} for patterns in (asked.pins, asked.nudges))
-        calls = []
-        for call in asked.calls:
-            self._context.stage("infer")
-            feeds = {port: tensor.load for port, tensor in {**asked.constants, **call}.items()}
-            calls.append({port: store(v, self._context.folder) for port, v in run(graph, outputs, feeds, pins, nudges)})
+        interpreter = Interpreter(graph, pins, nudges, most_bytes=source["most_bytes"])
+        calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
+        self._context.stage("infer")
+        for call, port, values in interpreter.run(outputs, asked.loaders, asked.calls.continues):
+            if not calls[call]:  # each call has the whole timeout
+                self._context.stage("infer")
+            calls[call][port] = store(values, self._context.folder)
         return Record(tuple(calls), precision="f64").to_json()

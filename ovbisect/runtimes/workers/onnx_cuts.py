@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ovbisect.model import elements
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.onnx_schema import CODES, schema
-from ovbisect.model.probe import Probe, Tensors
+from ovbisect.model.probe import Probe
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.onnx_file import OnnxFile
 

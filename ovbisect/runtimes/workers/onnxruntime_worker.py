@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 
 from ovbisect.model import elements
+from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe, Record
 from ovbisect.model.stored import store
@@ -83,7 +84,7 @@ def _inner_types(file: OnnxFile) -> Mapping[str, str]:
     graph = file.graph
     ports: Sequence[Port] = [p for p in graph.consumers if graph.tensor(p).names and not graph.nodes[p.node].is_source]
     blanks = {p: store(np.zeros((), elements.CARRIED[graph.tensor(p).element]), Path()) for p in graph.inputs.values()}
-    outputs = _session(OnnxCut(file, Probe((), (blanks,)), ports, {}).model).get_outputs()
+    outputs = _session(OnnxCut(file, Probe((), Calls.of(blanks)), ports, {}).model).get_outputs()
     return {output.name: _TYPE_NAMES.get(output.type.removeprefix("tensor(")[:-1], "") for output in outputs}
 
 

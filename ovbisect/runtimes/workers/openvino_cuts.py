@@ -28,6 +28,7 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
     own = list(graph.outputs.values()) if probe.whole else []
     extra = [port for port in dict.fromkeys(probe.outputs) if port not in own]
     cone = graph.cone([*own, *extra], probe.cuts)
+    sinks = [copy.node(index) for index in cone.nodes if graph.nodes[index].op == "Assign"]
 
     inputs = list(graph.inputs.values()) if probe.whole else []
     inputs += [port for port in cone.inputs if port not in probe.constants and port not in inputs]
@@ -41,8 +42,8 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
             if port in fed:
                 copy.node(index).input(position).replace_source_output(fed[port])
     for index in () if probe.whole else cone.nodes:
-        if graph.nodes[index].op == "ReadValue":
-            computed[Port(index)] = _initial_state(copy.node(index))
+        if graph.nodes[index].op == "ReadValue" and index not in graph.writers:
+            computed[Port(index)] = use_initial_state(copy.node(index))
 
     for barrier in probe.changes.barriers:
         if barrier.node in cone.nodes:
@@ -60,10 +61,12 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
         model.add_results(results)
         model.add_parameters([parameters[port] for port in inputs[len(graph.inputs) :]])
     else:
-        model = ov.Model(results, list(parameters.values()), model.get_friendly_name())
+        model = ov.Model(results, sinks, list(parameters.values()), model.get_friendly_name())
         if copy.model.has_rt_info("runtime_options"):  # properties that the file sets
             for key, value in copy.model.get_rt_info("runtime_options").astype(dict).items():
-                model.set_rt_info(str(value), ["runtime_options", key])
+                model.set_rt_info(
+                    value.astype(str) if isinstance(value, ov.OVAny) else str(value), ["runtime_options", key]
+                )
     model.validate_nodes_and_infer_types()
     return Cut(model, inputs, [*own, *extra])
 
@@ -82,8 +85,8 @@ def _parameter(copy: Copy, port: Port, probe: Probe) -> Any:
     return parameter
 
 
-def _initial_state(read: Any) -> Any:
-    """A cut has no Assign, so its state is what a fresh request holds."""
+def use_initial_state(read: Any) -> Any:
+    """Replace a state by what a fresh request holds."""
     state = read.output(0)
     if read.get_input_size():
         initial = read.input_value(0)

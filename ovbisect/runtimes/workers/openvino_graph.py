@@ -1,14 +1,17 @@
 """An ov.Model as a Graph."""
 
+import contextlib
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ovbisect.model import elements
+from ovbisect.model.files import constant_places
 from ovbisect.model.graph import Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.stored import INLINE_BYTES, Stored
 from ovbisect.numerics.rounding import Array
@@ -21,8 +24,8 @@ _ALIGNMENT = 64
 class Loaded:
     """A model that stays as it was read. Probes change copies of it."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, path: Path | None = None) -> None:
+        self._model, self._path = model, path
         self._ops = [op for op in model.get_ordered_ops() if op.get_type_name() != "Result"]
         names = [op.get_friendly_name() for op in self._ops]
         # The execution graph lists nodes by name, with commas between: make each name tell one node.
@@ -47,8 +50,10 @@ class Loaded:
         return Copy(self._model.clone(), self.keys)
 
     def described(self, weights: Path) -> Graph:
-        """The Graph, with each big constant at the place where `write_weights` will put it."""
+        """The Graph. Each big constant lies in the user's file, or else where `write_weights` will put it."""
         nodes = list(self.graph.nodes)
+        for index, value in self._in_the_file.items():
+            nodes[index] = replace(nodes[index], value=value)
         for index, offset, value in self._big_constants():
             nodes[index] = replace(nodes[index], value=replace(value, path=str(weights), offset=offset))
         return Graph(nodes, self.graph.inputs, self.graph.outputs)
@@ -62,10 +67,25 @@ class Loaded:
     def _big_constants(self) -> list[tuple[int, int, Stored]]:
         placed, offset = [], 0
         for index, node in enumerate(self.graph.nodes):
-            if node.value is not None and node.value.nbytes > INLINE_BYTES:
+            if node.value is not None and node.value.nbytes > INLINE_BYTES and index not in self._in_the_file:
                 placed.append((index, offset, node.value))
                 offset += -(-node.value.nbytes // _ALIGNMENT) * _ALIGNMENT
         return placed
+
+    @cached_property
+    def _in_the_file(self) -> dict[int, Stored]:
+        """The big constants that an IR's own weights file holds just as OpenVINO read them."""
+        if self._path is None or self._path.suffix.lower() != ".xml":
+            return {}
+        places, weights, found = constant_places(self._path), str(self._path.with_suffix(".bin")), {}
+        for index, node in enumerate(self.graph.nodes):
+            value, place = node.value, places.get(node.layer.name)
+            if value and place and INLINE_BYTES < value.nbytes == place.size:
+                start = Stored("u8", (INLINE_BYTES,), path=weights, offset=place.offset)
+                with contextlib.suppress(OSError):
+                    if np.array_equal(start.load(), _bytes_of(self._ops[index])[:INLINE_BYTES]):
+                        found[index] = replace(value, path=weights, offset=place.offset)
+        return found
 
     def _port(self, output: Any) -> Port:
         return Port(self.index_of[output.get_node().get_friendly_name()], output.get_index())

@@ -5,20 +5,19 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from ovbisect.model import elements
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Executed, Probe, Record, property_text
-from ovbisect.model.stored import Stored, store
+from ovbisect.model.stored import store
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cuts, pass_filter
+from ovbisect.runtimes.workers.openvino_calls import make_calls
 from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.openvino_repairs import with_marks_in_effect
@@ -45,7 +44,7 @@ class Actions:
             if source["shapes"]:
                 self._context.stage("build")
                 model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})
-            self._models[key] = Loaded(model)
+            self._models[key] = Loaded(model, None if source["convert"] else Path(source["path"]))
         return self._models[key]
 
     def load(self, source: dict[str, Any]) -> None:
@@ -77,9 +76,12 @@ class Actions:
         self._core.compile_model(ov.Model([ops.relu(parameter)], [parameter]), device, properties)
 
     def sizes(self, source: dict[str, Any], shapes: list[Any], ports: list[Any]) -> list[int | None]:
-        copy = self._load(source).copy()
+        loaded = self._load(source)
+        copy = loaded.copy()
         for port, shape in shapes:
             copy.node(port[0]).set_partial_shape(ov.PartialShape(shape))
+        for index in loaded.graph.writers:
+            openvino_cuts.use_initial_state(copy.node(index))
         copy.model.validate_nodes_and_infer_types()
         found = (copy.output(Port(*port)).get_partial_shape() for port in ports)
         return [math.prod(shape.to_shape()) if shape.is_static else None for shape in found]
@@ -112,35 +114,22 @@ class Actions:
         cut = openvino_cuts.build(loaded, asked)
         if asked.changes.in_f32:
             cut = cut._replace(model=with_marks_in_effect(cut.model, self._context.folder))
-        self._context.stage("compile")
-        with pass_filter.armed(trace, asked.changes.skips, asked.watch):
-            compiled = self._core.compile_model(cut.model, engine, dict(asked.properties))
-        executed = _execution_graph(compiled, loaded)
-        request = compiled.create_infer_request()
-        calls = []
-        for call in asked.calls:
-            self._context.stage("infer")
-            request.reset_state()
-            for position, port in enumerate(cut.inputs):
-                element = cut.model.input(position).get_element_type()
-                request.set_input_tensor(position, openvino_cuts.to_tensor(call[port].load(), element))
-            request.start_async()
-            request.wait()
-            calls.append(self._outputs(request, cut.outputs))
-        return Record(tuple(calls), executed, _precision(compiled, executed), _settings(compiled)).to_json()
 
-    def _outputs(self, request: Any, ports: list[Port]) -> Mapping[Port, Stored]:
-        found: dict[Port, Stored] = {}
-        for position, port in enumerate(ports):
-            tensor = request.get_output_tensor(position)
-            values = tensor.data
-            if tensor.element_type == ov.Type.bf16:
-                values = elements.decode(values.reshape(-1).view(np.uint8), "bf16", values.shape)
-            if port not in found:
-                found[port] = store(values, self._context.folder)
-            elif found[port].load().tobytes() != values.tobytes():
-                raise RuntimeError("two outputs that are one tensor of the model hold different values")
-        return found
+        def compile_cut() -> Any:
+            self._context.stage("compile")
+            with pass_filter.armed(trace, asked.changes.skips, asked.watch):
+                return self._core.compile_model(cut.model, engine, dict(asked.properties))
+
+        compiled = compile_cut()
+        executed = _execution_graph(compiled, loaded)
+        precision, settings = _precision(compiled, executed), _settings(compiled)
+        if asked.manner == "imported":
+            compiled = self._core.import_model(compiled.export_model(), engine, dict(asked.properties))
+        calls = tuple(
+            {port: store(values, self._context.folder) for port, values in outputs.items()}
+            for outputs in make_calls(self._context, cut, asked, compiled, compile_cut)
+        )
+        return Record(calls, executed, precision, settings).to_json()
 
 
 def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:

@@ -41,18 +41,15 @@ class Actions(openvino_worker.Actions):
         precision = asked.properties.get("INFERENCE_PRECISION_HINT", engine.partition(":")[2])
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins = {port: pattern.load() for port, pattern in asked.pins.items()}
-        calls: list[dict[Port, Stored]] = []
-        for call in asked.calls:
-            self._context.stage("infer")
-            feeds = {port: tensor.load for port, tensor in {**asked.constants, **call}.items()}
-            calls.append({})
-            for port, values in run_in(precision, graph, outputs, feeds, pins, marked):
-                with np.errstate(over="ignore"):
-                    declared = values.astype(elements.CARRIED[graph.tensor(port).element])
-                is_shape = asked.shapes_only and port in asked.outputs
-                calls[-1][port] = store(
-                    np.array(values.shape, np.int64) if is_shape else declared, self._context.folder
-                )
+        calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
+        self._context.stage("infer")
+        for call, port, values in run_in(precision, graph, outputs, asked.loaders, asked.calls.continues, pins, marked):
+            if not calls[call]:  # each call has the whole timeout
+                self._context.stage("infer")
+            with np.errstate(over="ignore"):
+                declared = values.astype(elements.CARRIED[graph.tensor(port).element])
+            is_shape = asked.shapes_only and port in asked.outputs
+            calls[call][port] = store(np.array(values.shape, np.int64) if is_shape else declared, self._context.folder)
         executed = tuple(
             Executed(graph.nodes[index].op, (index,), index, "f32" if index in wide else precision)
             for index in graph.cone(outputs, asked.cuts).nodes

@@ -1,0 +1,84 @@
+"""Does a fault depend on earlier calls, on the model cache, on other requests, or on chance?"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ovbisect.hunt.explain.lab import Cure, Lab, Remedy, same_bits
+from ovbisect.model.probe import Record
+from ovbisect.search import Outcome
+
+TRIES = 8
+"""How often an unsteady target must be right. A fault in every other run slips through once in 256 times."""
+_FIRST_REPEATS = 2
+_MANNERS = {
+    "imported": (
+        "it is right when compiled, and wrong after a round trip through the model cache",
+        Cure(Remedy(manner="plain"), "no model cache", advice="leave CACHE_DIR unset, and don't import this model"),
+    ),
+    "concurrent": (
+        "it is right alone, and wrong while other requests of the same compiled model run",
+        Cure(Remedy(manner="plain"), "one request at a time", advice="run one request at a time"),
+    ),
+}
+_RECOMPILED = Cure(
+    Remedy(manner="recompiled"), "a fresh compile for each call", advice="compile the model again for each call"
+)
+
+
+class Repeat(NamedTuple):
+    """The small model's calls, made twice on one fresh compile."""
+
+    first: Outcome
+    second: Outcome
+    is_the_same: bool
+    """Whether the first time gave the very bits of the run that showed the fault."""
+
+
+@dataclass
+class History:
+    lab: Lab
+
+    @property
+    def is_unsteady(self) -> bool:
+        return not all(each.is_the_same for each in self._repeats) or len({e.second for e in self._repeats}) > 1
+
+    def chance(self) -> str | None:
+        """The evidence, if the fault comes and goes. No experiment on it can be trusted then."""
+        firsts, seconds = zip(*((each.first, each.second) for each in self._repeats), strict=True)
+        if Outcome.GOOD not in firsts and not {Outcome.GOOD, Outcome.BAD} <= set(seconds):
+            return None
+        wrong = (firsts + seconds).count(Outcome.BAD)
+        return f"its results change from run to run, and were wrong in {wrong} of {2 * len(firsts)} more runs"
+
+    def cause(self) -> tuple[str, Cure | None] | None:
+        """The evidence, and the remedy that acts on it, if the fault depends on more than its own call and state."""
+        small = self.lab.small
+        if small.target.manner in _MANNERS:
+            text, cure = _MANNERS[small.target.manner]
+            if self._heals(cure):
+                return text, cure
+        if (earlier := len(small.case.probe.calls) - 1) and self._heals(_RECOMPILED):
+            calls = "an earlier call" if earlier == 1 else f"{earlier} earlier calls"
+            return f"it is right on a fresh compile, and wrong after {calls}", _RECOMPILED
+        if all(each.second is Outcome.GOOD for each in self._repeats):
+            return "it is wrong on a fresh compile, and right when the same inputs are given once more", None
+        return None
+
+    def _heals(self, cure: Cure) -> bool:
+        return self.lab.attempt(cure.remedy, f"with {cure.words}").heals
+
+    @cached_property
+    def _repeats(self) -> list[Repeat]:
+        repeats = [self._repeat() for _ in range(_FIRST_REPEATS)]
+        is_steady = self.lab.small.target.tries == 1 and len(set(repeats)) == 1 and repeats[0].is_the_same
+        return repeats + [self._repeat() for _ in range(0 if is_steady else TRIES - _FIRST_REPEATS)]
+
+    def _repeat(self) -> Repeat:
+        small, calls = self.lab.small, self.lab.small.case.probe.calls
+        result = small.target.run(small.case.over(calls.then(calls)).probe, "the same calls twice", False, again=True)
+        if not isinstance(result, Record) or small.trial.record is None:
+            return Repeat(Outcome.UNRUNNABLE, Outcome.UNRUNNABLE, True)
+        first, second = (result.pick(range(start, start + len(calls))) for start in (0, len(calls)))
+        outcomes = (self.lab.judged(each).outcome for each in (first, second))
+        return Repeat(next(outcomes), next(outcomes), same_bits(first, small.trial.record))

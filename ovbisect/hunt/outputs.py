@@ -1,0 +1,44 @@
+"""A model's outputs over all the calls of a run, and their errors."""
+
+from collections.abc import Mapping, Sequence
+
+from ovbisect.model.graph import Graph
+from ovbisect.model.probe import Record
+from ovbisect.model.stored import Stored
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import Error, measure
+from ovbisect.numerics.rounding import lossiest
+
+Key = tuple[int, str]
+"""A call, and the name of an output."""
+Outputs = Mapping[Key, Stored]
+
+
+def output_precision(graph: Graph, record: Record) -> str:
+    varying = (node for index, node in enumerate(graph.nodes) if index not in graph.fixed)
+    return lossiest([record.precision, *(tensor.element for node in varying for tensor in node.outputs)])
+
+
+def outputs_of(graph: Graph, record: Record) -> Outputs:
+    return {(at, name): call[port] for at, call in enumerate(record.calls) for name, port in graph.outputs.items()}
+
+
+def of_calls(outputs: Outputs, numbers: Sequence[int]) -> Outputs:
+    """Those of some calls, numbered anew."""
+    places = {number: at for at, number in enumerate(numbers)}
+    return {(places[call], name): tensor for (call, name), tensor in outputs.items() if call in places}
+
+
+def errors_between(actual: Outputs, expected: Outputs, precision: str) -> dict[Key, Error]:
+    return {key: measure(actual[key].load(), expected[key].load(), precision) for key in actual}
+
+
+def worst(errors: Mapping[Key, Error]) -> float:
+    return max(error.size for error in errors.values())
+
+
+def distance(graph: Graph, first: Record, second: Record) -> float:
+    """How far the outputs of two runs are apart; 0 if they have not moved."""
+    precision = output_precision(graph, first)
+    moves = errors_between(outputs_of(graph, first), outputs_of(graph, second), precision)
+    return 0.0 if all(map(tolerances.still(precision).admits, moves.values())) else worst(moves)

@@ -1,0 +1,204 @@
+"""Does a model give other outputs once it was used, cached or shared than it gives on a fresh compile?
+
+The target is compared with itself, so these checks need no reference and see the smallest change.
+Whatever changes the outputs is then hunted like any other run.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ovbisect.hunt.device import DeviceHunt
+from ovbisect.hunt.explain.history import TRIES
+from ovbisect.hunt.fault import fault_at
+from ovbisect.hunt.observe import Observer
+from ovbisect.hunt.outputs import distance
+from ovbisect.hunt.sample import Outcome
+from ovbisect.hunt.script import Line, Script
+from ovbisect.hunt.subject import Subject
+from ovbisect.hunt.taps import Unsteady
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.graph import Layer
+from ovbisect.model.inputs.vary import varied
+from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.results import Note
+from ovbisect.runtimes.runtime import Result, Runtime
+
+# Of a sequence, only the first calls are used.
+_MOST_CALLS = 3
+_CONCURRENT_ROUNDS = 4
+_STREAMS = "NUM_STREAMS"
+
+
+class Part(NamedTuple):
+    """Calls that start on a fresh state."""
+
+    calls: Calls
+    words: str
+
+
+class Check(NamedTuple):
+    name: str
+    target: Runtime
+    parts: Sequence[Part]
+
+    @property
+    def calls(self) -> Calls:
+        return reduce(Calls.then, (part.calls for part in self.parts))
+
+
+@dataclass
+class Reuse:
+    subject: Subject
+    observer: Observer
+    hunt: DeviceHunt
+    outcome: Outcome
+    """Of that hunt. What the checks find is added to it."""
+    _done: list[str] = field(default_factory=list)
+
+    def check(self) -> list[str]:
+        """The names of the checks that were made. Raises Unsteady."""
+        if self._fresh is None or any(fault.finding.unsteady for fault in self.outcome.faults):
+            return []
+        self.subject.options.progress("Trying a used model", 0, 0)
+        self._try_first_valid("new values", self._new_values())
+        if self.subject.options.thorough:
+            if self._is_dynamic:
+                self._try_first_valid("other shapes", self._other_shapes())
+            self._try(self._imported())
+            self._try(self._concurrent())
+        return self._done
+
+    @property
+    def _target(self) -> Runtime:
+        return self.hunt.seen.target
+
+    @cached_property
+    def _calls(self) -> Calls:
+        return self.hunt.calls.until(_MOST_CALLS - 1)
+
+    @cached_property
+    def _fresh(self) -> Record | None:
+        untouched = self.outcome.recheck.untouched if self.outcome.recheck else None
+        return untouched and untouched.pick(range(len(self._calls)))
+
+    @property
+    def _is_dynamic(self) -> bool:
+        shapes = [self.subject.graph.tensor(port).shape for port in self.subject.graph.inputs.values()]
+        return all(shape is not None for shape in shapes) and not all(d.is_static for s in shapes for d in s or ())
+
+    def _new_values(self) -> Iterator[Check]:
+        pool, graph, random = self.subject.pool, self.subject.graph, np.random.default_rng(self.subject.options.seed)
+        for careful in (False, True):
+
+            def vary(call: Tensors, careful: bool = careful) -> Tensors:
+                return {p: pool.store(varied(graph, p, t.load(), random, careful)) for p, t in call.items()}
+
+            other = Part(self._calls.map(vary), "with other values in the same shapes")
+            yield Check("new values", self._target, [other, Part(self._calls, "after other values in the same shapes")])
+
+    def _other_shapes(self) -> Iterator[Check]:
+        shapes = {port: tensor.shape for port, tensor in self._calls[0].items()}
+        for calls in self.observer.playwright.other_shapes():
+            if any(tensor.shape != shapes[port] for port, tensor in calls[0].items()):
+                parts = (
+                    Part(self._calls, ""),
+                    Part(calls, "after other shapes"),
+                    Part(self._calls, "back in its shapes"),
+                )
+                yield Check("other shapes", self._target, parts)
+
+    def _imported(self) -> Check:
+        target = replace(self._target, manner="imported")
+        return Check("the model cache", target, [Part(self._calls, "after a round trip through the model cache")])
+
+    def _concurrent(self) -> Check:
+        # With one stream, requests only take turns.
+        target = replace(self._target, manner="concurrent", properties={_STREAMS: "2", **self._target.properties})
+        parts = [Part(self._calls, "while other requests run")] * _CONCURRENT_ROUNDS
+        return Check("concurrent requests", target, parts)
+
+    def _try_first_valid(self, name: str, checks: Iterator[Check]) -> None:
+        """Inputs that were made up may be invalid. Then they fail on a fresh compile too."""
+        for check in checks:
+            result = self._run(check)
+            if isinstance(result, Record) or all(isinstance(self._alone(part), Record) for part in check.parts):
+                return self._judge(check, result)
+        return self._note(f"The check with {name} was left out: the model refuses those that were tried.")
+
+    def _try(self, check: Check) -> None:
+        result = self._run(check)
+        if isinstance(result, Unrunnable) and (result.how, result.stage) == ("threw", "compile"):
+            return self._note(f"The check with {check.name} was left out: {self._target.name} {result}")
+        return self._judge(check, result)
+
+    def _run(self, check: Check, again: bool = False) -> Result:
+        return check.target.run(Probe((), check.calls, whole=True), f"the check with {check.name}", again=again)
+
+    def _alone(self, part: Part, again: bool = False) -> Result:
+        if part.calls is self._calls and self._fresh is not None and not again:
+            return self._fresh
+        return self._target.run(Probe((), part.calls, whole=True), "the same calls on a fresh compile", again=again)
+
+    def _judge(self, check: Check, result: Result) -> None:
+        self._done.append(check.name)
+        if isinstance(result, Record) and not (moved := self._movement(check, result)):
+            return
+        if any(fault.finding.cause == "history" for fault in self.outcome.faults) and check.target.manner == "plain":
+            return  # it would be the same fault again
+        target = check.target
+        if isinstance(result, Record):
+            if self._differ(self._alone(check.parts[-1], again=True), self._fresh):
+                raise Unsteady
+            if self._differ(self._run(check, again=True), result):
+                target = replace(target, tries=TRIES)
+        known: set[Layer] = {layer for fault in self.outcome.faults for layer in fault.layers}
+        seen = self.observer.perform(target, _script(check))
+        try:
+            found = DeviceHunt(self.subject, seen, known).run()
+        except Unsteady:
+            found = DeviceHunt(
+                self.subject, self.observer.perform(replace(target, tries=TRIES), seen.script), known
+            ).run()
+        # A loss or a limit is the first hunt's to judge, on the user's own inputs.
+        faults = [each for each in found.faults if each.finding.segment or each.finding.cause == "crash"]
+        self.outcome.faults += faults
+        wrong = {(layer.reference, layer.name): layer for layer in found.layers if faults and layer.status == "faulty"}
+        self.outcome.layers = [wrong.get((layer.reference, layer.name), layer) for layer in self.outcome.layers]
+        if faults or not isinstance(result, Record):
+            return
+        text = f"with {check.name}, the outputs move by {moved:.1e} from those of a fresh compile"
+        if len(found.doubts) + len(found.faults) > len(self.outcome.doubts) + len(self.outcome.faults):
+            label = seen.references[0].label
+            self.outcome.faults.append(
+                fault_at((), target.name, "history", f"{text}, at no place that was found", label)
+            )
+        else:
+            self._note(f"No further segment is faulty, but {text}.")
+
+    def _movement(self, check: Check, record: Record) -> float:
+        start, most = 0, 0.0
+        for part in check.parts:
+            # The first calls of a plain run are a fresh compile's.
+            if (start or check.target.manner != "plain") and isinstance(fresh := self._alone(part), Record):
+                most = max(
+                    most, distance(self.subject.graph, record.pick(range(start, start + len(part.calls))), fresh)
+                )
+            start += len(part.calls)
+        return most
+
+    def _differ(self, again: Result, before: Record | None) -> bool:
+        return isinstance(again, Record) and before is not None and distance(self.subject.graph, again, before) > 0
+
+    def _note(self, text: str) -> None:
+        self.outcome.notes.append(Note("scope", text, (), self._target.name))
+
+
+def _script(check: Check) -> Script:
+    calls = check.calls
+    words = [part.words for part in check.parts for _ in part.calls]
+    lines = tuple(Line(0, f"call {at + 1} of {len(calls)}, {each}".rstrip(", ")) for at, each in enumerate(words))
+    return Script(calls, lines, (range(len(calls)),))

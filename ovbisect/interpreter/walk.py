@@ -1,0 +1,88 @@
+"""The order in which a Graph's nodes are visited, over one call or many. Each value is freed after its last use."""
+
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import TypeVar
+
+from ovbisect.model.graph import Graph, Port
+
+Value = TypeVar("Value")
+Step = Callable[[int, list[Value]], Sequence[Value]]
+"""Takes a node and its inputs, and gives its outputs."""
+# So many calls of a stateful model go through each layer together, and share one widening of its weights.
+_IN_LOCKSTEP = 16
+
+
+def walk(
+    graph: Graph, outputs: Sequence[Port], cuts: Container[Port], fed: Callable[[Port], Value], step: Step[Value]
+) -> Iterator[tuple[Port, Value]]:
+    """Visit the nodes between `cuts` and `outputs` for a first call, and yield each output."""
+    return ((port, value) for _, port, value in walk_calls(graph, outputs, cuts, lambda _, p: fed(p), step, [False]))
+
+
+def walk_calls(
+    graph: Graph,
+    outputs: Sequence[Port],
+    cuts: Container[Port],
+    fed: Callable[[int, Port], Value],
+    step: Step[Value],
+    continues: Sequence[bool],
+) -> Iterator[tuple[int, Port, Value]]:
+    """Yield each call's outputs. `continues` tells for each call whether it finds the state of the one before."""
+    nodes, wanted, calls = graph.cone(outputs, cuts, updates=any(continues)).nodes, set(outputs), range(len(continues))
+    inputs = [port for port in wanted if graph.nodes[port.node].op == "Parameter"]
+    yield from ((call, port, fed(call, port)) for call in calls for port in inputs)
+    size = _IN_LOCKSTEP if any(continues) and graph.states(nodes) else 1
+    order = _order(graph, nodes, cuts, in_lockstep=size > 1)
+
+    def carries(index: int, call: int) -> bool:
+        return continues[call] and index in graph.writers
+
+    def sources(index: int, call: int) -> list[tuple[Port, int]]:
+        if carries(index, call):
+            return [(Port(graph.writers[index]), call - 1)]
+        # Weights are computed once for all the calls in lockstep, under the number of the first.
+        shared = call - call % size
+        return [(p, shared if p.node in graph.fixed and p not in cuts else call) for p in graph.nodes[index].inputs]
+
+    visits = [
+        (index, call, sources(index, call))
+        for first in calls[::size]
+        for group in order
+        for call in calls[first : first + size]
+        for index in group
+        if call == first or index not in graph.fixed
+    ]
+    last_use = {source: at for at, (_, _, read) in enumerate(visits) for source in read}
+    live: dict[tuple[Port, int], Value] = {}
+    for at, (index, call, read) in enumerate(visits):
+        values = [fed(number, port) if port in cuts else live[port, number] for port, number in read]
+        results = values if carries(index, call) else step(index, values)
+        for port, value in zip(graph.ports(index), results, strict=True):
+            if port in wanted:
+                served = calls[call : call + size] if index in graph.fixed else [call]
+                yield from ((number, port, value) for number in served)
+            if (port, call) in last_use and port not in cuts:
+                live[port, call] = value
+        for source in read:
+            if last_use[source] == at:
+                live.pop(source, None)
+
+
+def _order(graph: Graph, nodes: Sequence[int], cuts: Container[Port], in_lockstep: bool) -> list[list[int]]:
+    """Groups of nodes. One call finishes a group before the next call starts it, so a state's loop is one group.
+
+    Constants, and what derives from them, come only where first needed, which keeps few weights widened at once.
+    """
+    rank = graph.ranks.__getitem__ if in_lockstep else lambda index: 0
+    varying = sorted((index for index in nodes if index not in graph.fixed), key=rank)
+    groups, placed = [], set[int]()
+    for _, members in itertools.groupby(varying, rank):
+        group: list[int] = []
+        for index in members:
+            needed = [port for port in graph.nodes[index].inputs if port.node in graph.fixed and port not in cuts]
+            fresh = [each for each in graph.cone(needed, cuts).nodes if each not in placed] if needed else []
+            placed.update(fresh)
+            group += [*fresh, index]
+        groups.append(group)
+    return [*groups, [index for index in nodes if index in graph.fixed and index not in placed]]

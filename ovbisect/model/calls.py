@@ -1,0 +1,68 @@
+"""Calls in order on one infer request."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ovbisect.model.graph import Port
+from ovbisect.model.stored import Stored
+
+Tensors = Mapping[Port, Stored]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Each call has values for the same tensors. A model's state carries over from one to the next."""
+
+    feeds: tuple[Tensors, ...]
+    resets: frozenset[int] = frozenset()
+    """The calls before which the state is reset. The compiled model stays the same."""
+
+    @staticmethod
+    def of(*feeds: Tensors) -> "Calls":
+        return Calls(feeds)
+
+    def __len__(self) -> int:
+        return len(self.feeds)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return iter(self.feeds)
+
+    def __getitem__(self, number: int) -> Tensors:
+        return self.feeds[number]
+
+    @property
+    def last(self) -> Tensors:
+        return self.feeds[-1]
+
+    @property
+    def continues(self) -> list[bool]:
+        """For each call, whether it finds the state that the one before it left."""
+        return [number > 0 and number not in self.resets for number in range(len(self))]
+
+    def map(self, change: Callable[[Tensors], Tensors]) -> "Calls":
+        return Calls(tuple(map(change, self.feeds)), self.resets)
+
+    def only(self, ports: Iterable[Port]) -> "Calls":
+        wanted = [port for port in ports if port in self.last]
+        return self.map(lambda feeds: {port: feeds[port] for port in wanted})
+
+    def without(self, ports: Container[Port]) -> "Calls":
+        return self.only(port for port in self.last if port not in ports)
+
+    def plus(self, more: Iterable[Tensors]) -> "Calls":
+        """With further tensors for each call. `more` may go on for longer."""
+        return Calls(tuple({**ours, **theirs} for ours, theirs in zip(self.feeds, more, strict=False)), self.resets)
+
+    def pick(self, numbers: Sequence[int]) -> "Calls":
+        """A reset between two calls that are kept stays between them."""
+        gaps = (range(numbers[at - 1] + 1, numbers[at] + 1) for at in range(1, len(numbers)))
+        resets = frozenset(at for at, gap in enumerate(gaps, start=1) if not self.resets.isdisjoint(gap))
+        return Calls(tuple(self.feeds[number] for number in numbers), resets)
+
+    def until(self, number: int) -> "Calls":
+        """Up to and including that call."""
+        return self.pick(range(min(number + 1, len(self))))
+
+    def then(self, later: "Calls") -> "Calls":
+        """These calls, a reset, and the later ones."""
+        return Calls(self.feeds + later.feeds, self.resets | {len(self) + at for at in (0, *later.resets)})

@@ -1,0 +1,132 @@
+"""A language model with a KV cache, as optimum-intel exports it: its inputs for prefill and for decoding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph
+from ovbisect.model.inputs.generate import Sizes, complete
+from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.uses import uses
+from ovbisect.numerics.rounding import Array
+
+IDS, LOGITS = "input_ids", "logits"
+_EMBEDDINGS, _MASK, _BEAMS = "inputs_embeds", "attention_mask", "beam_idx"
+_POSITIONS, _CACHE_POSITIONS, _TYPES = "position_ids", "cache_position", "token_type_ids"
+_TOKENIZER = "tokenizer.json"
+# With rotary positions for images, each token has one for time, height and width.
+_POSITION_AXES = 3
+
+
+def is_decoder(graph: Graph) -> bool:
+    return bool(graph.writers) and _BEAMS in graph.inputs and (IDS in graph.inputs or _EMBEDDINGS in graph.inputs)
+
+
+def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
+    """With the tokenizer that lies beside the model."""
+    if not is_decoder(graph) or IDS not in graph.inputs:
+        raise InputError(
+            f"--prompt needs a language model with state and the inputs {IDS} and {_BEAMS}, as optimum-intel "
+            f"exports it. Give {model.name} its inputs with -i."
+        )
+    path = model.with_name(_TOKENIZER)
+    if not path.is_file():
+        raise InputError(f"--prompt needs {path}. Copy it there from the original model, or give {IDS} with -i.")
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"{path} is not a tokenizer: {error}. Copy it again from the original model.") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    ids, rows = tokenizer.encode(prompt.encode(errors="replace").decode()).ids, uses(graph, graph.inputs[IDS]).rows
+    if not ids:
+        raise InputError("The prompt has no tokens. Give --prompt some text.")
+    if rows is not None and max(ids) >= rows:
+        raise InputError(
+            f"{path} gives the token {max(ids)}, and the model knows {rows}. Use the model's own tokenizer."
+        )
+    return Sample(
+        {IDS: np.array([ids], elements.CARRIED[graph.tensor(graph.inputs[IDS]).element])}, {IDS: "from --prompt"}
+    )
+
+
+@dataclass
+class Conversation:
+    """Completes one call after another. The mask, the positions and the beams follow from the calls before."""
+
+    graph: Graph
+    data_shapes: Mapping[str, tuple[int, ...]]
+    sizes: Sizes
+    seed: int
+    _before: Sample = field(default_factory=Sample)
+    _mask: Array | None = None
+
+    def next(self, given: Sample, number: int, reorder: bool = False) -> Sample:
+        """`number` seeds the tokens. `reorder` rotates the rows of the cache, as a beam search would."""
+        batch, length = self._extent(given)
+        beams = given.arrays.get(_BEAMS, np.roll(np.arange(batch), int(reorder)))
+        past = np.ones((batch, 0), np.int64) if self._mask is None else self._mask[beams % len(self._mask)]
+        self._mask = mask = given.arrays.get(_MASK, np.concatenate([past, np.ones((len(past), length), past.dtype)], 1))
+        if mask.ndim != 2 or len(mask) != batch or mask.shape[1] < length:
+            raise InputError(
+                f"{_MASK} has the shape {list(mask.shape)}, for {batch} by {length} new tokens. "
+                "Give it one row for each, with the earlier and the new tokens, or leave it out."
+            )
+        positions = np.maximum(np.cumsum(mask, axis=1) - 1, 0)[:, mask.shape[1] - length :]
+        if _POSITIONS in self.graph.inputs and len(self._shape(_POSITIONS)) == 3:
+            positions = np.stack([positions] * max(self._shape(_POSITIONS)[0], _POSITION_AXES))
+        made = {
+            _MASK: (mask, "ones, for the earlier and the new tokens"),
+            _POSITIONS: (positions, "each token's position"),
+            _CACHE_POSITIONS: (np.arange(mask.shape[1] - length, mask.shape[1]), "each token's position"),
+            _TYPES: (np.zeros((batch, length)), "zeros"),
+            _BEAMS: (beams, "the rows of the cache"),
+        }
+        # Any other input, such as an encoder's result, stays as it was.
+        kept = [name for name in self._before.arrays if name not in (*made, IDS, _EMBEDDINGS)]
+        sample = Sample({n: self._before.arrays[n] for n in kept}, {n: self._before.origins[n] for n in kept})
+        for name, (values, meaning) in made.items():
+            if name in self.graph.inputs:
+                sample.arrays[name] = values.astype(
+                    elements.CARRIED[self.graph.tensor(self.graph.inputs[name]).element]
+                )
+                sample.origins[name] = f"generated: {meaning}"
+        sample = Sample({**sample.arrays, **given.arrays}, {**sample.origins, **given.origins})
+        self._before = complete(self.graph, sample, self._token_shapes(batch, length), self.sizes, self.seed, number)
+        return self._before
+
+    def _extent(self, given: Sample) -> tuple[int, int]:
+        """The batch, and the count of new tokens."""
+        is_first = self._mask is None
+        shapes = {**(self.data_shapes if is_first else {}), **{name: each.shape for name, each in given.arrays.items()}}
+        telling = (IDS, _EMBEDDINGS, _POSITIONS, *((_MASK,) if is_first else ()))
+        for name in telling:
+            if len(shape := shapes.get(name, ())) >= 2:
+                return (shape[-2], shape[-1]) if name == _POSITIONS else (shape[0], shape[1])
+        declared = self._shape(IDS if IDS in self.graph.inputs else _EMBEDDINGS)
+        batch, length = (self.sizes.batch, self.sizes.sequence) if self._mask is None else (len(self._mask), 1)
+        return max(declared[0], 0) or batch, max(declared[1], 0) or length
+
+    def _shape(self, name: str) -> list[int]:
+        """As declared, with -1 where it is dynamic."""
+        shape = self.graph.tensor(self.graph.inputs[name]).shape
+        return [size.least if size.is_static else -1 for size in shape] if shape else [-1, -1]
+
+    def _token_shapes(self, batch: int, length: int) -> dict[str, tuple[int, ...]]:
+        shapes = dict(self.data_shapes)
+        if IDS in self.graph.inputs:
+            shapes[IDS] = batch, length
+        if _EMBEDDINGS in self.graph.inputs:
+            width = shapes.get(_EMBEDDINGS, self._shape(_EMBEDDINGS))[-1]
+            if width < 0:
+                raise InputError(
+                    f"The width of {_EMBEDDINGS} is not declared. Give --data-shape '{_EMBEDDINGS}[1,32,WIDTH]'."
+                )
+            shapes[_EMBEDDINGS] = batch, length, width
+        return shapes

@@ -1,0 +1,67 @@
+"""Making a Probe's calls on a compiled model, in the manner that it asks for."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.workers.openvino_cuts import Cut, to_tensor
+from ovbisect.runtimes.workers.serve import Context
+
+_RIVALS = 3
+
+
+def make_calls(
+    context: Context, cut: Cut, probe: Probe, compiled: Any, compile_again: Callable[[], Any]
+) -> Iterator[Mapping[Port, Array]]:
+    """Each call's outputs, which are valid until the next call."""
+    request = compiled.create_infer_request()
+    rivals = [compiled.create_infer_request() for _ in range(_RIVALS * (probe.manner == "concurrent"))]
+    has_state, outputs = bool(cut.model.get_sinks()), dict[Port, Array]()
+    for number, (call, continues) in enumerate(zip(probe.calls, probe.calls.continues, strict=True)):
+        if number and probe.manner == "recompiled" and not (continues and has_state):
+            request = compile_again().create_infer_request()
+        context.stage("infer")
+        for each in (request, *rivals) if number in probe.calls.resets else ():
+            each.reset_state()
+        values = {port: call[port].load() for port in cut.inputs}
+        if probe.greedy and number >= probe.greedy.since:
+            values[probe.greedy.ids] = outputs[probe.greedy.logits][:, -1:].argmax(axis=-1)
+        for rival in rivals:
+            _feed(rival, cut, [_reversed(each) for each in values.values()])
+        _feed(request, cut, list(values.values()))
+        for each in (*rivals[:1], request, *rivals[1:]):
+            each.start_async()
+        for rival in rivals:
+            with contextlib.suppress(RuntimeError):  # its inputs may be invalid
+                rival.wait()
+        request.wait()
+        yield (outputs := _outputs(request, cut.outputs))
+
+
+def _reversed(values: Array) -> Array:
+    """Other values that the model is likely to accept. Vectors of integers tend to be shapes or axes."""
+    return np.flip(values) if values.dtype.kind == "f" or values.ndim > 1 else values
+
+
+def _feed(request: Any, cut: Cut, inputs: Sequence[Array]) -> None:
+    for position, values in enumerate(inputs):
+        request.set_input_tensor(position, to_tensor(values, cut.model.input(position).get_element_type()))
+
+
+def _outputs(request: Any, ports: Sequence[Port]) -> dict[Port, Array]:
+    found: dict[Port, Array] = {}
+    for position, port in enumerate(ports):
+        tensor = request.get_output_tensor(position)
+        values = tensor.data
+        if tensor.element_type == ov.Type.bf16:
+            values = elements.decode(values.reshape(-1).view(np.uint8), "bf16", values.shape)
+        if found.setdefault(port, values) is not values and found[port].tobytes() != values.tobytes():
+            raise RuntimeError("two outputs that are one tensor of the model hold different values")
+    return found
