@@ -22,3 +22,12 @@ def choices(wrong: str, known: Iterable[str], most: int = 12, nearest: bool = Fa
     listed = ", ".join(names[:most]) + (", ..." if len(names) > most else "")
     hint = f"Did you mean {by_lower[close[0]]}? " if close else ""
     return f"{hint}Choose from: {listed or 'none'}."
+
+
+def in_units(size: float) -> str:
+    """A number of bytes, as in 1.5 GiB."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"

@@ -1,6 +1,7 @@
 """Faults placed inside larger models. Each function returns a changed copy."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -75,3 +76,36 @@ def _insert_after(model: onnx.ModelProto, name: str, part: Builder) -> onnx.Mode
     changed.graph.node.extend(ordered)
     changed.graph.initializer.extend(part.constants)
     return changed
+
+
+def scale_weight(model: Any, name: str, factor: float) -> Any:
+    """In an ov.Model, scale the weights of the product `name`."""
+    import openvino as ov
+
+    changed = model.clone()
+    product = _node(changed, name)
+    product.input(1).replace_source_output(ov.opset13.multiply(product.input_value(1), np.float32(factor)).output(0))
+    return changed
+
+
+def hide_in_ir(fault: Fault, model: Any, after: str) -> Any:
+    """`hide`, for an ov.Model."""
+    import openvino as ov
+
+    changed, host = model.clone(), Builder()
+    tensor = _node(changed, after).output(0)
+    rank, readers = tensor.get_partial_shape().rank.get_length(), tensor.get_target_inputs()
+    wrapper = host.model(host.op("Identity", "host", host.input("x", host.normal(*[1] * rank), [None] * rank)))
+    part = ov.Core().read_model(hide(fault, wrapper, "host").SerializeToString())
+    for reader in part.input(0).get_target_inputs():
+        reader.replace_source_output(tensor)
+    # The part's own shape is dynamic, and later layers need theirs.
+    result = ov.opset13.reshape(part.get_results()[0].input_value(0), ov.opset13.shape_of(tensor), False)
+    for reader in readers:
+        reader.replace_source_output(result.output(0))
+    changed.validate_nodes_and_infer_types()
+    return changed
+
+
+def _node(model: Any, name: str) -> Any:
+    return next(op for op in model.get_ops() if op.get_friendly_name() == name)

@@ -16,7 +16,7 @@ import onnx
 import psutil
 from tabulate import tabulate
 
-from reference_models import planting, public
+from reference_models import healthy, large, planting, public
 from reference_models.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
@@ -51,35 +51,87 @@ def _check(job: Job, status: int) -> None:
         raise click.ClickException(f"{' '.join(job.command)} exited with {status}, not {job.status}")
 
 
-def jobs(folder: Path) -> dict[str, Job]:
-    model, inputs = str(public.download("minilm")), str(folder / "inputs.npz")
+def _script(name: str, *arguments: object) -> Job:
+    return Job([sys.executable, str(ROOT / "scripts" / name), *map(str, arguments)], 0)
+
+
+def _hunt(*arguments: object, status: int = 0) -> Job:
+    command = [sys.executable, "-m", "ovbisect", "accuracy", "-d", "CPU", "--precision", "f32"]
+    return Job([*command, *map(str, arguments)], status)
+
+
+def minilm(folder: Path) -> dict[str, Job]:
+    """MiniLM at 2x64, against onnxruntime."""
+    model, inputs = public.download("minilm"), folder / "inputs.npz"
     ids = np.random.default_rng(0).integers(0, 30522, (2, 64))
     np.savez(inputs, input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
-    hunt = [sys.executable, "-m", "ovbisect", "accuracy", "-d", "CPU", "--precision", "f32", "-i", inputs]
-    faulty, after = str(folder / "faulty.onnx"), "/encoder/layer.2/output/LayerNorm/Add_1"
+    faulty, after = folder / "faulty.onnx", "/encoder/layer.2/output/LayerNorm/Add_1"
     onnx.save(planting.hide(FAULTS["mul_conv_spatial_scale"], onnx.load(model), after), faulty)
     return {
-        "plain run": Job([sys.executable, str(ROOT / "scripts" / "plain_run.py"), model, inputs], 0),
-        "--locate-only": Job([*hunt, model, "--locate-only"], 0),
-        "a hidden fault, to its repair": Job([*hunt, faulty, "--out", str(folder / "out")], 1),
+        "plain run": _script("plain_run.py", model, inputs),
+        "--locate-only": _hunt(model, "-i", inputs, "--locate-only"),
+        "a hidden fault, to its repair": _hunt(faulty, "-i", inputs, "--out", folder / "out", status=1),
     }
 
 
+def llm(folder: Path) -> dict[str, Job]:
+    """SmolLM2-135M in f16: a prefill of 2x32 tokens and 8 decode steps, against numpy."""
+    exports = subprocess.check_output([ROOT / "scripts" / "export-llm", "f16"], text=True).strip()
+    model, random = Path(exports, "f16", "openvino_model.xml"), np.random.default_rng(0)
+    for step, (past, new) in enumerate([(0, 32), *((past, 1) for past in range(32, 40))]):
+        ids, positions = random.integers(0, 49152, (2, new)), np.tile(np.arange(past, past + new), (2, 1))
+        mask, beams = np.ones((2, past + new), np.int64), np.arange(2, dtype=np.int32)
+        np.savez(folder / f"{step}.npz", input_ids=ids, attention_mask=mask, position_ids=positions, beam_idx=beams)
+    return {
+        "plain run of the same calls": _script("plain_calls.py", model, folder),
+        "judged": _hunt(model, "-i", folder, "--sequence"),
+    }
+
+
+def nodes(folder: Path) -> dict[str, Job]:
+    """A generated transformer of MiniLM's width, with MiniLM's 491 nodes and with ten times as many."""
+    found = {}
+    for blocks in (14, 144):
+        onnx.save(model := healthy.transformer(blocks, width=384, heads=12), path := folder / f"{blocks}.onnx")
+        found[f"{len(model.graph.node):,} nodes"] = _hunt(path)
+    return found
+
+
+def activations(folder: Path) -> dict[str, Job]:
+    """A generated CNN whose taps hold 2 GiB, with a hidden fault."""
+    model = large.many_activations()
+    np.savez(inputs := folder / "inputs.npz", image=np.random.default_rng(0).standard_normal(large.IMAGE, np.float32))
+    onnx.save(planting.hide(FAULTS["mul_conv_spatial_scale"], model, "relu100"), path := folder / "model.onnx")
+    hunt = (path, "-i", inputs, "--out", folder / "out", "--memory-limit")
+    return {
+        "plain run": _script("plain_run.py", path, inputs),
+        "--memory-limit 256M": _hunt(*hunt, "256M", status=1),
+        "--memory-limit 16G": _hunt(*hunt, "16G", status=1),
+    }
+
+
+SUITES = {suite.__name__: suite for suite in (minilm, llm, nodes, activations)}
+
+
 @click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
 @click.option("--rounds", default=5, show_default=True, help="Each figure is the median of so many runs.")
-def main(rounds: int) -> None:
-    """MiniLM at 2x64 on the CPU in f32, against onnxruntime."""
+def main(suites: tuple[str, ...], rounds: int) -> None:
+    """On the CPU in f32. Ratios are to each table's first row. Default: every suite."""
     compileall.compile_dir(ROOT / "ovbisect", quiet=1)
-    with tempfile.TemporaryDirectory() as folder:
-        todo = jobs(Path(folder))
-        for job in todo.values():  # warms the caches
-            wall_time(job)
-        # Interleaved, so that a busy machine slows every job alike.
-        runs = [{name: (wall_time(job), peak_memory(job)) for name, job in todo.items()} for _ in range(rounds)]
-    medians = {name: [statistics.median(run[name][which] for run in runs) for which in (0, 1)] for name in todo}
-    seconds, memory = medians["plain run"]
+    for name in suites or SUITES:
+        with tempfile.TemporaryDirectory() as folder:
+            click.echo(f"{SUITES[name].__doc__}\n{_table(SUITES[name](Path(folder)), rounds)}\n")
+
+
+def _table(jobs: dict[str, Job], rounds: int) -> str:
+    wall_time(next(iter(jobs.values())))  # warms the caches
+    # Interleaved, so that a busy machine slows every job alike.
+    runs = [{name: (wall_time(job), peak_memory(job)) for name, job in jobs.items()} for _ in range(rounds)]
+    medians = {name: [statistics.median(run[name][which] for run in runs) for which in (0, 1)] for name in jobs}
+    seconds, memory = next(iter(medians.values()))
     rows = [(name, t, t / seconds, m, m / memory) for name, (t, m) in medians.items()]
-    click.echo(tabulate(rows, ("", "seconds", "ratio", "peak MiB", "ratio"), floatfmt=("", ".2f", ".2f", ".0f", ".2f")))
+    return tabulate(rows, ("", "seconds", "ratio", "peak MiB", "ratio"), floatfmt=("", ".2f", ".2f", ".0f", ".2f"))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def group() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")  # idle threads would spin on the workers' cores
     # As an exception, so that workers and temporary files are cleaned up on the way out.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):

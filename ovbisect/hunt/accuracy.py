@@ -30,7 +30,7 @@ from ovbisect.interpreter.run import lacks
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
-from ovbisect.results import Cost, Note, Report, ReuseCheck, Verdict
+from ovbisect.results import Cost, Note, Report, Verdict
 from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
@@ -140,12 +140,15 @@ def _hunt_target(
     record = device_hunt.seen.result
     if with_reuse and isinstance(record, Record) and record.trace and subject.options.skip_pass:
         refuse_idle_skips(subject.graph, subject.skips, record.trace)
+    reuse = Reuse(subject, observer, device_hunt) if with_reuse else None
+    if reuse:
+        device_hunt.meanwhile = reuse.begin
     try:
         outcome = device_hunt.run()
         if target.tries > 1:
             outcome.notes.append(_wobble_note(device_hunt.seen))
-        elif with_reuse and (checks := Reuse(subject, observer, device_hunt, outcome).check()):
-            outcome.reuse += [ReuseCheck(target.name, name) for name in checks]
+        elif reuse:
+            reuse.finish(outcome)
     except Unsteady:
         subject.options.log(f"{target.name}: results change from run to run, so each probe is now repeated")
         return _hunt_target(subject, observer, replace(target, tries=TRIES), known)

@@ -1,6 +1,6 @@
 """The hunt on one device: observe every sample, then hunt on the worst."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -35,6 +35,8 @@ class DeviceHunt:
     seen: Observation
     known: Collection[Layer] = ()
     """Layers that an earlier hunt on this device blamed."""
+    meanwhile: Callable[[], None] = lambda: None
+    """Gives the target other work for the time in which the reference replays."""
     hunted: range = range(1)
     """The calls of the script that the outcome is about."""
     _first_wrong: int | None = None
@@ -163,7 +165,15 @@ class DeviceHunt:
             untouched = fresh if self.hunted == run else self._record.pick(self.hunted)
         stand_ins, expected = seen.stand_ins.pick(self.hunted), self._expected(self.hunted)
         return SampleHunt(
-            self.subject, seen.target, self.calls, stand_ins, untouched, seen.references, expected, self.known
+            self.subject,
+            seen.target,
+            self.calls,
+            stand_ins,
+            untouched,
+            seen.references,
+            expected,
+            self.known,
+            self.meanwhile,
         ).run()
 
     def _crash(self, failure: Unrunnable) -> Outcome:

@@ -7,7 +7,7 @@ from functools import cached_property
 from ovbisect.errors import OvbisectError
 from ovbisect.hunt.compression import share_rounding
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Judgement
+from ovbisect.hunt.judgement import LOSSY_FEATURES, Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.region import as_declared
 from ovbisect.hunt.replay import Checked, needs, replay
@@ -30,6 +30,24 @@ class Differences:
     judge: Judge
     """Judges against the other file."""
     calls: Calls
+
+    def without_device_losses(self, checked: Sequence[Checked], on_its_own_file: Sequence[Checked]) -> list[Checked]:
+        """Where the device was excused for a lossy feature, its tensors say nothing of the files. Compare those."""
+        losses = {
+            index: each.judgement
+            for each in on_its_own_file
+            if each.judgement.excuse in LOSSY_FEATURES and not each.is_faulty
+            for index in each.judgement.nodes
+        }
+
+        def compared(each: Checked) -> Checked:
+            loss = next((losses[index] for index in each.segment.nodes if index in losses), None)
+            if loss is None or not each.is_faulty:
+                return each
+            (again,) = self._compare([each.segment], each.history.without([each.segment.output])) or [each]
+            return again if again.is_faulty else replace(each, judgement=loss)
+
+        return [compared(each) for each in checked]
 
     def without_relabelled(self, checked: Sequence[Checked]) -> list[Checked]:
         """Clear the differences that a later segment undoes.
@@ -85,10 +103,16 @@ class Differences:
         assert other is not None
         if files.is_onnx(other) and self.subject.onnx is None:
             if self.subject.options.locate_only:
-                return "unknown", f"the device computes its own file correctly, and {other.name} differs here"
+                return (
+                    "unknown",
+                    f"the device computes its own file correctly, and {files.short_name(other)} differs here",
+                )
             if self._conversion_gives_this(difference):
-                return "conversion", f"convert_model turns {other.name} into a graph that differs from it here"
-        return "model", f"the device computes its own file correctly, and {other.name} differs here"
+                return (
+                    "conversion",
+                    f"convert_model turns {files.short_name(other)} into a graph that differs from it here",
+                )
+        return "model", f"the device computes its own file correctly, and {files.short_name(other)} differs here"
 
     def _conversion_gives_this(self, difference: Checked) -> bool:
         fresh, port = self._converted_again, difference.segment.output

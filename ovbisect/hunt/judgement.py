@@ -9,6 +9,12 @@ from ovbisect.results import Status
 
 Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference"]
 
+LOSSY_FEATURES: dict[Excuse, str] = {
+    "saturation": "int8 saturation",
+    "dynamic": "dynamic quantisation",
+    "cache": "the KV cache's precision",
+}
+
 
 @dataclass(frozen=True)
 class Judgement:

@@ -88,7 +88,7 @@ class Losses:
     def _windows(self) -> Iterator[list[Segment]]:
         subject, graph = self.subject, self.subject.graph
         parts = [part for part in split(graph, self._twins) if is_quantised(graph, part.nodes)]
-        counts = subject.pool.sizes(subject.model, self.sample, sorted(self._twins))
+        counts = subject.pool.sizes(subject.model, self.sample)
         largest, room = max(counts.values(), default=0), subject.options.memory_limit / _BYTES_PER_ELEMENT
         window: list[Segment] = []
         held = 0

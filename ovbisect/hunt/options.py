@@ -2,6 +2,8 @@
 
 import math
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from ovbisect.errors import InputError, choices
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.shapes import Shapes
 from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
+from ovbisect.runtimes.machine import free_memory
 
 STRATEGIES = ("auto", "sweep", "bisect")
 PRECISIONS = ("f32", "f16", "bf16")
@@ -82,9 +85,8 @@ class Options:
 
 def memory_in_bytes(limit: int | str | None) -> int:
     if limit is None:
-        import psutil
-
-        return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+        # A window of taps lies on the disk about twice, and takes a quarter of the limit.
+        return int(min(free_memory() * _SHARE_OF_FREE_MEMORY, shutil.disk_usage(tempfile.gettempdir()).free / 2)) or 1
     match = _SIZE.fullmatch(str(limit).strip())
     if match is None or float(match[1]) <= 0:
         raise InputError(f"--memory-limit {limit} is not a size above 0. Write it as 512M or 2G.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from ovbisect.hunt.outputs import Outputs
 from ovbisect.interpreter.run import lacks
 from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.files import short_name
 from ovbisect.model.graph import RANDOM_INSIDE, Cone, Node, Port
 from ovbisect.model.pairing import Pairing
 from ovbisect.model.probe import Probe, Unrunnable
@@ -31,7 +32,7 @@ class Reference:
 
     @property
     def label(self) -> str:
-        return f"{self.runtime.name} on {self.other_file.name}" if self.other_file else self.runtime.name
+        return f"{self.runtime.name} on {short_name(self.other_file)}" if self.other_file else self.runtime.name
 
     @cached_property
     def ours(self) -> dict[Port, Port]:

@@ -4,9 +4,10 @@ The target is compared with itself, so these checks need no reference and see th
 Whatever changes the outputs is then hunted like any other run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Layer
 from ovbisect.model.inputs.vary import varied
 from ovbisect.model.probe import Probe, Record, Unrunnable
-from ovbisect.results import Note
+from ovbisect.results import Note, ReuseCheck
 from ovbisect.runtimes.runtime import Result, Runtime
 
 # Of a sequence, only the first calls are used.
@@ -55,22 +56,28 @@ class Reuse:
     subject: Subject
     observer: Observer
     hunt: DeviceHunt
-    outcome: Outcome
-    """Of that hunt. What the checks find is added to it."""
-    _done: list[str] = field(default_factory=list)
+    outcome: Outcome = field(default_factory=Outcome)
+    _begun: tuple[Check, Callable[[], Result]] | None = None
 
-    def check(self) -> list[str]:
-        """The names of the checks that were made. Raises Unsteady."""
-        if self._fresh is None or any(fault.finding.unsteady for fault in self.outcome.faults):
-            return []
+    def begin(self) -> None:
+        """Start the first check while the hunt goes on, if it is clear which calls that is about."""
+        if self._begun is None and len(self.hunt.seen.script.runs) == 1:
+            check = self._new_values(careful=False)
+            self._begun = check, self._start(check)
+
+    def finish(self, outcome: Outcome) -> None:
+        """Add what the checks find to the hunt's outcome. Raises Unsteady."""
+        self.outcome = outcome
+        if self._fresh is None or any(fault.finding.unsteady for fault in outcome.faults):
+            return
         self.subject.options.progress("Trying a used model", 0, 0)
-        self._try_first_valid("new values", self._new_values())
+        first = self._begun[0] if self._begun else self._new_values(careful=False)
+        self._try_first_valid(first.name, chain([first], map(self._new_values, [True])))
         if self.subject.options.thorough:
             if self._is_dynamic:
                 self._try_first_valid("other shapes", self._other_shapes())
             self._try(self._imported())
             self._try(self._concurrent())
-        return self._done
 
     @property
     def _target(self) -> Runtime:
@@ -90,15 +97,14 @@ class Reuse:
         shapes = [self.subject.graph.tensor(port).shape for port in self.subject.graph.inputs.values()]
         return all(shape is not None for shape in shapes) and not all(d.is_static for s in shapes for d in s or ())
 
-    def _new_values(self) -> Iterator[Check]:
+    def _new_values(self, careful: bool) -> Check:
         pool, graph, random = self.subject.pool, self.subject.graph, np.random.default_rng(self.subject.options.seed)
-        for careful in (False, True):
 
-            def vary(call: Tensors, careful: bool = careful) -> Tensors:
-                return {p: pool.store(varied(graph, p, t.load(), random, careful)) for p, t in call.items()}
+        def vary(call: Tensors) -> Tensors:
+            return {port: pool.store(varied(graph, port, t.load(), random, careful)) for port, t in call.items()}
 
-            other = Part(self._calls.map(vary), "with other values in the same shapes")
-            yield Check("new values", self._target, [other, Part(self._calls, "after other values in the same shapes")])
+        other = Part(self._calls.map(vary), "with other values in the same shapes")
+        return Check("new values", self._target, [other, Part(self._calls, "after other values in the same shapes")])
 
     def _other_shapes(self) -> Iterator[Check]:
         shapes = {port: tensor.shape for port, tensor in self._calls[0].items()}
@@ -135,8 +141,13 @@ class Reuse:
             return self._note(f"The check with {check.name} was left out: {self._target.name} {result}")
         return self._judge(check, result)
 
+    def _start(self, check: Check, again: bool = False) -> Callable[[], Result]:
+        return check.target.start(Probe((), check.calls, whole=True), f"the check with {check.name}", again=again)
+
     def _run(self, check: Check, again: bool = False) -> Result:
-        return check.target.run(Probe((), check.calls, whole=True), f"the check with {check.name}", again=again)
+        return (
+            self._begun[1]() if self._begun and self._begun[0] is check and not again else self._start(check, again)()
+        )
 
     def _alone(self, part: Part, again: bool = False) -> Result:
         if part.calls is self._calls and self._fresh is not None and not again:
@@ -144,7 +155,7 @@ class Reuse:
         return self._target.run(Probe((), part.calls, whole=True), "the same calls on a fresh compile", again=again)
 
     def _judge(self, check: Check, result: Result) -> None:
-        self._done.append(check.name)
+        self.outcome.reuse.append(ReuseCheck(check.target.name, check.name))
         if isinstance(result, Record) and not (moved := self._movement(check, result)):
             return
         if any(fault.finding.cause == "history" for fault in self.outcome.faults) and check.target.manner == "plain":

@@ -1,7 +1,7 @@
 """The hunt on one device and one sample, with the calls that belong to it."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -16,7 +16,7 @@ from ovbisect.hunt.features import excuse_lossy_features
 from ovbisect.hunt.findings import Findings
 from ovbisect.hunt.handover.recheck import Recheck
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Judgement
+from ovbisect.hunt.judgement import LOSSY_FEATURES, Judgement
 from ovbisect.hunt.losses import Losses
 from ovbisect.hunt.observe import with_stand_ins
 from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of
@@ -62,24 +62,22 @@ class SampleHunt:
     expected: Sequence[Outputs | None]
     """By reference; None where it can't run the whole model."""
     known: Collection[graphs.Layer] = ()
+    meanwhile: Callable[[], None] = lambda: None
     outcome: Outcome = field(default_factory=Outcome)
     _without_features: Outputs | None = None
 
     def run(self) -> Outcome:
         subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
         findings = Findings(subject, self.target, self.calls, self.known)
-        swept = []
+        swept: list[tuple[Reference, list[Checked]]] = []
         for reference, expected in zip(self.references, self.expected, strict=True):
             judge = Judge(subject.pool, graph, reference, subject.pins).for_run(self.untouched)
-            checked = without_inherited_nans(graph, self._locate(judge, expected))
+            checked = self._locate(judge, expected)
             if reference.other_file is None:
-                checked, exact = excuse_lossy_features(self.target, judge, self.calls, self.untouched, checked)
-                self._without_features = self._without_features or exact
-                checked = mark_saturation(subject, self.target, judge, self.calls, self.untouched, checked)
                 findings.add_device_faults(judge, checked)
             else:
                 differences = Differences(subject, replace(judge, unrounded=frozenset()), self.calls)
-                checked = differences.without_relabelled(checked)
+                checked = differences.without_relabelled(differences.without_device_losses(checked, swept[0][1]))
                 findings.add_differences(differences, checked)
                 if not subject.losses and any(each.judgement.excuse == "quantised" for each in checked):
                     subject.options.progress("Ranking the losses", 0, 0)
@@ -144,26 +142,37 @@ class SampleHunt:
             progress=lambda doing: progress(doing, 0, 0),
             needed=frozenset(forced),
         )
-        return Sweep(self.subject, tapper, paired, self.stand_ins)
+        return Sweep(self.subject, tapper, paired, self.stand_ins, self.meanwhile)
 
     def _locate(self, judge: Judge, expected: Outputs | None) -> list[Checked]:
         strategy, device = self.subject.options.strategy, self.target.name
         if strategy == "bisect":
-            if checked := self._bisect(judge, expected):
+            checked = self._excused(judge, self._bisect(judge, expected) or [])
+            ends_at_a_loss = any(each.judgement.excuse in LOSSY_FEATURES for each in checked)
+            if any(each.is_faulty for each in checked) or (checked and not ends_at_a_loss):
                 return checked
             text = "The bisection ended at a segment that Replay found healthy, so every segment was swept."
             self.outcome.notes.append(Note("scope", text, (), device))
         try:
-            return self._sweep.check(judge, self.subject.options.layers)
+            return self._excused(judge, self._sweep.check(judge, self.subject.options.layers))
         except taps.Unsteady:
             raise
         except taps.NotQuiet:
             reason = "too many taps change the outputs"
-            checked = self._bisect(judge, expected) if strategy == "auto" else None
+            checked = self._excused(judge, self._bisect(judge, expected) or []) if strategy == "auto" else []
             outputs = dict.fromkeys(self.subject.graph.outputs.values())
             return checked or [
                 Checked(segment_at(judge.graph, p, ()), Judgement("unchecked", reason=reason)) for p in outputs
             ]
+
+    def _excused(self, judge: Judge, checked: Sequence[Checked]) -> list[Checked]:
+        subject = self.subject
+        checked = without_inherited_nans(subject.graph, checked)
+        if judge.reference.other_file is not None:
+            return checked
+        checked, outputs = excuse_lossy_features(self.target, judge, self.calls, self.untouched, checked)
+        self._without_features = self._without_features or outputs
+        return mark_saturation(subject, self.target, judge, self.calls, self.untouched, checked)
 
     def _bisect(self, judge: Judge, expected: Outputs | None) -> list[Checked] | None:
         graph, reference = self.subject.graph, judge.reference
@@ -190,7 +199,7 @@ class SampleHunt:
         )
         outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
         outcome.layers += summary.layer_rows(graph, device, reference, checked, self._headroom)
-        outcome.notes += summary.excuse_notes(graph, device, checked)
+        outcome.notes += [note for note in summary.excuse_notes(graph, device, checked) if note not in outcome.notes]
 
     def _headroom(self, segment: Segment) -> float | None:
         return self._ranges.headroom(segment.nodes) if self.subject.options.layers else None
@@ -237,10 +246,13 @@ class SampleHunt:
                 self._in_f32,
                 self._without_features,
             )
+            # The last reference tells of the same losses, unless it has a float model's to tell.
+            told_later = reference is not swept[-1][0] and self.expected[-1] is not None and not subject.losses
             for entry in symptom.account():
                 if isinstance(entry, Fault):
                     outcome.faults.append(entry)
                 elif isinstance(entry, Note):
-                    outcome.notes = summary.with_note(outcome.notes, entry)
+                    if entry.kind != "loss" or not told_later:
+                        outcome.notes = summary.with_note(outcome.notes, entry)
                 else:
                     outcome.doubts.append(entry)

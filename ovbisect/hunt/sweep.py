@@ -1,7 +1,7 @@
 """The sweep: tap, replay and judge every segment, in as many windows as the memory limit asks for."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from ovbisect.numerics.statistics import Statistics, describe
 
 # A tapped tensor is held by the device, in its file, and by the reference at up to twice the width.
 COPIES_OF_A_TENSOR = 4
+_ON_DISK = 2
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Sweep:
     candidates: set[Port]
     """The taps that some reference has a tensor for."""
     stand_ins: Calls
+    meanwhile: Callable[[], None] = lambda: None
+    """Gives the target other work for the time in which the reference replays."""
     over_limit: int = 0
     """The most bytes that a single segment needed, if that broke the memory limit."""
 
@@ -48,6 +51,8 @@ class Sweep:
         for segments, record, left in self._windows(judge.reference):
             options.progress(f"Replaying on {judge.reference.label}", len(checked), len(checked) + left)
             tensors = self.tapper.calls.plus(record.calls)
+            if not checked and len(segments) == left:  # with several windows, memory is short
+                self.meanwhile()
             window = replay(judge.for_run(record), segments, tensors, describe=statistics)
             own_run = self._own_run(judge.reference, segments) if with_statistics else tensors.only(())
             checked += [
@@ -83,6 +88,9 @@ class Sweep:
                 cuts = {port for port in (*self.taps, *graph.outputs.values()) if reference.pairs(port)}
                 plan = [segment for segment in split(graph, cuts) if segment.output not in done]
             window, taps = self._next_window(reference, plan, cuts)
+            self.subject.pool.check_disk(
+                _ON_DISK * sum(self._bytes[port] for port in taps), "the taps that --memory-limit allows"
+            )
             self.subject.options.progress("Tapping the model", len(done), len(done) + len(plan))
             record = self.tapper.record(taps)
             if record is None:
@@ -127,9 +135,8 @@ class Sweep:
             if not (goes_on and subject.graph.writers)
         ]
         largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
-        counts = {
-            port: count * len(calls) for port, count in subject.pool.sizes(subject.model, largest_call, ports).items()
-        }
+        sizes = subject.pool.sizes(subject.model, largest_call)
+        counts = {port: sizes[port] * len(calls) for port in ports if port in sizes}
         is_rough = (
             len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.memory_limit // COPIES_OF_A_TENSOR
         )

@@ -7,7 +7,7 @@ from functools import cached_property
 from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import Fault, fault_at
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Excuse
+from ovbisect.hunt.judgement import LOSSY_FEATURES
 from ovbisect.hunt.losses import worst_layers
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.outputs import Key, Outputs, errors_between, worst
@@ -20,11 +20,6 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Cause, Loss, Note
 
-_LOSSY_FEATURES: dict[Excuse, str] = {
-    "saturation": "int8 saturation",
-    "dynamic": "dynamic quantisation",
-    "cache": "the KV cache's precision",
-}
 _HEALED = 10
 _MOST_NAMED = 3
 # A nudge that moves the outputs less than this share of the symptom explains it only if nothing else does.
@@ -130,8 +125,8 @@ class Symptom:
             if size <= 2 * left:  # it is as wrong in f32
                 lossy = None
         words, reach = sensitivity.by_nudging() or (None, 0.0)
-        grafted = sensitivity.by_grafting(but=_LOSSY_FEATURES) if reach * _CONVINCING < size else None
-        has_features = not self._excuses.isdisjoint(_LOSSY_FEATURES)
+        grafted = sensitivity.by_grafting(but=LOSSY_FEATURES) if reach * _CONVINCING < size else None
+        has_features = not self._excuses.isdisjoint(LOSSY_FEATURES)
         through_features = sensitivity.by_grafting() if has_features and not (words or grafted) else None
         evidence, nudged = grafted or words or through_features, bool(words and not grafted)
         if evidence is None:
@@ -150,10 +145,10 @@ class Symptom:
 
     def _feature_loss(self, size: float) -> Fault | Note:
         """At the layers that lose most, the worst first."""
-        excused = [each.judgement for each in self.checked if each.judgement.excuse in _LOSSY_FEATURES]
+        excused = [each.judgement for each in self.checked if each.judgement.excuse in LOSSY_FEATURES]
         excused.sort(key=lambda each: each.error.size if each.error else 0, reverse=True)
         layers = [layer for each in excused[:_MOST_NAMED] for layer in self.judge.graph.layers(each.nodes)]
-        features = [name for excuse, name in _LOSSY_FEATURES.items() if excuse in self._excuses]
+        features = [name for excuse, name in LOSSY_FEATURES.items() if excuse in self._excuses]
         loss = self._loss("setting", " and ".join(features), size, list(dict.fromkeys(layers)))
         if isinstance(loss, Fault) and len(excused) > _MOST_NAMED:
             loss.update(text=f"{loss.finding.text}, in these layers and {len(excused) - _MOST_NAMED} that lose less")

@@ -12,6 +12,8 @@ _EXACT_IN_FLOAT = 2.0**53
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b`. NumPy has no fast integer product, so floats stand in where they are exact."""
+    if a.dtype.kind == "f" and a.size and a.ndim > b.ndim == 2:  # one pass over the weights, not one for each batch
+        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     if a.dtype.kind == "f" or not a.size or not b.size:
         return a @ b
     wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)

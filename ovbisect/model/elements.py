@@ -76,4 +76,4 @@ def _unpack(raw: Array, element: str) -> Array:
     if element == "u1":
         return np.unpackbits(raw)
     bits = _PACKED_BITS[element]
-    return ((raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)).reshape(-1)
+    return np.stack([(raw >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1).reshape(-1)

@@ -15,6 +15,11 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
+def short_name(path: Path) -> str:
+    """Every export has the same file name, so its folder tells it from others."""
+    return f"{path.parent.name}/{path.name}" if path.name == _EXPORTED and path.parent.name else path.name
+
+
 def onnx_beside(path: Path) -> Path | None:
     """The `model.onnx` that lies beside `model.xml`."""
     sibling = path.with_suffix(".onnx")

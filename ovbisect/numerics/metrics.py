@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovbisect.numerics.rounding import FORMATS, Array
+from ovbisect.numerics.rounding import FORMATS, Array, widened
 
 # Attention masks use anything from -10000 to -inf. Beyond this size only the place matters.
 HUGE = 1e30
@@ -73,7 +73,7 @@ def norm(values: Array) -> float:
 def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
     """Subtract tensors of one shape. `precision` tells how large a mask value the target can hold."""
     got, want = actual.reshape(-1), expected.reshape(-1)
-    wide = want.astype(np.float64, copy=False)
+    wide = widened(want)
     if got.dtype.kind != "f" and want.dtype.kind != "f":
         unequal = got != want
         # Integers beyond 2^53 can differ and still be equal as floats.
@@ -84,7 +84,7 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
     if not gap.size or (max(-wide.min(), wide.max()) < _SMALLEST_SENTINEL and np.isfinite(gap.max())):
         return Aligned(gap, wide, None, None)
 
-    got = got.astype(np.float64)
+    got = widened(got)
     masked = masks(wide, precision)
     special = masked | ~np.isfinite(wide) | ~np.isfinite(got)
     agree = (got == wide) | (np.isnan(got) & np.isnan(wide))

@@ -34,7 +34,8 @@ def widened(values: Array) -> Array:
     """In float64. NumPy converts f16 in software, and a table is faster."""
     if values.dtype == np.float16 and values.size > _HALVES:
         return _every_half().take(values.view(np.uint16))
-    return values.astype(np.float64, copy=False)
+    with np.errstate(invalid="ignore"):  # memory that was never written can hold signalling NaNs
+        return values.astype(np.float64, copy=False)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ovbisect.numerics.metrics import align, measure, norm
-from ovbisect.numerics.rounding import FORMATS, Array
+from ovbisect.numerics.rounding import FORMATS, Array, widened
 
 DEFAULT_RTOL = 1e-3
 _PERCENTILES = (50, 90, 99, 99.9)
@@ -88,7 +88,7 @@ def describe(
         max_abs=float(gap.max()),
         mean_abs=float(gap.mean()),
         percentiles={f"p{p:g}": float(v) for p, v in zip(_PERCENTILES, np.percentile(gap, _PERCENTILES), strict=True)},
-        cosine=_cosine(pair.counted(actual.reshape(-1)).astype(np.float64), pair.counted(pair.expected)),
+        cosine=_cosine(widened(pair.counted(actual.reshape(-1))), pair.counted(pair.expected)),
         sqnr_db=sqnr_db(rel_l2),
         max_ulps=float(ulps.max()),
         median_ulps=float(np.median(ulps)),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbisect.report.text import Row, figure, shortened, table
+from ovbisect.report.text import Row, figure, shortened, table, with_op
 from ovbisect.results import Finding, Report, TriedRemedy
 
 _LISTED_FINDINGS = 12
@@ -12,7 +12,7 @@ _LISTED_FINDINGS = 12
 
 def place(finding: Finding) -> str:
     separator = ", " if finding.cause in ("tolerance", "precision", "setting") and finding.segment is None else " -> "
-    return shortened([f"{name} ({op})" for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
+    return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
 
 
 def finding_rows(report: Report, finding: Finding) -> list[Row]:
@@ -92,4 +92,4 @@ def more_findings(findings: Sequence[Finding], everything: bool) -> str:
 
 def _last_layer(finding: Finding) -> str:
     more = f" and {len(finding.nodes) - 1} before it" if len(finding.nodes) > 1 else ""
-    return f"{finding.nodes[-1]} ({finding.ops[-1]}){more}" if finding.nodes else "-"
+    return with_op(finding.nodes[-1], finding.ops[-1]) + more if finding.nodes else "-"

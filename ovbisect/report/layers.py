@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ovbisect.numerics.statistics import Statistics
-from ovbisect.report.text import figure, percentage, plain, table, values_at_worst
+from ovbisect.report.text import figure, percentage, plain, table, values_at_worst, with_op
 from ovbisect.results import Layer, Loss, Report
 
 _FEW = 5
@@ -86,7 +86,7 @@ def side_by_side(report: Report, everything: bool) -> str:
         layers = [each for each in layers if each.status == "faulty"] or noisiest
     names = list(dict.fromkeys((layer.name, layer.op) for layer in layers))[: None if everything else _FEW]
     cells = [_cells(column) for column in columns.values()]
-    rows = [(f"{name} ({op})", *(each.get(name, "-") for each in cells)) for name, op in names]
+    rows = [(with_op(name, op), *(each.get(name, "-") for each in cells)) for name, op in names]
     fused = any(cell.startswith("(") for row in rows for cell in row[1:])
     legend = "\nA figure in brackets is that of a longer segment, in which that device fuses the layer." * fused
     which = (
@@ -109,7 +109,7 @@ def losses(ranked: Sequence[Loss], everything: bool) -> str:
     shown = ranked if everything else ranked[:_FEW]
     rows = [
         (
-            f"{e.name} ({e.op})",
+            with_op(e.name, e.op),
             figure(e.output_error),
             figure(e.own_sqnr_db, ".1f"),
             figure(e.accumulated_sqnr_db, ".1f"),

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+from ovbisect.model.files import short_name
 from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
@@ -47,7 +48,7 @@ def _headline(report: Report) -> str:
         f"{device} ({', '.join(used)})" if used and not device.endswith(tuple(used)) else device
         for device, used in runs.items()
     )
-    return plain(f"{report.verdict.upper()}  {Path(report.model).name}: {targets} against {report.reference}")
+    return plain(f"{report.verdict.upper()}  {short_name(Path(report.model))}: {targets} against {report.reference}")
 
 
 def _rows(rows: Iterable[Row], width: int) -> str:

@@ -31,6 +31,12 @@ def with_module_paths(text: str) -> str:
     return _TRACED_NAME.sub(shorter, text)
 
 
+def with_op(name: str, op: str) -> str:
+    """A traced name ends in its op already."""
+    path = with_module_paths(name)
+    return f"{path.removesuffix(f'/{op}') if path != name else name} ({op})"
+
+
 def shortened(names: Sequence[str], separator: str = ", ") -> str:
     """The first names and the last, as many as fit a few lines."""
     names = [with_module_paths(name) for name in names]

@@ -1,6 +1,7 @@
 """The workers and the temporary folder of one run, and the Runtimes made from them."""
 
 import contextlib
+import errno
 import functools
 import json
 import shutil
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ovbisect.errors import InputError, OvbisectError, choices
+from ovbisect.errors import InputError, OvbisectError, choices, in_units
 from ovbisect.model import files
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Dimension, Graph, Port
@@ -20,7 +21,7 @@ from ovbisect.model.probe import Changes, Unrunnable
 from ovbisect.model.stored import Stored, store
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
-from ovbisect.runtimes.process import Answer, Worker, end_script, start_script
+from ovbisect.runtimes.process import DISK_IS_FULL, Answer, Worker, end_script, start_script
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
 ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
@@ -49,6 +50,7 @@ class Pool:
     ledger: Ledger
     versions: dict[str, str] = field(default_factory=dict)
     _workers: dict[str, Worker] = field(default_factory=dict)
+    _sizes: dict[str, dict[Port, int]] = field(default_factory=dict)
     _warm: list[dict[str, Any]] = field(default_factory=list)
     _scripts: list["subprocess.Popen[bytes]"] = field(default_factory=list)
 
@@ -57,6 +59,13 @@ class Pool:
 
     def store(self, array: Array) -> Stored:
         return store(array, self.folder).owned()
+
+    def check_disk(self, size: int, what: str) -> None:
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise OvbisectError(
+                f"{self.folder.parent} has {in_units(free)} free, and it takes {in_units(size)} to hold {what}. "
+                "Free some space, or set TMPDIR to a larger disk."
+            )
 
     def worker(self, role: str, tag: str = "", environment: Mapping[str, str] | None = None) -> Worker:
         key = f"{role} {tag} {environment or {}}"
@@ -117,9 +126,13 @@ class Pool:
                     raise files.unreadable(path, fields.reason)
                 raise OvbisectError(f"OpenVINO {fields}. Check {path}, or try another OpenVINO release.")
             graph = self._graph(fields)
-            graph.fetch_weights = functools.cache(
-                lambda: _expect(worker.send("write_weights", source=source, weights=weights))
-            )
+            if size := sum(node.value.nbytes for node in graph.nodes if node.value and node.value.path == weights):
+
+                def fetch() -> None:
+                    self.check_disk(size, f"a copy of the weights of {path.name}")
+                    _expect(worker.send("write_weights", source=source, weights=weights))
+
+                graph.fetch_weights = functools.cache(fetch)
             return Model(path, graph, source, read_trace(log) if log else None)
 
         return wait
@@ -168,13 +181,19 @@ class Pool:
         answer = self.worker("openvino").send("try_settings", device=device, properties=properties).get()
         return answer if isinstance(answer, Unrunnable) else None
 
-    def sizes(self, model: Model, inputs: Tensors, ports: Sequence[Port]) -> dict[Port, int]:
-        """The element counts that follow from the inputs' shapes. Those that depend on values are left out."""
-        shapes = [[port, tensor.shape] for port, tensor in inputs.items()]
-        counts = self.worker("openvino").send("sizes", source=model.source, shapes=shapes, ports=ports).get()
-        if isinstance(counts, Unrunnable):
-            return {}
-        return {port: count for port, count in zip(ports, counts, strict=True) if count is not None}
+    def sizes(self, model: Model, inputs: Tensors) -> dict[Port, int]:
+        """The element counts that follow from the inputs' shapes, on a fresh state, for all but the constants.
+
+        Those that depend on values are left out.
+        """
+        shapes = [[port, inputs[port].shape] for port in model.graph.inputs.values()]
+        key = json.dumps([model.source, shapes])
+        if key not in self._sizes:
+            ports = [port for port in model.graph.consumers if port.node not in model.graph.fixed]
+            counts = self.worker("openvino").send("sizes", source=model.source, shapes=shapes, ports=ports).get()
+            known = () if isinstance(counts, Unrunnable) else zip(ports, counts, strict=True)
+            self._sizes[key] = {port: count for port, count in known if count is not None}
+        return self._sizes[key]
 
     def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
         worker = self.worker("filtered") if model.trace and device not in SIMULATED else self._plain_worker(device)
@@ -236,6 +255,10 @@ def open_pool(timeout: float, ledger: Ledger) -> Iterator[Pool]:
     pool = Pool(Path(tempfile.mkdtemp(prefix="ovbisect-")), timeout, ledger)
     try:
         yield pool
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OvbisectError(DISK_IS_FULL) from error
     finally:
         try:
             pool.close()

@@ -13,13 +13,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from ovbisect.errors import OvbisectError
 from ovbisect.model.probe import Stage, Unrunnable
 
 _LAUNCHER = Path(__file__).parent / "workers" / "launch.py"
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# Otherwise the idle threads of NumPy's BLAS spin on the cores that the other runtime needs.
+_NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "10"}
 # Starting Python and reading a model are not part of a probe, so a short timeout doesn't apply to them.
 _LEAST_SECONDS_TO_READ = 60.0
 _LOG_TAIL = 400
+_SIGKILL = 9
+DISK_IS_FULL = "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
+_OUT_OF_MEMORY = (
+    "The system killed a worker, as it does when memory runs out, so there is no verdict. "
+    "Lower --memory-limit, give smaller inputs with --data-shape, or use a machine with more memory."
+)
 
 
 class Worker:
@@ -27,7 +36,7 @@ class Worker:
 
     def __init__(self, role: str, folder: Path, timeout: float, environment: Mapping[str, str] | None = None) -> None:
         self._command = [sys.executable, str(_LAUNCHER), role, str(folder)]
-        self._environment = {**os.environ, **_NO_TELEMETRY, **(environment or {})}
+        self._environment = {**_NO_SPINNING, **os.environ, **_NO_TELEMETRY, **(environment or {})}
         self._log = folder / f"{role}-{uuid.uuid4().hex}.log"
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
@@ -93,6 +102,8 @@ class Worker:
             message = json.loads(line)
             if "stage" in message:
                 stage = message["stage"]
+            elif any(words in message.get("error", "") for words in ("No space left on device", "quota exceeded")):
+                raise OvbisectError(DISK_IS_FULL)
             elif "error" in message:
                 return Unrunnable("threw", stage, message["error"])
             else:
@@ -104,6 +115,8 @@ class Worker:
             self._process.wait(5)
         code = self._process.returncode
         self.close()
+        if code == -_SIGKILL:  # no fault of a runtime sends this
+            raise OvbisectError(_OUT_OF_MEMORY)
         cause = f"exit status {code}"
         if code is not None and code < 0:
             with contextlib.suppress(ValueError):

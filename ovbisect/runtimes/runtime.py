@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ovbisect.errors import OvbisectError
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Changes, Manner, Probe, Record, Unrunnable
@@ -100,10 +99,6 @@ class Runtime:
                 fields = self.worker.send("run", **request).get()
             result = fields if isinstance(fields, Unrunnable) else Record.from_json(fields)
             result = replace(result, trace=read_trace(log)) if log else result
-            if isinstance(result, Unrunnable) and "No space left on device" in result.reason:
-                raise OvbisectError(
-                    "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
-                )
             outcome = f": {result}" if isinstance(result, Unrunnable) else ""
             self.ledger.log(f"{self.name}: {purpose} ({time.perf_counter() - began:.2f} s){outcome}")
             if keep and not again:

@@ -9,6 +9,7 @@ from ovbisect.hunt import taps
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.features import excuse_lossy_features
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.judgement import LOSSY_FEATURES
 from ovbisect.hunt.limits import OverLimit
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of, worst
@@ -113,8 +114,7 @@ class Recheck:
         suspect = {
             index
             for each in self.checked
-            if each.judgement.status in ("faulty", "unchecked")
-            or each.judgement.excuse in ("saturation", "dynamic", "cache")
+            if each.judgement.status in ("faulty", "unchecked") or each.judgement.excuse in LOSSY_FEATURES
             for index in each.segment.nodes
             if not graph.nodes[index].is_source
         }

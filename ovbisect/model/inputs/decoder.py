@@ -1,5 +1,6 @@
 """A language model with a KV cache, as optimum-intel exports it: its inputs for prefill and for decoding."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,15 +37,7 @@ def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
     path = model.with_name(_TOKENIZER)
     if not path.is_file():
         raise InputError(f"--prompt needs {path}. Copy it there from the original model, or give {IDS} with -i.")
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
-    except Exception as error:  # the library raises nothing more specific
-        raise InputError(f"{path} is not a tokenizer: {error}. Copy it again from the original model.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    ids, rows = tokenizer.encode(prompt.encode(errors="replace").decode()).ids, uses(graph, graph.inputs[IDS]).rows
+    ids, rows = _token_ids(path, prompt), uses(graph, graph.inputs[IDS]).rows
     if not ids:
         raise InputError("The prompt has no tokens. Give --prompt some text.")
     if rows is not None and max(ids) >= rows:
@@ -54,6 +47,22 @@ def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
     return Sample(
         {IDS: np.array([ids], elements.CARRIED[graph.tensor(graph.inputs[IDS]).element])}, {IDS: "from --prompt"}
     )
+
+
+def _token_ids(path: Path, text: str) -> list[int]:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(
+            json.dumps({**json.loads(path.read_bytes()), "padding": None, "truncation": None})
+        )
+        # From version 1.0, a tokenizer is compiled before it encodes.
+        encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        return list(encoder.encode(text.encode(errors="replace").decode()).ids)
+    except Exception as error:  # older versions raise nothing more specific
+        raise InputError(
+            f"{path} is not a usable tokenizer: {error}. Copy it again from the original model."
+        ) from error
 
 
 @dataclass

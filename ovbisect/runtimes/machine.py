@@ -1,0 +1,27 @@
+"""How much memory there is."""
+
+import contextlib
+from pathlib import Path
+
+# cgroups of version 2 and 1. Other systems have neither.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def machine_memory() -> int:
+    """All that this process could get: memory and swap, or a container's limit."""
+    import psutil
+
+    return min(psutil.virtual_memory().total + psutil.swap_memory().total, _container_limit())
+
+
+def free_memory() -> int:
+    import psutil
+
+    return min(psutil.virtual_memory().available, _container_limit())
+
+
+def _container_limit() -> int:
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            return int(Path(path).read_text())
+    return 2**63

@@ -1,0 +1,144 @@
+"""Models with state, as ov.Models, since ONNX has none. OpenVINO computes them correctly."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import openvino as ov
+
+from ovbisect.numerics.rounding import Array
+
+Weights = Literal["f32", "f16", "u8", "u4"]
+WORDS = 2304
+_WIDTH, _HEADS, _SHARED_HEADS, _GROUP = 64, 4, 2, 32
+_HEAD = _WIDTH // _HEADS
+ops = ov.opset13
+
+
+def variable(name: str, shape: list[int]) -> Any:
+    info = ov.op.util.VariableInfo()
+    info.variable_id, info.data_shape, info.data_type = name, ov.PartialShape(shape), ov.Type.f32
+    return ov.op.util.Variable(info)
+
+
+def streaming_rnn(gain: float = 0.5) -> Any:
+    """One step in each call. With a `gain` far above 1 it is chaotic: rounding grows from call to call."""
+    random, state = np.random.default_rng(0), variable("hidden", [1, 32])
+    x = ops.parameter([1, 32], np.float32, name="x")
+    before = ops.read_value(ops.constant(np.zeros((1, 32), np.float32)), state, name="before")
+    weights = gain * random.standard_normal((32, 32), np.float32) / np.float32(32**0.5)
+    hidden = ops.tanh(ops.add(ops.matmul(before, weights, False, False, name="recur"), x, name="sum"), name="hidden")
+    y = ops.matmul(hidden, random.standard_normal((32, 8), np.float32), False, False, name="project")
+    return ov.Model([ops.result(y)], [ops.assign(hidden, state, name="keep")], [x])
+
+
+class _Decoder:
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._random = weights, np.random.default_rng(0)
+        shapes = {"input_ids": [-1, -1], "attention_mask": [-1, -1], "position_ids": [-1, -1], "beam_idx": [-1]}
+        self.inputs = [ops.parameter(s, np.int64 if len(s) > 1 else np.int32, name=n) for n, s in shapes.items()]
+        self.sinks: list[Any] = []
+        self._ids, mask, positions, self._beams = self.inputs
+
+        frequencies = (1e4 ** -(np.arange(_HEAD) % (_HEAD // 2) / (_HEAD // 2))).astype(np.float32)
+        angles = ops.multiply(ops.unsqueeze(ops.convert(positions, "f32"), [1, 3]), frequencies)
+        self._cos, self._sin = ops.cos(angles), ops.sin(angles)
+        new, total = (ops.gather(ops.shape_of(each), 1, 0) for each in (self._ids, mask))
+        keys, queries = (ops.range(start, total, 1, "i64") for start in (0, ops.subtract(total, new)))
+        causal = ops.less_equal(keys, ops.unsqueeze(queries, 1))
+        visible = ops.logical_and(causal, ops.unsqueeze(ops.convert(mask, "boolean"), [1, 2]))
+        self._mask = ops.select(visible, np.float32(0), np.float32(-65504))
+
+    def logits(self, blocks: int) -> Any:
+        table = self._weight(WORDS, _WIDTH, 1.0)
+        x = ops.gather(table, self._ids, 0, name=_name("embed_tokens", "ov_ext::embedding/Gather"))
+        for block in range(blocks):
+            at = f"layers.{block}"
+            y = self._linear(f"{at}.self_attn.o_proj", self._attention(f"{at}.self_attn", self._normalised(x)), _WIDTH)
+            x = ops.add(x, y, name=_name(at, "aten::add/Add"))
+            y = self._normalised(x)
+            gate, up = (self._linear(f"{at}.mlp.{each}_proj", y, 2 * _WIDTH) for each in ("gate", "up"))
+            y = self._linear(f"{at}.mlp.down_proj", ops.multiply(ops.swish(gate), up), _WIDTH)
+            x = ops.add(x, y, name=_name(at, "aten::add/Add_1"))
+        small = ops.multiply(self._normalised(x), np.float32(0.25))
+        return ops.matmul(small, table, False, True, name="__module.lm_head/ov_ext::linear/MatMul")
+
+    def _attention(self, at: str, x: Any) -> Any:
+        def heads(name: str, count: int) -> Any:
+            flat = self._linear(f"{at}.{name}_proj", x, count * _HEAD)
+            return ops.transpose(ops.reshape(flat, [0, 0, count, _HEAD], True), [0, 2, 1, 3])
+
+        keys = self._cached(f"{at}.key", self._rotated(heads("k", _SHARED_HEADS)))
+        values = self._cached(f"{at}.value", heads("v", _SHARED_HEADS))
+        y = ops.scaled_dot_product_attention(self._rotated(heads("q", _HEADS)), keys, values, self._mask)
+        y.set_friendly_name(_name(at, "aten::scaled_dot_product_attention/ScaledDotProductAttention"))
+        return ops.reshape(ops.transpose(y, [0, 2, 1, 3]), [0, 0, _WIDTH], True)
+
+    def _rotated(self, x: Any) -> Any:
+        first, second = (ops.slice(x, [start], [start + _HEAD // 2], [1], [3]) for start in (0, _HEAD // 2))
+        turned = ops.concat([ops.multiply(second, np.float32(-1)), first], -1)
+        return ops.add(ops.multiply(x, self._cos), ops.multiply(turned, self._sin))
+
+    def _cached(self, name: str, new: Any) -> Any:
+        """All the keys or values so far, with each head repeated for the queries that share it."""
+        state, batch = variable(name, [-1, _SHARED_HEADS, -1, _HEAD]), ops.gather(ops.shape_of(self._ids), [0], 0)
+        empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant([_SHARED_HEADS, 0, _HEAD])], 0))
+        past = ops.gather(ops.read_value(empty, state, name=f"{name}.read"), self._beams, 0)
+        both = ops.concat([past, new], 2, name=f"{name}.append")
+        self.sinks.append(ops.assign(both, state, name=f"{name}.write"))
+        repeats = np.ones((1, 1, _HEADS // _SHARED_HEADS, 1, 1), np.float32)
+        return ops.reshape(ops.multiply(ops.unsqueeze(both, 2), repeats), [0, _HEADS, -1, _HEAD], True)
+
+    def _normalised(self, x: Any) -> Any:
+        mean = ops.reduce_mean(ops.power(x, np.float32(2)), [-1], True)
+        scale = ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(1e-5))))
+        return ops.multiply(1 + self._random.standard_normal(_WIDTH, np.float32) / 10, ops.multiply(x, scale))
+
+    def _linear(self, module: str, x: Any, outputs: int) -> Any:
+        inputs = x.get_output_partial_shape(0)[-1].get_length()
+        weight = self._weight(outputs, inputs, inputs**-0.5)
+        return ops.matmul(x, weight, False, True, name=_name(module, "ov_ext::linear/MatMul"))
+
+    def _weight(self, rows: int, columns: int, scale: float) -> Any:
+        values = (scale * self._random.standard_normal((rows, columns))).astype(np.float32)
+        if self._weights == "f32":
+            return ops.constant(values)
+        if self._weights == "f16":
+            return ops.convert(ops.constant(values.astype(np.float16)), "f32")
+        return ops.convert(ops.reshape(_in_groups(values, self._weights), [rows, columns], False), "f32")
+
+
+def _in_groups(values: Array, element: str) -> Any:
+    """As NNCF compresses a weight: codes, with a zero point and a scale for each group."""
+    groups, top = values.reshape(len(values), -1, _GROUP), 2 ** int(element[1]) - 1
+    scale = (np.ptp(groups, axis=-1, keepdims=True) / top).astype(np.float16)
+    zero = np.clip(np.rint(-groups.min(axis=-1, keepdims=True) / scale), 0, top)
+    codes, zeros = (
+        ops.convert(ov.op.Constant(getattr(ov.Type, element), ov.Shape(x.shape), x.astype(int).ravel().tolist()), "f16")
+        for x in (np.clip(np.rint(groups / scale) + zero, 0, top), zero)
+    )
+    return ops.multiply(ops.subtract(codes, zeros), ops.constant(scale))
+
+
+def _name(module: str, op: str) -> str:
+    return f"__module.model.{module}/{op}"
+
+
+def decoder(blocks: int = 2, weights: Weights = "f16") -> Any:
+    """A language model with the inputs, the KV cache and the names that optimum-intel gives a Llama."""
+    built = _Decoder(weights)
+    logits = built.logits(blocks)
+    logits.output(0).get_tensor().set_names({"logits"})
+    return ov.Model([ops.result(logits)], built.sinks, built.inputs)
+
+
+def export(model: Any, folder: Path) -> Path:
+    """A folder as optimum-intel writes it. Its tokenizer knows the words w0, w1 and so on."""
+    ov.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
+    for name in ("openvino_tokenizer.xml", "openvino_detokenizer.xml"):
+        ov.save_model(streaming_rnn(), folder / name)  # stands for the further models of an export
+    words = {"type": "WordLevel", "vocab": {f"w{number}": number for number in range(WORDS)}, "unk_token": "w0"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": words}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
