@@ -224,6 +224,37 @@ def stride_hoisted_past_padding(b: Builder, x: str) -> str:
     return b.op("Conv", "conv1x1", x, b.normal(2, 4, 1, 1), pads=[1, 1, 0, 0], strides=[2, 2])
 
 
+def rope_after_import() -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """`rope` is right when compiled, and wrong once the compiled model was exported and imported."""
+    b = Builder(opset=23)
+    x, cos, sin = (
+        b.input("x", b.normal(2, 4, 3, 8)),
+        b.input("cos", b.normal(2, 3, 4)),
+        b.input("sin", b.normal(2, 3, 4)),
+    )
+    y = b.op("RotaryEmbedding", "rope", b.op("Tanh", "stem_tanh", x), cos, sin)
+    return b.model(b.op("Sigmoid", "head_sigmoid", y)), b.inputs
+
+
+def tile_never_written() -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """With these repeats as an input, `tile` leaves its result as it finds it in memory, so that each run differs."""
+    b = Builder()
+    x, repeats = b.input("x", b.normal(2, 3, 4, 5)), b.input("repeats", np.array([7, 6, 4, 2]))
+    return b.model(b.op("Tile", "tile", b.op("Tanh", "stem_tanh", x), repeats)), b.inputs
+
+
+def gru_every_other_call() -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """On the emulated GPU, the last state of `gru` is wrong in the first call, the third and so on.
+
+    It takes an even number of steps, and at least 16, below which the loop is unrolled.
+    """
+    b = Builder()
+    x = b.op("Tanh", "stem_tanh", b.input("x", b.normal(16, 2, 8)))
+    weights = b.normal(1, 48, 8, scale=0.3), b.normal(1, 48, 16, scale=0.3)
+    steps, last = b.multi("GRU", "gru", 2, x, *weights, hidden_size=16)
+    return b.model(steps, b.op("Sigmoid", "head_sigmoid", last)), b.inputs
+
+
 def state_assigned_constant() -> Any:
     """An ov.Model, since ONNX has no state. Its output is x on the first call, and should be x + 1 after that.
 

@@ -87,8 +87,9 @@ class _Decoder:
         past = ops.gather(ops.read_value(empty, state, name=f"{name}.read"), self._beams, 0)
         both = ops.concat([past, new], 2, name=f"{name}.append")
         self.sinks.append(ops.assign(both, state, name=f"{name}.write"))
-        repeats = np.ones((1, 1, _HEADS // _SHARED_HEADS, 1, 1), np.float32)
-        return ops.reshape(ops.multiply(ops.unsqueeze(both, 2), repeats), [0, _HEADS, -1, _HEAD], True)
+        repeats = np.array([1, 1, _HEADS // _SHARED_HEADS, 1, 1])
+        repeated = ops.broadcast(ops.unsqueeze(both, 2), repeats, broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(repeated, [0, _HEADS, -1, _HEAD], True)
 
     def _normalised(self, x: Any) -> Any:
         mean = ops.reduce_mean(ops.power(x, np.float32(2)), [-1], True)

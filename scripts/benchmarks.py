@@ -111,17 +111,20 @@ def activations(folder: Path) -> dict[str, Job]:
 
 
 SUITES = {suite.__name__: suite for suite in (minilm, llm, nodes, activations)}
+_ROUNDS = {"llm": 3, "nodes": 3, "activations": 1}
 
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
-@click.option("--rounds", default=5, show_default=True, help="Each figure is the median of so many runs.")
-def main(suites: tuple[str, ...], rounds: int) -> None:
+@click.option("--rounds", type=int, help="Each figure is the median of so many runs. Default: 5, or fewer if long.")
+def main(suites: tuple[str, ...], rounds: int | None) -> None:
     """On the CPU in f32. Ratios are to each table's first row. Default: every suite."""
     compileall.compile_dir(ROOT / "ovbisect", quiet=1)
     for name in suites or SUITES:
         with tempfile.TemporaryDirectory() as folder:
-            click.echo(f"{SUITES[name].__doc__}\n{_table(SUITES[name](Path(folder)), rounds)}\n")
+            click.echo(
+                f"{SUITES[name].__doc__}\n{_table(SUITES[name](Path(folder)), rounds or _ROUNDS.get(name, 5))}\n"
+            )
 
 
 def _table(jobs: dict[str, Job], rounds: int) -> str:

@@ -1,7 +1,8 @@
 """A reference as the hunt sees it: asked and answering in the target's ports."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class Reference:
     """The target's 16-bit constants whose rounding the reference doesn't share."""
     rounds_weights: bool = False
     """Whether the target's file has weights in 16 bits that this one has in full."""
+    sizes: dict[Port, int] = field(default_factory=dict)
+    """The bytes of the target's tensors in one call, once the inputs are known."""
 
     @property
     def label(self) -> str:
@@ -85,7 +88,23 @@ class Reference:
         return wait
 
     def compute_calls(self, outputs: Sequence[Port], calls: Calls, purpose: str) -> Calls | Unrunnable:
-        return self.start(outputs, calls, purpose)() if outputs else calls.only(())
+        found = calls.only(())
+        for batch in self._within_the_limit(outputs):
+            if isinstance(answer := self.start(batch, calls, purpose)(), Unrunnable):
+                return answer
+            found = found.plus(answer)
+        return found
+
+    def _within_the_limit(self, outputs: Sequence[Port]) -> list[list[Port]]:
+        """A runtime holds all the outputs of a call at once, except numpy, which writes each as it comes."""
+        batches, held = list[list[Port]](), math.inf
+        for port in outputs:
+            size = 0 if self.runtime.engine == NUMPY else self.sizes.get(port, 0)
+            if held + size > 2 * self.runtime.ledger.budget:
+                batches, held = [*batches, []], 0
+            batches[-1].append(port)
+            held += size
+        return batches
 
     def compute(self, outputs: Sequence[Port], feeds: Tensors, purpose: str) -> Answer:
         """For one call, on a fresh state unless the state is fed."""

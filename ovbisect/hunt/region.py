@@ -58,7 +58,10 @@ class Region:
 
         ports = (port for index in sorted(inside - writers) for port in graph.ports(index) if port in self.edges)
         outputs = tuple(port for port in ports if port in self.watched or leaves(port))
-        fed = graph.cone(outputs, {port for port in known if port.node not in inside}).inputs
+        # A state must start in a shape that fits it, and a Broadcast whose sizes are fed has none.
+        starts = (port for state in graph.states(inside) for port in graph.nodes[state.node].inputs)
+        filled = {port for port in starts if graph.nodes[port.node].op == "Broadcast" and port.node not in graph.fixed}
+        fed = graph.cone(outputs, {port for port in known if port.node not in inside or port in filled}).inputs
         if not outputs or not all(port in known and port not in self.unfed for port in fed):
             return None
         constants = {port: known[port] for port in fed if port.node in graph.fixed}

@@ -12,6 +12,7 @@ _SMALLER = "Give smaller inputs with --data-shape or --shape, or use a machine w
 
 
 def check_room(subject: Subject, calls: Calls) -> None:
+    """It also tells the references the tensors' sizes, so that they keep to the memory limit."""
     graph, memory = subject.graph, machine_memory()
     weights = sum(value.nbytes for value in {node.value for node in graph.nodes if node.value})
     if weights > memory:
@@ -27,6 +28,8 @@ def check_room(subject: Subject, calls: Calls) -> None:
         element = graph.tensor(port).element
         return elements.byte_size("f64" if widened and elements.is_float(element) else element, (counts.get(port, 0),))
 
+    for reference in filter(None, (subject.own, subject.device_reference, subject.other)):
+        reference.sizes.update({port: size(port) for port in counts})
     largest = max(counts, key=size, default=None)
     if largest and (needed := size(largest, is_widened)) > memory:
         raise OvbisectError(

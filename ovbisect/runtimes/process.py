@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,8 +41,9 @@ class Worker:
         self._log = folder / f"{role}-{uuid.uuid4().hex}.log"
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._lines: queue.Queue[bytes] = queue.Queue()
+        self._lines: queue.Queue[tuple[bytes, float]] = queue.Queue()
         self._waiting: Answer | None = None
+        self._heard = 0.0
         self.has_run_a_model = False
         """Whether the process that gets the next request may hold memory that a model corrupted."""
 
@@ -93,7 +95,7 @@ class Worker:
         while True:
             limit = max(self._timeout, _LEAST_SECONDS_TO_READ) if stage == "read" else self._timeout
             try:
-                line = self._lines.get(timeout=min(limit, threading.TIMEOUT_MAX))
+                line, self._heard = self._lines.get(timeout=min(limit, threading.TIMEOUT_MAX))
             except queue.Empty:
                 self.close()
                 return Unrunnable("hung", stage, f"no answer within {limit:g} s")
@@ -131,18 +133,21 @@ class Answer:
     def __init__(self, worker: Worker) -> None:
         self._worker: Worker | None = worker
         self._value: Any = None
+        self.arrived = 0.0
+        """When the worker last spoke, which can be long before the result is wanted."""
 
     def get(self) -> Any:
         if self._worker is not None:
-            self._value, self._worker = self._worker._receive(), None
+            self._value = self._worker._receive()
+            self.arrived, self._worker = self._worker._heard, None
         return self._value
 
 
-def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
+def _pump(stream: IO[bytes], lines: "queue.Queue[tuple[bytes, float]]") -> None:
     with stream:
         for line in stream:
-            lines.put(line)
-    lines.put(b"")
+            lines.put((line, time.perf_counter()))
+    lines.put((b"", time.perf_counter()))
 
 
 def start_script(path: Path) -> "subprocess.Popen[bytes]":

@@ -100,7 +100,8 @@ class Runtime:
             result = fields if isinstance(fields, Unrunnable) else Record.from_json(fields)
             result = replace(result, trace=read_trace(log)) if log else result
             outcome = f": {result}" if isinstance(result, Unrunnable) else ""
-            self.ledger.log(f"{self.name}: {purpose} ({time.perf_counter() - began:.2f} s){outcome}")
+            seconds = (time.perf_counter() if outcome else answer.arrived) - began
+            self.ledger.log(f"{self.name}: {purpose} ({seconds:.2f} s){outcome}")
             if keep and not again:
                 self.ledger.keep(key, probe, result)
             return result

@@ -1,5 +1,6 @@
 """The worker's end of the protocol: read a request, announce its stages, answer."""
 
+import ctypes
 import importlib
 import json
 import os
@@ -58,6 +59,13 @@ def serve(role: str, folder: Path) -> None:
             say(error=reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "...")
         else:
             say(result=result)
+        _give_back_memory()
+
+
+def _give_back_memory() -> None:
+    """glibc keeps what big tensors freed, and an idle worker would hold it for the rest of the hunt."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _listen(stream: IO[bytes], requests: "queue.Queue[bytes]", folder: Path) -> None:
