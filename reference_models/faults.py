@@ -252,7 +252,7 @@ def gru_every_other_call() -> tuple[onnx.ModelProto, dict[str, Array]]:
     x = b.op("Tanh", "stem_tanh", b.input("x", b.normal(16, 2, 8)))
     weights = b.normal(1, 48, 8, scale=0.3), b.normal(1, 48, 16, scale=0.3)
     steps, last = b.multi("GRU", "gru", 2, x, *weights, hidden_size=16)
-    return b.model(steps, b.op("Sigmoid", "head_sigmoid", last)), b.inputs
+    return b.model(b.op("Sigmoid", "head_sigmoid", last), steps), b.inputs
 
 
 def state_assigned_constant() -> Any:
@@ -268,5 +268,6 @@ def state_assigned_constant() -> Any:
     variable = ov.op.util.Variable(info)
     x = ops.parameter([2, 4], np.float32, name="x")
     started = ops.read_value(ops.constant(np.zeros(1, np.float32)), variable, name="started")
-    assign = ops.assign(ops.constant(np.ones(1, np.float32), name="started_const"), variable, name="started_assign")
+    assign = ops.assign(ops.constant(np.ones(1, np.float32), name="started_const"), variable)
+    assign.set_friendly_name("started_assign")
     return ov.Model([ops.result(ops.add(x, started, name="shift"))], [assign], [x])

@@ -30,7 +30,7 @@ def streaming_rnn(gain: float = 0.5) -> Any:
     weights = gain * random.standard_normal((32, 32), np.float32) / np.float32(32**0.5)
     hidden = ops.tanh(ops.add(ops.matmul(before, weights, False, False, name="recur"), x, name="sum"), name="hidden")
     y = ops.matmul(hidden, random.standard_normal((32, 8), np.float32), False, False, name="project")
-    return ov.Model([ops.result(y)], [ops.assign(hidden, state, name="keep")], [x])
+    return ov.Model([ops.result(y)], [ops.assign(hidden, state)], [x])
 
 
 class _Decoder:
@@ -86,7 +86,7 @@ class _Decoder:
         empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant([_SHARED_HEADS, 0, _HEAD])], 0))
         past = ops.gather(ops.read_value(empty, state, name=f"{name}.read"), self._beams, 0)
         both = ops.concat([past, new], 2, name=f"{name}.append")
-        self.sinks.append(ops.assign(both, state, name=f"{name}.write"))
+        self.sinks.append(ops.assign(both, state))
         repeats = np.array([1, 1, _HEADS // _SHARED_HEADS, 1, 1])
         repeated = ops.broadcast(ops.unsqueeze(both, 2), repeats, broadcast_spec="BIDIRECTIONAL")
         return ops.reshape(repeated, [0, _HEADS, -1, _HEAD], True)

@@ -158,8 +158,6 @@ class Reuse:
         self.outcome.reuse.append(ReuseCheck(check.target.name, check.name))
         if isinstance(result, Record) and not (moved := self._movement(check, result)):
             return
-        if any(fault.finding.cause == "history" for fault in self.outcome.faults) and check.target.manner == "plain":
-            return  # it would be the same fault again
         target = check.target
         if isinstance(result, Record):
             if self._differ(self._alone(check.parts[-1], again=True), self._fresh):
@@ -187,7 +185,7 @@ class Reuse:
             self.outcome.faults.append(
                 fault_at((), target.name, "history", f"{text}, at no place that was found", label)
             )
-        else:
+        elif not any(fault.finding.cause == "history" for fault in self.outcome.faults):
             self._note(f"No further segment is faulty, but {text}.")
 
     def _movement(self, check: Check, record: Record) -> float:

@@ -196,6 +196,7 @@ class SampleHunt:
             sum(each.segment.output not in outputs for each in checked),
             len(self._sweep.tapper.dropped),
             sum(not reference.pairs(port) for port in self._written) if reference.other_file else 0,
+            any(self.calls.continues),
         )
         outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
         outcome.layers += summary.layer_rows(graph, device, reference, checked, self._headroom)

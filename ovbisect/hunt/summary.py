@@ -62,9 +62,13 @@ def coverage(
     taps: int,
     dropped: int,
     unpaired: int,
+    carries_state: bool,
 ) -> Coverage:
     compared = [each for each in checked if each.judgement.status in ("healthy", "faulty")]
     limits = [each.judgement.tolerance.rel_l2 for each in compared if each.judgement.tolerance]
+    reached = {index for each in compared for index in each.segment.nodes} - graph.fixed
+    if graph.writers and not carries_state:  # what only updates the state was never read back
+        reached &= set(graph.cone([each.segment.output for each in checked], updates=False).nodes)
     return Coverage(
         device,
         precision,
@@ -73,7 +77,7 @@ def coverage(
         not_exercised=sum(each.judgement.status == "not exercised" for each in checked),
         unchecked=sum(each.judgement.status == "unchecked" for each in checked),
         nodes=len(graph.layers(index for index in range(len(graph.nodes)) if index not in graph.fixed)),
-        nodes_checked=len(graph.layers({index for each in compared for index in each.segment.nodes} - graph.fixed)),
+        nodes_checked=len(graph.layers(reached)),
         smallest_fault=statistics.median(limits) if limits else None,
         smallest_fault_everywhere=max(limits, default=None),
         taps=taps,

@@ -8,7 +8,7 @@ import onnx
 import openvino as ov
 import pytest
 
-from reference_models import healthy, planting
+from reference_models import faults, healthy, planting, stateful
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES, long_softmax
 from tests.acceptance.test_real_models import TOKENS
@@ -137,3 +137,17 @@ def test_attention_that_does_not_compile_gets_a_reproducer_and_a_setting(tmp_pat
     assert (finding.cause, finding.nodes, finding.confirmed) == ("crash", ("attention",), True)
     assert finding.workaround == "set GPU_ENABLE_SDPA_OPTIMIZATION=NO (checked)"
     assert_reproduces(finding)
+
+
+def test_a_gru_that_is_wrong_on_every_other_call_is_found(tmp_path):
+    model, inputs = faults.gru_every_other_call()
+    path, _ = wrong_on_gpu(model, inputs, tmp_path, "f32")
+    (finding,) = hunt(path, device="GPU", inputs=inputs).findings
+    assert (finding.cause, finding.nodes, finding.unsteady) == ("history", ("gru",), False)
+    assert_reproduces(finding)
+
+
+@pytest.mark.exhaustive
+def test_a_decoder_passes():
+    report = hunt(stateful.decoder(1), device="GPU", precision="f16", steps=2)
+    assert (report.verdict, [each.precision for each in report.coverage]) == ("pass", ["f16", "f32"])

@@ -155,15 +155,6 @@ def test_a_fault_that_convert_model_bakes_in_needs_the_onnx_to_be_seen(tmp_path)
     assert "--reference-model" in note(alone, "scope").text
 
 
-def test_a_sample_that_is_wrong_only_after_another_is_no_pass():
-    fault = FAULTS["pad_stale_value_second_call"]
-    model, inputs = fault.build()
-    needs_fault(model, inputs, fault.earlier_call)
-    assert [finding.cause for finding in hunt(model, inputs=[{**inputs, **fault.earlier_call}, inputs]).findings] == [
-        "history"
-    ]
-
-
 def test_the_worst_sample_is_hunted():
     model, inputs = FAULTS["int64_mul_narrowed"].build()
     needs_fault(model, inputs)

@@ -8,14 +8,13 @@ from ovbisect.runtimes.workers import pass_filter
 
 pass_filter.preload()
 
-import openvino as ov
-
 from ovbisect.interpreter.run import run
 from ovbisect.model.probe import Probe, Record
 from ovbisect.model.stored import store
 from ovbisect.runtimes.workers.onnx_cuts import save_cut
 from ovbisect.runtimes.workers.onnx_file import OnnxFile
 from ovbisect.runtimes.workers.openvino_graph import Loaded
+from ovbisect.runtimes.workers.openvino_names import convert_model
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -35,7 +34,7 @@ class Actions:
         ends = save_cut(self._load(source["path"]), asked, cut)
         self._context.stage("compile")
         with pass_filter.armed(trace, asked.changes.skips, asked.watch):
-            loaded = Loaded(ov.convert_model(cut))
+            loaded = Loaded(convert_model(cut))
         loaded.write_weights(weights)
         graph = loaded.described(weights)
         self._context.stage("infer")

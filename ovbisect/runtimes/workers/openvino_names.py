@@ -1,8 +1,17 @@
 """The parts of OpenVINO's API that moved between releases."""
 
+from pathlib import Path
+from typing import Any
+
 import openvino as ov
 
 # Before 2025.0 these were only in `openvino.runtime`, which 2026.0 removed.
 _home = ov if hasattr(ov, "opset13") else ov.runtime
 ops = _home.opset13
 Constant = _home.op.Constant
+
+
+def convert_model(path: str | Path) -> Any:
+    from openvino.tools.ovc import convert_model as convert
+
+    return convert(path)

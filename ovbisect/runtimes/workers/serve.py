@@ -19,6 +19,7 @@ from ovbisect.model.probe import Stage
 # Native errors wrap their cause in the places of source files.
 _SOURCE_PLACE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|\S+\.(cc|h):\d+ \S.*?\) (const )?")
 _LONGEST_REASON = 600
+_CONVERTER = "openvino.tools.ovc"
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ def serve(role: str, folder: Path) -> None:
     threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, folder), daemon=True).start()
     # Without this module OpenVINO uses a stub, and can send nothing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    # OpenVINO does without its converter too. That takes a fifth of a worker's start, and few need it.
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
     try:
         module = importlib.import_module(f"ovbisect.runtimes.workers.{role}_worker")
+        del sys.modules[_CONVERTER]
         actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
     except Exception as error:
         # The parent quotes this last line. An orderly exit would abort on the listener's lock, and bury it.

@@ -1,0 +1,100 @@
+"""Language models with a KV cache."""
+
+import numpy as np
+import openvino as ov
+import pytest
+
+from ovbisect import InputError
+from reference_models import planting, stateful
+from reference_models.faults import FAULTS
+from tests.helpers import F32, accuracy_command, hunt, kinds
+from tests.hunt.checks import assert_reproduces
+
+EXACT, COARSE = {"EXECUTION_MODE_HINT": "ACCURACY"}, {"KV_CACHE_PRECISION": "u8"}
+ATTENTION = "__module.model.layers.{}.self_attn/aten::scaled_dot_product_attention/ScaledDotProductAttention"
+VALUES = "__module.model.layers.1.self_attn.v_proj/ov_ext::linear/MatMul"
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return stateful.export(stateful.decoder(), tmp_path_factory.mktemp("export"))
+
+
+def greedy(path, prompt, steps, properties):
+    """Each call's logits, from a plain run."""
+    request = ov.compile_model(path, "CPU", {**F32, **properties}).create_infer_request()
+    ids, seen, logits = np.array([prompt]), 0, []
+    for _ in range(steps + 1):
+        positions, seen = np.arange(seen, seen + ids.size)[None], seen + ids.size
+        logits.append(request.infer([ids, np.ones((1, seen), np.int64), positions, np.zeros(1, np.int32)])[0])
+        ids = logits[-1][:, -1:].argmax(-1)
+    return logits
+
+
+@pytest.mark.parametrize("weights", ["u4", *(pytest.param(each, marks=pytest.mark.slow) for each in ("f16", "u8"))])
+def test_a_decoder_passes_with_no_set_up(weights, tmp_path):
+    report = hunt(stateful.export(stateful.decoder(weights=weights), tmp_path), config=EXACT)
+    assert (report.verdict, kinds(report), report.coverage[0].taps_dropped) == ("pass", {"scope"}, 0)
+    assert [step.name for step in report.steps] == ["prefill", *(f"decode step {n}" for n in range(1, 9))]
+    assert [(step.tokens, step.top1_agreement) for step in report.steps] == [(64, 1), *[(2, 1)] * 8]
+    assert max(step.max_kl_divergence for step in report.steps) < 1e-9
+
+
+def test_a_coarse_cache_is_a_setting_at_the_first_decode_step(export):
+    report = hunt(export, config=COARSE, max_error=5e-4, steps=2)
+    (finding,) = report.findings
+    assert (finding.cause, finding.call, finding.when, finding.confirmed) == ("setting", 2, "decode step 1", True)
+    # Taps that split the cache from the attention would have left it in f32.
+    assert set(finding.nodes) == {ATTENTION.format(0), ATTENTION.format(1)}
+    assert (finding.workaround, finding.reproducer_calls) == ("set KV_CACHE_PRECISION=f16 (checked)", 2)
+    assert_reproduces(finding)
+
+
+def test_a_prompt_is_tokenised_and_continued_as_the_model_would(export):
+    report = hunt(export, prompt="w7 w300 w12", steps=3, config=COARSE)
+    assert (report.verdict, report.inputs[0].shape, "loss" in kinds(report)) == ("pass", (1, 3), True)
+    exact = greedy(export / "openvino_model.xml", [7, 300, 12], 3, EXACT)
+    for output, logits in zip(report.outputs, exact, strict=True):
+        stats = output.statistics
+        assert stats.worst_reference_value == pytest.approx(logits[stats.worst_index], abs=1e-4)
+    assert report.steps[0].kl_divergence < 1e-9 < report.steps[1].kl_divergence < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["auto", "bisect"])
+def test_a_fault_behind_a_coarse_cache_is_located(strategy):
+    fault, after = FAULTS["softmax_fusion_keepdims0"], "__module.model.layers.1/aten::add/Add"
+    model = planting.hide_in_ir(fault, stateful.decoder(), after)
+    (finding,) = hunt(model, config=COARSE, steps=1, strategy=strategy).findings
+    assert (finding.nodes, finding.when) == (("hidden/exp", "hidden/sum", "hidden/div"), "prefill")
+    assert (finding.passes, finding.confirmed, finding.reproducer_calls) == (("SoftmaxFusion",), True, 1)
+
+
+def test_a_changed_weight_is_shown_by_its_module_and_the_cache_is_not_blamed(export, tmp_path):
+    original = ov.Core().read_model(export / "openvino_model.xml")
+    changed = stateful.export(planting.scale_weight(original, VALUES, 1.001), tmp_path)
+    run = accuracy_command(
+        changed, "--reference-model", export, "--steps", 1, "-c", "KV_CACHE_PRECISION=u8", "--json", tmp_path / "r.json"
+    )
+    assert (run.status, run.out.count("wrong layer")) == (1, 1)
+    assert "model.layers.1.self_attn.v_proj (MatMul)" in " ".join(run.out.split())
+    assert "__module" not in run.out
+    assert VALUES in (tmp_path / "r.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_low_memory_limit_and_the_simulation_carry_the_state(export):
+    limited = hunt(export, steps=2, memory_limit="1M", config=EXACT)
+    assert (limited.verdict, limited.cost.compiles > 5) == ("pass", True)
+    simulated = hunt(export, steps=2, device="simulated:f16", precision=None)
+    assert (simulated.verdict, max(step.kl_divergence for step in simulated.steps) < 1e-4) == ("pass", True)
+
+
+def test_options_that_do_not_fit_the_model_are_refused(export, tmp_path):
+    with pytest.raises(InputError, match="--prompt needs a language model"):
+        hunt(stateful.streaming_rnn(), prompt="w1")
+    x = ov.opset13.parameter([2], np.float32)
+    with pytest.raises(InputError, match="--steps is for a model with state"):
+        hunt(ov.Model([ov.opset13.relu(x)], [x]), steps=2)
+    with pytest.raises(InputError, match="Leave out -i"):
+        hunt(export, prompt="w1", inputs={"input_ids": [[1]]})
