@@ -39,10 +39,8 @@ class Fault:
         self.update(nodes=tuple(each.name for each in layers), ops=tuple(each.op for each in layers))
 
     def explain(self, small: Small, explanation: Explanation) -> None:
-        self.small, self.explanation = (
-            replace(small, target=replace(small.target, tries=max(small.target.tries, TRIES * explanation.unsteady))),
-            explanation,
-        )
+        self.small = replace(small, target=replace(small.target, tries=TRIES)) if explanation.unsteady else small
+        self.explanation = explanation
         self.update(
             cause=explanation.cause,
             text=explanation.text,

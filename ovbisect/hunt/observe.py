@@ -7,7 +7,7 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.outputs import Outputs, distance, errors_between, output_precision, outputs_of, worst
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.room import check_room
-from ovbisect.hunt.script import Line, Playwright, Script
+from ovbisect.hunt.script import Line, Script, ScriptWriter
 from ovbisect.hunt.subject import Subject
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs.shapes import show
@@ -35,7 +35,7 @@ class Observer:
     """Holds the calls of a run, so that every device gets the same ones."""
 
     def __init__(self, subject: Subject) -> None:
-        self._subject, self.playwright = subject, Playwright(subject)
+        self._subject, self.writer = subject, ScriptWriter(subject)
         self._script: Script | None = None
 
     def observe(self, target: Runtime) -> Observation:
@@ -43,7 +43,7 @@ class Observer:
         if self._script is not None:
             return self.perform(target, self._script)
         tried: dict[tuple[Line, ...], Observation] = {}
-        for script in self.playwright.drafts():
+        for script in self.writer.drafts():
             if script.lines not in tried:
                 if not tried:
                     check_room(self._subject, script.calls)

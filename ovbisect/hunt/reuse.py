@@ -108,7 +108,7 @@ class Reuse:
 
     def _other_shapes(self) -> Iterator[Check]:
         shapes = {port: tensor.shape for port, tensor in self._calls[0].items()}
-        for calls in self.observer.playwright.other_shapes():
+        for calls in self.observer.writer.other_shapes():
             if any(tensor.shape != shapes[port] for port, tensor in calls[0].items()):
                 parts = (
                     Part(self._calls, ""),

@@ -111,7 +111,7 @@ class SampleHunt:
             text = "Taps split some fusions and left the outputs unchanged. Those layers were checked unfused."
             outcome.notes.append(Note("scope", text, summary.names(graph, itertools.chain(*split)), device))
         if self._sweep.over_limit:
-            text = f"One segment alone needs {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
+            text = f"One segment alone needs about {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
             outcome.notes.append(Note("scope", text, (), device))
         if not any(each.is_faulty for _, checked in swept for each in checked) or not (outcome.faults or self.known):
             self._account(swept)

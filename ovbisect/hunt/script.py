@@ -45,7 +45,7 @@ class Script:
         return next(run for run in self.runs if call in run)
 
 
-class Playwright:
+class ScriptWriter:
     def __init__(self, subject: Subject) -> None:
         self._subject, options, graph = subject, subject.options, subject.graph
         self._data_shapes = {} if options.data_shape is None else parse_data_shapes(options.data_shape, graph)

@@ -22,6 +22,8 @@ from ovbisect.numerics.statistics import Statistics, describe
 # A tapped tensor is held by the device, in its file, and by the reference at up to twice the width.
 COPIES_OF_A_TENSOR = 4
 _ON_DISK = 2
+# Sizing a segment's noise holds about so many times its result: several copies of each step, in 64 bits.
+_TO_WEIGH = 22
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Sweep:
             if not checked and len(segments) == left:  # with several windows, memory is short
                 self.meanwhile()
             window = replay(judge.for_run(record), segments, tensors, describe=statistics)
+            weighed = (_TO_WEIGH * each.tensors[each.segment.output].nbytes for each in window if each.tensors)
+            self.over_limit = max([self.over_limit, *(size for size in weighed if size > options.memory_limit)])
             own_run = self._own_run(judge.reference, segments) if with_statistics else tensors.only(())
             checked += [
                 replace(each, accumulated=statistics(each.segment, tensors[each.call][port], own_run[each.call][port]))

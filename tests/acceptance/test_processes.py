@@ -53,22 +53,34 @@ def overrunning_pad():
     return b.model(b.op("Add", "after", "pad_out", "fill")), b.inputs
 
 
-@pytest.mark.slow
-def test_a_target_that_dies_is_reported_and_located(tmp_path):
+@pytest.fixture
+def deadly(tmp_path):
     model, inputs = overrunning_pad()
     np.savez(tmp_path / "inputs.npz", **inputs)
     plain = "import sys, numpy, openvino; openvino.compile_model(sys.argv[1], 'CPU')(dict(numpy.load(sys.argv[2])))"
-    if (
-        subprocess.run(
-            [sys.executable, "-c", plain, save(model, tmp_path / "m.onnx"), tmp_path / "inputs.npz"]
-        ).returncode
-        >= 0
-    ):
+    run = subprocess.run([sys.executable, "-c", plain, save(model, tmp_path / "m.onnx"), tmp_path / "inputs.npz"])
+    if run.returncode >= 0:
         pytest.skip("this OpenVINO survives the pads")
-    report = hunt(model, inputs=inputs)
+    return model, inputs
+
+
+@pytest.mark.slow
+def test_a_target_that_dies_is_reported_and_located(deadly):
+    report = hunt(deadly[0], inputs=deadly[1])
     assert blamed(report) == [("crash", ("pad",))]
     assert "died" in report.findings[0].text
     assert_reproduces(report.findings[0])
+
+
+@pytest.mark.slow
+def test_a_hang_in_a_later_call_is_placed_at_that_call(tmp_path):
+    model = endless()
+    loop = next(node for node in model.graph.node if node.name == "loop")
+    loop.input[0] = "rounds"
+    model.graph.input.append(helper.make_tensor_value_info("rounds", 7, []))
+    calls = [{"rounds": np.int64(rounds)} for rounds in (1, 2**31 - 2)]
+    (finding,) = hunt(lone_ir(model, tmp_path), inputs=calls, sequence=True, timeout=1, locate_only=True).findings
+    assert (finding.cause, finding.nodes, finding.when) == ("crash", ("loop",), "call 2 of 2")
 
 
 def start(path, temporary):

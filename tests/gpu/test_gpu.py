@@ -59,8 +59,13 @@ def test_a_healthy_model_passes(name):
 
 
 @pytest.mark.download
-def test_minilm_passes_and_an_overflow_inside_it_is_cured(download, tmp_path):
+def test_minilm_passes(download):
     assert_passes_in_both_precisions(download("minilm"))
+
+
+@pytest.mark.download
+@pytest.mark.exhaustive
+def test_an_overflow_inside_minilm_is_cured(download, tmp_path):
     after = "/encoder/layer.2/output/LayerNorm/Add_1"
     model = planting.hide(LOSSES["overflow_before_a_norm"], onnx.load(download("minilm")), after)
     assert_overflow_is_cured(model, TOKENS, tmp_path, "hidden/product")

@@ -147,6 +147,20 @@ def test_a_fault_that_comes_and_goes_is_located_and_blamed_on_no_pass(monkeypatc
     # Enough samples that the coin shows both sides.
     report = hunt(model, samples=16, sequence=True)
     (finding,) = report.findings
-    assert (finding.nodes, finding.unsteady, finding.passes, finding.confirmed) == (("coin",), True, (), False)
+    assert (finding.nodes[0], finding.unsteady, finding.passes, finding.confirmed) == ("coin", True, (), False)
+    assert set(finding.ops) <= {"RandomUniform", "Convert"}
     assert "from run to run" in finding.text
     assert "from run to run" in " ".join(each.text for each in report.notes if each.device)
+
+
+@pytest.mark.slow
+def test_a_reproducer_keeps_the_other_requests(monkeypatch):
+    """No real fault of concurrency is known, so another fault is hunted while other requests run."""
+    alone = Subject.target
+    monkeypatch.setattr(Subject, "target", lambda self, device: replace(alone(self, device), manner="concurrent"))
+    model, inputs = FAULTS["softmax_fusion_keepdims0"].build()
+    needs_fault(model, inputs)
+    (finding,) = hunt(model, inputs=inputs, config={"NUM_STREAMS": 2}).findings
+    assert (finding.cause, finding.passes) == ("transformation", ("SoftmaxFusion",))
+    assert "start_async" in Path(finding.reproducer, "reproduce.py").read_text()
+    assert_reproduces(finding)

@@ -1,16 +1,17 @@
 """Does a fault depend on earlier calls, on the model cache, on other requests, or on chance?"""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from ovbisect.hunt.explain.lab import Cure, Lab, Remedy, same_bits
+from ovbisect.model.calls import Calls
 from ovbisect.model.probe import Record
 from ovbisect.search import Outcome
 
 TRIES = 8
 """How often an unsteady target must be right. A fault in every other run slips through once in 256 times."""
-_FIRST_REPEATS = 2
+_FIRST_REPEATS, _TIMES = 2, 4
 _MANNERS = {
     "imported": (
         "it is right when compiled, and wrong after a round trip through the model cache",
@@ -27,10 +28,9 @@ _RECOMPILED = Cure(
 
 
 class Repeat(NamedTuple):
-    """The small model's calls, made twice on one fresh compile."""
+    """The small model's calls, made several times on one fresh compile."""
 
-    first: Outcome
-    second: Outcome
+    outcomes: tuple[Outcome, ...]
     is_the_same: bool
     """Whether the first time gave the very bits of the run that showed the fault."""
 
@@ -41,15 +41,15 @@ class History:
 
     @property
     def is_unsteady(self) -> bool:
-        return not all(each.is_the_same for each in self._repeats) or len({e.second for e in self._repeats}) > 1
+        return not all(each.is_the_same for each in self._repeats)
 
     def chance(self) -> str | None:
         """The evidence, if the fault comes and goes. No experiment on it can be trusted then."""
-        firsts, seconds = zip(*((each.first, each.second) for each in self._repeats), strict=True)
-        if Outcome.GOOD not in firsts and not {Outcome.GOOD, Outcome.BAD} <= set(seconds):
+        patterns = [each.outcomes for each in self._repeats if each.outcomes]
+        if len(set(patterns)) <= 1 and all(each[0] is not Outcome.GOOD for each in patterns):
             return None
-        wrong = (firsts + seconds).count(Outcome.BAD)
-        return f"its results change from run to run, and were wrong in {wrong} of {2 * len(firsts)} more runs"
+        wrong = sum(each.count(Outcome.BAD) for each in patterns)
+        return f"its results change from run to run, and were wrong in {wrong} of {_TIMES * len(patterns)} more runs"
 
     def cause(self) -> tuple[str, Cure | None] | None:
         """The evidence, and the remedy that acts on it, if the fault depends on more than its own call and state."""
@@ -61,8 +61,8 @@ class History:
         if (earlier := len(small.case.probe.calls) - 1) and self._heals(_RECOMPILED):
             calls = "an earlier call" if earlier == 1 else f"{earlier} earlier calls"
             return f"it is right on a fresh compile, and wrong after {calls}", _RECOMPILED
-        if all(each.second is Outcome.GOOD for each in self._repeats):
-            return "it is wrong on a fresh compile, and right when the same inputs are given once more", None
+        if all(Outcome.GOOD in each.outcomes for each in self._repeats):
+            return "it is wrong on a fresh compile, and right in a later call with the same inputs", None
         return None
 
     def _heals(self, cure: Cure) -> bool:
@@ -71,14 +71,18 @@ class History:
     @cached_property
     def _repeats(self) -> list[Repeat]:
         repeats = [self._repeat() for _ in range(_FIRST_REPEATS)]
-        is_steady = self.lab.small.target.tries == 1 and len(set(repeats)) == 1 and repeats[0].is_the_same
-        return repeats + [self._repeat() for _ in range(0 if is_steady else TRIES - _FIRST_REPEATS)]
+        always_wrong = Repeat((Outcome.BAD,) * _TIMES, True)
+        is_plain = self.lab.small.target.tries == 1 and all(
+            each == always_wrong or not each.outcomes for each in repeats
+        )
+        return repeats + [self._repeat() for _ in range(0 if is_plain else TRIES - _FIRST_REPEATS)]
 
     def _repeat(self) -> Repeat:
         small, calls = self.lab.small, self.lab.small.case.probe.calls
-        result = small.target.run(small.case.over(calls.then(calls)).probe, "the same calls twice", False, again=True)
+        probe = small.case.over(reduce(Calls.then, [calls] * _TIMES)).probe
+        result = small.target.run(probe, f"the same calls {_TIMES} times", again=True)
         if not isinstance(result, Record) or small.trial.record is None:
-            return Repeat(Outcome.UNRUNNABLE, Outcome.UNRUNNABLE, True)
-        first, second = (result.pick(range(start, start + len(calls))) for start in (0, len(calls)))
-        outcomes = (self.lab.judged(each).outcome for each in (first, second))
-        return Repeat(next(outcomes), next(outcomes), same_bits(first, small.trial.record))
+            return Repeat((), True)
+        records = [result.pick(range(start, start + len(calls))) for start in range(0, len(probe.calls), len(calls))]
+        outcomes = tuple(self.lab.judged(each).outcome for each in records)
+        return Repeat(outcomes, same_bits(records[0], small.trial.record))
