@@ -41,17 +41,25 @@ class Observer:
     def observe(self, target: Runtime) -> Observation:
         """Other guesses at the inputs are tried while neither side can run the model."""
         if self._script is not None:
-            return self.perform(target, self._script)
+            return self._with_a_working_reference(target, self._script)
         tried: dict[tuple[Line, ...], Observation] = {}
+        first_calls_only = False
         for script in self.writer.drafts():
-            if script.lines not in tried:
-                if not tried:
-                    check_room(self._subject, script.calls)
-                seen = tried[script.lines] = self.perform(target, script)
-                if not _both_refuse(seen):
-                    self._script = script
-                    self._subject.notes += self._notes_on(script)
-                    return seen
+            is_made_up = self.writer.makes_up_steps and any(script.calls.continues)
+            if script.lines in tried or (is_made_up and first_calls_only):
+                continue
+            if not tried:
+                check_room(self._subject, script.calls)
+            seen = tried[script.lines] = self._with_a_working_reference(target, script)
+            if _both_refuse(seen):
+                continue
+            # A device may run invalid later calls all the same.
+            if is_made_up and isinstance(seen.expected[0], Unrunnable) and not seen.references[0].lacking:
+                first_calls_only = True
+                continue
+            self._script = script
+            self._subject.notes += self._notes_on(script)
+            return seen
         first = next(iter(tried.values()))
         shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in first.script.lines[0].inputs)
         raise InputError(
@@ -64,6 +72,10 @@ class Observer:
             return []
         text = "The model has state, and only a first call was checked. Give valid later calls with -i and --sequence."
         return [Note("scope", text)]
+
+    def _with_a_working_reference(self, target: Runtime, script: Script) -> Observation:
+        seen = self.perform(target, script)
+        return self._with_a_working_reference(target, script) if self._replace_failed_reference(seen) else seen
 
     def perform(self, target: Runtime, script: Script) -> Observation:
         subject, calls = self._subject, script.calls
@@ -79,8 +91,6 @@ class Observer:
             each.start_whole(with_stand_ins(each, calls, stand_ins), "the untouched model") for each in references
         ]
         seen = Observation(target, script, running(), references, [wait() for wait in pending], stand_ins)
-        if self._replace_failed_reference(seen):
-            return self.perform(target, script)
         return self._worst_of_several(seen) if target.tries > 1 else seen
 
     def _worst_of_several(self, seen: Observation) -> Observation:

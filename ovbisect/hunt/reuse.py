@@ -7,7 +7,6 @@ Whatever changes the outputs is then hunted like any other run.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +15,15 @@ from ovbisect.hunt.device import DeviceHunt
 from ovbisect.hunt.explain.history import TRIES
 from ovbisect.hunt.fault import fault_at
 from ovbisect.hunt.observe import Observer
-from ovbisect.hunt.outputs import distance
+from ovbisect.hunt.outputs import distance, output_precision
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.script import Line, Script
 from ovbisect.hunt.subject import Subject
 from ovbisect.hunt.taps import Unsteady
 from ovbisect.model.calls import Calls, Tensors
-from ovbisect.model.graph import Layer
 from ovbisect.model.inputs.vary import varied
 from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.numerics import tolerances
 from ovbisect.results import Note, ReuseCheck
 from ovbisect.runtimes.runtime import Result, Runtime
 
@@ -71,8 +70,7 @@ class Reuse:
         if self._fresh is None or any(fault.finding.unsteady for fault in outcome.faults):
             return
         self.subject.options.progress("Trying a used model", 0, 0)
-        first = self._begun[0] if self._begun else self._new_values(careful=False)
-        self._try_first_valid(first.name, chain([first], map(self._new_values, [True])))
+        self._try_first_valid("new values", self._bold_then_careful())
         if self.subject.options.thorough:
             if self._is_dynamic:
                 self._try_first_valid("other shapes", self._other_shapes())
@@ -96,6 +94,10 @@ class Reuse:
     def _is_dynamic(self) -> bool:
         shapes = [self.subject.graph.tensor(port).shape for port in self.subject.graph.inputs.values()]
         return all(shape is not None for shape in shapes) and not all(d.is_static for s in shapes for d in s or ())
+
+    def _bold_then_careful(self) -> Iterator[Check]:
+        yield self._begun[0] if self._begun else self._new_values(careful=False)
+        yield self._new_values(careful=True)
 
     def _new_values(self, careful: bool) -> Check:
         pool, graph, random = self.subject.pool, self.subject.graph, np.random.default_rng(self.subject.options.seed)
@@ -156,36 +158,41 @@ class Reuse:
 
     def _judge(self, check: Check, result: Result) -> None:
         self.outcome.reuse.append(ReuseCheck(check.target.name, check.name))
-        if isinstance(result, Record) and not (moved := self._movement(check, result)):
-            return
-        target = check.target
-        if isinstance(result, Record):
+        if isinstance(result, Unrunnable):
+            self._add_faults(self._hunt(check, check.target))
+        elif moved := self._movement(check, result):
             if self._differ(self._alone(check.parts[-1], again=True), self._fresh):
                 raise Unsteady
-            if self._differ(self._run(check, again=True), result):
-                target = replace(target, tries=TRIES)
-        known: set[Layer] = {layer for fault in self.outcome.faults for layer in fault.layers}
-        seen = self.observer.perform(target, _script(check))
+            varies = self._differ(self._run(check, again=True), result)
+            found = self._hunt(check, replace(check.target, tries=TRIES) if varies else check.target)
+            if not self._add_faults(found):
+                self._account(check, found, moved, output_precision(self.subject.graph, result))
+
+    def _hunt(self, check: Check, target: Runtime) -> Outcome:
+        known = {layer for fault in self.outcome.faults for layer in fault.layers}
         try:
-            found = DeviceHunt(self.subject, seen, known).run()
+            return DeviceHunt(self.subject, self.observer.perform(target, _script(check)), known).run()
         except Unsteady:
-            found = DeviceHunt(
-                self.subject, self.observer.perform(replace(target, tries=TRIES), seen.script), known
-            ).run()
-        # A loss or a limit is the first hunt's to judge, on the user's own inputs.
+            return self._hunt(check, replace(target, tries=TRIES))
+
+    def _add_faults(self, found: Outcome) -> bool:
+        """A loss or a limit is left to the first hunt, which judged it on the user's own inputs."""
         faults = [each for each in found.faults if each.finding.segment or each.finding.cause == "crash"]
-        self.outcome.faults += faults
         wrong = {(layer.reference, layer.name): layer for layer in found.layers if faults and layer.status == "faulty"}
+        self.outcome.faults += faults
         self.outcome.layers = [wrong.get((layer.reference, layer.name), layer) for layer in self.outcome.layers]
-        if faults or not isinstance(result, Record):
-            return
+        return bool(faults)
+
+    def _account(self, check: Check, found: Outcome, moved: float, precision: str) -> None:
+        """The outputs moved, and no further segment is faulty."""
+        outcome, device = self.outcome, check.target.name
         text = f"with {check.name}, the outputs move by {moved:.1e} from those of a fresh compile"
-        if len(found.doubts) + len(found.faults) > len(self.outcome.doubts) + len(self.outcome.faults):
-            label = seen.references[0].label
-            self.outcome.faults.append(
-                fault_at((), target.name, "history", f"{text}, at no place that was found", label)
-            )
-        elif not any(fault.finding.cause == "history" for fault in self.outcome.faults):
+        is_unexplained = (found.doubts or found.faults) and not (outcome.doubts or outcome.faults)
+        if is_unexplained and moved > self.subject.options.most_loss:
+            outcome.faults.append(fault_at((), device, "history", f"{text}, at no place that was found"))
+        elif is_unexplained and moved > tolerances.floor(precision).rel_l2:
+            outcome.doubts.append(f"On {device} {text}, and no reason was found.")
+        elif not any(fault.finding.cause == "history" for fault in outcome.faults):
             self._note(f"No further segment is faulty, but {text}.")
 
     def _movement(self, check: Check, record: Record) -> float:

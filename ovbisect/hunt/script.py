@@ -59,10 +59,11 @@ class ScriptWriter:
         given = given or [Sample()]
         # Samples that lack inputs are repeated with other generated values; whole ones can't be.
         partial = [sample for sample in given if len(sample.arrays) < len(graph.inputs)]
-        count = options.samples or (STATE_STEPS + 1 if options.sequence and self._makes_up(given) else len(given))
+        count = options.samples or (STATE_STEPS + 1 if options.sequence and self._needs_calls(given) else len(given))
         self._given = given[:count] + [partial[at % len(partial)] for at in range(count - len(given)) if partial]
 
-    def _makes_up(self, given: Sequence[Sample]) -> bool:
+    def _needs_calls(self, given: Sequence[Sample]) -> bool:
+        """Whether a sequence would otherwise have only one call."""
         return not self._subject.graph.writers and not any(sample.arrays for sample in given)
 
     @cached_property
@@ -74,6 +75,11 @@ class ScriptWriter:
         if not self._subject.graph.writers or (options.sequence and len(self._given) > 1):
             return 0
         return DECODE_STEPS if self._is_decoder else STATE_STEPS
+
+    @property
+    def makes_up_steps(self) -> bool:
+        """Whether there are later calls that the user didn't ask for."""
+        return self.steps > 0 and self._subject.options.steps is None
 
     def drafts(self) -> Iterator[Script]:
         """Dynamic sizes are guesses, and so are the later calls of a model with state. The best guess comes first."""

@@ -96,6 +96,16 @@ def test_each_sample_of_a_model_with_state_starts_afresh():
     assert (report.verdict, first == third, second == fourth, first == second) == ("pass", True, True, False)
 
 
+@pytest.mark.slow
+def test_later_calls_that_the_model_refuses_are_left_out_with_a_note():
+    state, x = stateful.variable("all", [-1]), ops.parameter([4], np.float32, name="x")
+    grown = ops.concat([ops.read_value(ops.constant(np.zeros(0, "f")), state), x], 0)
+    model = ov.Model([ops.result(ops.tanh(ops.reshape(grown, [2, 2], False)))], [ops.assign(grown, state)], [x])
+    report = hunt(model)
+    assert (report.verdict, report.calls) == ("pass", 1)
+    assert any("only a first call" in each.text for each in report.notes)
+
+
 def test_made_up_values_that_the_model_refuses_are_no_finding():
     b = Builder()
     y = b.op("Reshape", "fold", b.op("Tanh", "tanh", b.input("x", b.normal(16))), b.input("shape", np.array([4, 4])))

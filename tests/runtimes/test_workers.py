@@ -1,4 +1,5 @@
 import gc
+import signal
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_every_runtime_reads_a_probe_alike(pool, tmp_path, engine):
     np.testing.assert_allclose(replayed, [np.exp(X), -X], 1e-6)
     np.testing.assert_allclose(results(y, pins={middle: pattern}), [-np.resize([2, 3, 4], 600)])
     np.testing.assert_allclose(results(y, nudges={middle: pattern}), [-np.exp(X) * np.resize([2, 3, 4], 600)], 1e-6)
-    np.testing.assert_allclose(results(y, calls=(fed, {x: pool.store(-X)})), [-np.exp(X), -np.exp(-X)], 1e-6)
+    np.testing.assert_allclose(results(y, calls=Calls.of(fed, {x: pool.store(-X)})), [-np.exp(X), -np.exp(-X)], 1e-6)
 
 
 def test_probes_are_cached_and_counted_and_their_files_go_with_them(pool, tmp_path):
@@ -79,8 +80,9 @@ def test_a_death_is_a_result_and_the_next_probe_runs(pool, tmp_path):
     probe = Probe((), Calls.of({Port(0): pool.store(X)}), whole=True)
     worker.suspend()
     pending = runtime.start(probe, "", keep=False)
-    worker.kill()
-    assert (pending().how, pending().reason) == ("died", "SIGKILL")
+    worker.send_signal(signal.SIGUSR1)
+    worker.resume()
+    assert (pending().how, pending().reason) == ("died", "SIGUSR1")
     assert isinstance(runtime.run(probe, ""), Record)
 
 

@@ -24,7 +24,10 @@ _POSITION_AXES = 3
 
 
 def is_decoder(graph: Graph) -> bool:
-    return bool(graph.writers) and _BEAMS in graph.inputs and (IDS in graph.inputs or _EMBEDDINGS in graph.inputs)
+    has_tokens = IDS in graph.inputs or _EMBEDDINGS in graph.inputs
+    mask = graph.tensor(graph.inputs[_MASK]).shape if _MASK in graph.inputs else None
+    has_plain_mask = mask is None or len(mask) == 2
+    return bool(graph.writers) and _BEAMS in graph.inputs and has_tokens and has_plain_mask
 
 
 def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
