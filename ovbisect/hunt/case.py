@@ -15,13 +15,14 @@ from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics import tolerances
-from ovbisect.numerics.metrics import align
+from ovbisect.numerics.metrics import Error, align
 from ovbisect.runtimes.runtime import Result, Runtime
 from ovbisect.search import Outcome
 
 # Names, sizes and addresses change with the cut, while the failure stays the same.
 _INCIDENTAL = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*[\d/#]\S*")
 _WORDS_THAT_TELL = 12
+_SAME_ORDER = 10
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,19 @@ class Case:
         expected = self.expected[port].load()
         rounded = (float(f"{share * scale:.1e}") for scale in (1, align(expected, expected).rms or 1))
         return Limit(*rounded) if expected.dtype.kind == "f" else Limit(0, 0)
+
+
+@dataclass
+class Alike(Case):
+    """A cut of a faulty segment. Cut loose from its fused kernel, a state can show another fault, and a grosser one."""
+
+    original: Error
+
+    def assess(self, result: Result) -> Trial:
+        trial, most = super().assess(result), _SAME_ORDER * self.original.size
+        carried = (each for each in trial.faulty if each.call and self.judge.graph.states(each.segment.nodes))
+        is_another = any(each.judgement.error and each.judgement.error.size > most for each in carried)
+        return Trial(Outcome.UNRUNNABLE, result) if is_another else trial
 
 
 @dataclass

@@ -82,7 +82,11 @@ def named_layers(graph: Graph, nodes: Iterable[int]) -> tuple[Layer, ...]:
     """The layers to name: without those that only decompress a weight, unless there are no others."""
     inside = [index for index in nodes if not graph.nodes[index].is_source]
     working = [index for index in inside if index not in graph.fixed or not _decompresses(graph, index)]
-    return graph.layers(working or inside)
+    # An Assign stands with its ReadValue, so that the list ends at the layer whose result is wrong.
+    places = {
+        graph.nodes[graph.writers[port.node]].layer: graph.nodes[port.node].layer for port in graph.states(inside)
+    }
+    return tuple(sorted(graph.layers(working or inside), key=lambda layer: (places.get(layer, layer), layer in places)))
 
 
 def _decompresses(graph: Graph, index: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ovbisect.hunt.case import Case, InPlace, Trial
+from ovbisect.hunt.case import Alike, Case, InPlace, Trial
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.ranges import beyond_f16
 from ovbisect.hunt.region import Region, fill, grown
@@ -70,12 +70,13 @@ def shrink(
     target: Runtime, judge: Judge, checked: Checked, calls: Calls, blamed: Collection[Layer] = ()
 ) -> list[Small] | None:
     """The faults of a segment besides those in `blamed` layers; None if no cut reproduces any."""
+    assert checked.judgement.error is not None
     for region in _regions(judge, checked, calls.until(checked.call)):
         if checked.judgement.precision == "f16":
             # Fed a value that it can't hold, any layer goes wrong. The one that makes it must stay.
             inner = {port: tensor for port, tensor in region.values.last.items() if port.node in region.nodes}
             region = replace(region, unfed=beyond_f16(inner))
-        shrinker = Shrinker(target, region, partial(Case, judge))
+        shrinker = Shrinker(target, region, partial(Alike, judge, original=checked.judgement.error))
         if shrinker.test(region.layers) is not Outcome.BAD:
             continue
         found: list[Small] = []

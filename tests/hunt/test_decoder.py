@@ -50,6 +50,16 @@ def test_a_coarse_cache_is_a_setting_at_the_first_decode_step(export):
     assert_reproduces(finding)
 
 
+@pytest.mark.slow
+def test_a_fault_of_fused_attention_is_shrunk_with_its_cache(monkeypatch):
+    """With nothing allowed for it, the cache's real error stands for a fault that only decoding shows."""
+    monkeypatch.setattr("ovbisect.hunt.features._CACHE_STEPS", 0)
+    (finding,) = hunt(stateful.decoder(1), config=COARSE, steps=2).findings
+    assert (finding.cause, finding.when, finding.reproducer_calls) == ("setting", "decode step 1", 2)
+    assert (finding.nodes[-1], finding.reproduced, finding.confirmed) == (ATTENTION.format(0), True, True)
+    assert_reproduces(finding)
+
+
 def test_a_prompt_is_tokenised_and_continued_as_the_model_would(export):
     report = hunt(export, prompt="w7 w300 w12", steps=3, config=COARSE)
     assert (report.verdict, report.inputs[0].shape, "loss" in kinds(report)) == ("pass", (1, 3), True)

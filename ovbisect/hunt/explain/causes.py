@@ -80,8 +80,10 @@ class Explainer:
 
     def _by_experiment(self) -> Explanation:
         self._try(each for each in SETTINGS if each.cause)
-        found = self._lossy("precision") or self._transformation() or self._lossy("setting") or self._in_the_plugin()
-        return self._complete(found)
+        # Skipping the fusion that holds a cache heals whatever a finer cache does.
+        is_the_cache = any("KV_CACHE_PRECISION" in each.remedy.properties for each in self._healing)
+        found = self._lossy("precision") or (None if is_the_cache else self._transformation())
+        return self._complete(found or self._lossy("setting") or self._in_the_plugin())
 
     def crash(self, text: str) -> Explanation:
         found = self._transformation()
