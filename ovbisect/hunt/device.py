@@ -89,10 +89,10 @@ class DeviceHunt:
         return outcome
 
     def _explain_limit(self, outcome: Outcome, fault: Fault, limits: Options) -> None:
-        recheck, expected = outcome.recheck, next(filter(None, reversed(self._expected(self.hunted))), None)
+        recheck, expected = outcome.recheck, self.reported_against
         if recheck is None or recheck.untouched is None or expected is None:
             return
-        goal = recheck.within(limits, expected)
+        goal = recheck.within(limits, of_calls(expected, self.hunted))
         if len(self.hunted) > 1 and (call := goal.first_broken_call(recheck.untouched)) is not None:
             fault.update(call=call + 1)
         if not limits.locate_only:

@@ -9,6 +9,7 @@ from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.outputs import Outputs
 from ovbisect.hunt.replay import Checked, healed_by
+from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
@@ -19,7 +20,6 @@ from ovbisect.runtimes.runtime import Runtime
 
 KEY, OFF = "DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"
 CACHE_KEYS = ("KV_CACHE_PRECISION", "KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
-_FLOATS = ("f32", "f16", "bf16")
 _CACHE_BITS = {"f32": 24, "f16": 11, "bf16": 8, "u8": 8, "i8": 8, "u4": 4, "i4": 4}
 # Softmax magnifies the keys' rounding. So many of the cache's steps are a loss, up to half the signal.
 _CACHE_STEPS, _MOST_CACHE_LOSS = 64, 0.5
@@ -59,7 +59,7 @@ def excuse_lossy_features(
 def cache_precision(record: Record) -> str:
     """The coarsest type that the compiled model keeps keys or values in; its own precision if it names none."""
     used = [value for key in CACHE_KEYS if (value := record.settings.get(key)) in _CACHE_BITS]
-    return min([record.precision, *used], key=lambda element: (_CACHE_BITS[element], element in _FLOATS))
+    return min([record.precision, *used], key=lambda element: (_CACHE_BITS[element], elements.is_float(element)))
 
 
 def _features(target: Runtime, untouched: Record) -> Iterator[Feature]:

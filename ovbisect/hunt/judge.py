@@ -49,6 +49,10 @@ class Judge:
         ports = (*segment.inputs, *(Port(index) for index in segment.nodes if index not in self.graph.fixed))
         return lossiest([self.precision, *self._kernels_of(segment), *(self.graph.tensor(p).element for p in ports)])
 
+    def given(self, segment: Segment, tensors: Tensors) -> Tensors:
+        """Those of the tensors from which the interpreter runs a segment: its inputs, and its state if known."""
+        return {port: tensors[port] for port in (*segment.inputs, *self.graph.states(segment.nodes)) if port in tensors}
+
     def _kernels_of(self, segment: Segment) -> set[str]:
         return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}
 
@@ -86,8 +90,7 @@ class Judge:
     def _by_simulation(
         self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, error: Error
     ) -> Judgement:
-        given = {port: feeds[port] for port in (*segment.inputs, *self.graph.states(segment.nodes)) if port in feeds}
-        loaders = {port: tensor.load for port, tensor in {**self.constants, **given}.items()}
+        loaders = {port: tensor.load for port, tensor in {**self.constants, **self.given(segment, feeds)}.items()}
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
         simulation = Simulation(self.graph, self.precision_of(segment), pins, compressed=self.reference.compressed)
         is_exact = self.reference.runtime.engine == NUMPY and self.reference.other_file is None

@@ -95,11 +95,11 @@ class Observer:
 
     def _worst_of_several(self, seen: Observation) -> Observation:
         """A fault that comes and goes is hunted on a run that shows it."""
+        if not isinstance(seen.result, Record):
+            return seen
         graph, probe, expected = self._subject.graph, Probe((), seen.script.calls, whole=True), seen.expected[0]
         again = (seen.target.run(probe, "the untouched model again", again=True) for _ in range(seen.target.tries))
         records = [each for each in (seen.result, *again) if isinstance(each, Record)]
-        if not isinstance(seen.result, Record):
-            return seen
         if not isinstance(expected, Unrunnable):
             precision = output_precision(graph, seen.result)
             records.sort(key=lambda each: -worst(errors_between(outputs_of(graph, each), expected, precision)))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ovbisect.model import elements
 from ovbisect.model.graph import Node
 from ovbisect.numerics.rounding import Array
 
@@ -65,7 +66,7 @@ def in_parts(node: Node, inputs: Sequence[Array | Weight], compute: Compute, mos
             used, places = np.unique(ids, return_inverse=True)
             return compute([table.rows(used), places.reshape(ids.shape), axis])
     if node.op == "MatMul" and isinstance(weight := inputs[1], Weight):
-        x, is_float = whole(inputs[0]), node.outputs[0].element.startswith(("f", "bf"))
+        x, is_float = whole(inputs[0]), elements.is_float(node.outputs[0].element)
         if len(weight.shape) == 2 and 8 * math.prod(weight.shape) > most_bytes and not node.attributes["transpose_a"]:
             if node.attributes["transpose_b"]:
                 return np.concatenate([compute([x, rows]) for _, rows in weight.blocks()], axis=-1)

@@ -9,7 +9,6 @@ from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.replay import Checked
 from ovbisect.interpreter.registry import OPS, Flow, Unsupported
 from ovbisect.interpreter.run import run
-from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
@@ -26,7 +25,7 @@ def narrowing(judge: Judge, checked: Checked) -> str | None:
     ]
     if not ports:
         return None
-    feeds = {port: tensor.load for port, tensor in _given(judge, checked).items()}
+    feeds = {port: tensor.load for port, tensor in judge.given(segment, checked.tensors).items()}
     values = {port: feeds[port]() for port in ports if port in feeds}
     try:
         values |= run(graph, [port for port in ports if port not in feeds], feeds)
@@ -39,11 +38,6 @@ def narrowing(judge: Judge, checked: Checked) -> str | None:
     if any(graph.tensor(port).element == "f64" for port in ports) and _f32_loses_as_much(judge, checked):
         return "the device computes f64 in 32 bits, and the float64 interpreter loses as much when it rounds to them"
     return None
-
-
-def _given(judge: Judge, checked: Checked) -> Tensors:
-    ports = (*checked.segment.inputs, *judge.graph.states(checked.segment.nodes))
-    return {port: checked.tensors[port] for port in ports if port in checked.tensors}
 
 
 def _is_wide_data(graph: Graph, port: Port) -> bool:
@@ -66,7 +60,7 @@ def _beyond_32_bits(values: Array) -> int | None:
 
 def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
     segment, error = checked.segment, checked.judgement.error
-    exact = {port: tensor.load for port, tensor in _given(judge, checked).items()}
+    exact = {port: tensor.load for port, tensor in judge.given(segment, checked.tensors).items()}
     doubles = [port for port in exact if checked.tensors[port].element == "f64"]
     narrow: dict[Port, Callable[[], Array]] = {
         **exact,
