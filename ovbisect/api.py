@@ -63,40 +63,23 @@ def accuracy(
 
     Raises InputError for a bad file or option, and OvbisectError if no verdict can be reached.
     """
+    given = {name: value for name, value in locals().items() if name != "model"}
     with _as_path(model) as path, _as_path(reference_model) as reference_path:
         if path is None:
             raise InputError("No model was given. Give a path, an openvino.Model or an onnx.ModelProto.")
-        options = Options(
-            memory_in_bytes(memory_limit),
-            devices=[device] if isinstance(device, str) else device or (),
-            reference=reference,
-            reference_model=reference_path,
-            inputs=_sources(inputs),
-            seed=seed,
-            samples=samples,
-            shape=shape,
-            data_shape=data_shape,
-            precision=precision,
-            config={str(key): property_text(value) for key, value in (config or {}).items()},
-            rtol=rtol,
-            atol=atol,
-            max_error=max_error,
-            timeout=timeout,
-            strategy=strategy,
-            locate_only=locate_only,
-            allow_unchecked=allow_unchecked,
-            layers=layers,
-            skip_pass=[skip_pass] if isinstance(skip_pass, str) else skip_pass,
-            out=None if out is None else Path(out),
-            sequence=sequence,
-            steps=steps,
-            prompt=prompt,
-            thorough=thorough,
-            progress=progress or (lambda doing, done, total: None),
-            log=log or (lambda line: None),
-        )
-        report = hunt(path, options)
+        report = hunt(path, options_from({**given, "reference_model": reference_path}))
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
+
+
+def options_from(arguments: Mapping[str, Any]) -> Options:
+    """From the keyword arguments of `accuracy`."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name in ("device", "skip_pass"):
+        given[name] = [given[name]] if isinstance(given.get(name), str) else given.get(name, ())
+    given["inputs"] = _sources(given.get("inputs"))
+    given["config"] = {str(key): property_text(value) for key, value in given.get("config", {}).items()}
+    given["out"] = Path(given["out"]) if "out" in given else None
+    return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device"), **given)
 
 
 def _sources(inputs: InputLike | Sequence[InputLike] | None) -> list[InputLike]:

@@ -2,14 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ovbisect.errors import InputError
+from ovbisect.numerics.spread import Spread
 from ovbisect.numerics.statistics import Statistics
 
 SCHEMA_VERSION = 1
 
 Verdict = Literal["pass", "diverged", "inconclusive"]
+EXIT_CODES = {"pass": 0, "diverged": 1, "inconclusive": 3}
 Cause = Literal[
     "crash",
     "history",
@@ -27,6 +31,7 @@ Cause = Literal[
 ]
 NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope"]
 Status = Literal["healthy", "faulty", "not exercised", "unchecked"]
+Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,17 @@ class TriedRemedy:
     error: float | None
     """The outputs' worst relative L2 error with it. NaN if they hold a NaN or Inf too many; None if it can't run."""
     within_limit: bool
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A layer at or near a fault."""
+
+    name: str
+    op: str
+    inputs: tuple[int, ...]
+    """The places, in the same list, of the layers that it reads."""
+    is_culprit: bool
 
 
 @dataclass(frozen=True)
@@ -112,6 +128,20 @@ class Finding:
     """That call in words, such as "decode step 1"."""
     unsteady: bool = False
     """Whether these nodes' results change from run to run."""
+    neighbourhood: tuple[Neighbour, ...] = ()
+    spread: Spread | None = None
+    """With `layers=True`: the graph around it; and the error of its segment, or else of the worst output."""
+
+    @property
+    def kind(self) -> Literal["crash", "layer", "outputs"]:
+        return "crash" if self.cause == "crash" else "outputs" if self.segment is None else "layer"
+
+    def is_at(self, kind: str, nodes: Iterable[str]) -> bool:
+        """Whether another run had it too. Causes and fusions change between releases, and places don't."""
+        theirs = set(nodes)
+        # The layers named for a loss are only those that amplify it most.
+        is_placed = self.kind != "outputs" and bool(self.nodes or theirs)
+        return self.kind == kind and not (is_placed and theirs.isdisjoint(self.nodes))
 
 
 @dataclass(frozen=True)
@@ -181,6 +211,8 @@ class Layer:
     """With `layers=True`: the own error in full, and the error against the reference's own run."""
     call: int = 1
     """The call that these figures are from: the first in which it is faulty, or else its worst."""
+    excuse: Excuse | None = None
+    """Why an own error above the floor is no fault."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +267,29 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class TriedRelease:
+    release: str
+    result: Literal["good", "bad", "skipped"]
+    reason: str = ""
+    """Why it was skipped, or what else was found on it."""
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """Where a fault came or went, among releases of OpenVINO."""
+
+    change: Literal["broke", "fixed"]
+    good: str
+    bad: str
+    """The nearest two on either side of the change."""
+    undecided: tuple[str, ...]
+    """Those between them. The change may lie in any of these, which could not be judged."""
+    releases: tuple[str, ...]
+    tried: tuple[TriedRelease, ...]
+    installs: int
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     model: str
@@ -268,22 +323,40 @@ class Report:
     """The first wrong one among those, or else the worst, counting from 1."""
     steps: tuple[Step, ...] = ()
     reuse: tuple[ReuseCheck, ...] = ()
+    bisection: Bisection | None = None
 
     @property
     def exit_code(self) -> int:
-        return {"pass": 0, "diverged": 1, "inconclusive": 3}[self.verdict]
+        return EXIT_CODES[self.verdict]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
         fields = dataclasses.asdict(self)
         for output in fields["outputs"]:
             output.update(output.pop("statistics"))
-        return {"schema_version": SCHEMA_VERSION, **_strict(fields)}
+        return {"schema_version": SCHEMA_VERSION, **strict_json(fields)}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "Report":
+        """The reverse of `to_dict`, for a report of this release or an earlier one."""
+        import msgspec
+
+        if (version := fields.get("schema_version")) != SCHEMA_VERSION:
+            raise InputError(f"The report has schema_version {version}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
+        try:
+            outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
+            return msgspec.convert({**fields, "outputs": outputs}, Report, strict=False)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(f"That is not a whole report: {error}. Give what --json wrote.") from error
 
 
-def _strict(value: Any) -> Any:
+def verdict_of(findings: Sized, doubts: Sized) -> Verdict:
+    return "diverged" if len(findings) else "inconclusive" if len(doubts) else "pass"
+
+
+def strict_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,123 +1,66 @@
-"""`ovbisect accuracy`."""
+"""`ovbisect accuracy` and `ovbisect versions`, which hunt in one model."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ovbisect.cli import console
-from ovbisect.errors import InputError
+from ovbisect.cli.options import HUNT, PATH, properties
+from ovbisect.cli.reports import REPORTS, ReportFiles
 
-_PATH = click.Path(path_type=Path, readable=False)
-# A report never replaces a file of these kinds: it would be a model or an input, named by mistake.
-_NEVER_REPLACED = (".xml", ".bin", ".onnx", ".npz", ".npy", ".pb", ".tflite", ".pdmodel", ".data", ".onnx_data")
+if TYPE_CHECKING:
+    from ovbisect.results import Report
 
 
 @click.command()
-@click.argument("model", type=_PATH)
+@click.argument("model", type=PATH)
 @click.option(
     "-d",
     "--device",
     multiple=True,
     metavar="NAME",
-    help="The target; repeatable. simulated:f16 and simulated:bf16 need no hardware. Default: every CPU and GPU.",
+    help="The target; repeatable. CPU@2025.4.1 is another release, and simulated:f16 and simulated:bf16 need no "
+    "hardware. Default: every CPU and GPU.",
 )
-@click.option(
-    "-r",
-    "--reference",
-    metavar="NAME",
-    help="onnxruntime, numpy or a device. Default: onnxruntime if there is an ONNX file, else numpy.",
-)
-@click.option("--reference-model", type=_PATH, metavar="FILE", help="Another file for the reference to run.")
-@click.option(
-    "-i",
-    "--input",
-    "inputs",
-    multiple=True,
-    metavar="[NAME:]PATH",
-    help="An .npz, .npy, .bin, image, ONNX test data, Polygraphy JSON or a folder; repeatable. Default: generated.",
-)
-@click.option("--seed", type=int, default=0, help="For generated inputs and pinned random ops.")
-@click.option("--samples", type=int, metavar="N", help="Try N samples, and hunt on the worst.")
-@click.option("--sequence", is_flag=True, help="Run the samples in order on one request, and carry the state.")
-@click.option("--prompt", metavar="TEXT", help="For a language model; it needs tokenizer.json beside the model.")
-@click.option(
-    "--steps",
-    type=int,
-    metavar="N",
-    help="Calls after the first, for a model with state. Default: 8 decode steps, or 2.",
-)
-@click.option("--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests.")
-@click.option("--shape", metavar="SHAPES", help="Reshape the model, as in ids[1,64],mask[1,64].")
-@click.option("--data-shape", metavar="SHAPES", help="The shapes of generated and raw inputs; the model stays dynamic.")
-@click.option("--precision", type=click.Choice(["f32", "f16", "bf16"]), help="The target's inference precision.")
-@click.option("-c", "--config", multiple=True, metavar="KEY=VALUE", help="A property of the target; repeatable.")
-@click.option("--rtol", type=float, help="A limit on each output element, relative to the reference's.")
-@click.option("--atol", type=float, help="An absolute limit on each output element.")
-@click.option(
-    "--max-error", type=float, help="A limit on each output's relative L2 error. Default: 0.05, for losses only."
-)
-@click.option(
-    "--memory-limit",
-    metavar="SIZE",
-    help="For the tensors held at once, as in 512M. Default: a quarter of the free memory.",
-)
-@click.option("--timeout", type=float, default=600.0, metavar="SECONDS", show_default=True, help="For one probe.")
-@click.option(
-    "--strategy",
-    type=click.Choice(["auto", "sweep", "bisect"]),
-    default="auto",
-    help="Quiet taps, or a search over prefixes. auto bisects if taps can't be made quiet.",
-)
-@click.option(
-    "--skip-pass", multiple=True, metavar="NAME[@NODE]", help="Run with a transformation pass off; repeatable."
-)
-@click.option(
-    "-o", "--out", type=_PATH, metavar="DIR", help="For reproducers and repairs. Default: a new ovbisect-out folder."
-)
-@click.option("--locate-only", is_flag=True, help="Stop after naming the segments.")
-@click.option("--allow-unchecked", is_flag=True, help="Pass even if some ops had no reference.")
-@click.option("--layers", is_flag=True, help="Give every layer's statistics.")
-@click.option("--json", "json_path", type=_PATH, metavar="FILE", help="Write the report as JSON; - for stdout.")
-@click.option("-v", "--verbose", is_flag=True, help="Print each probe.")
-def accuracy(model: Path, config: tuple[str, ...], json_path: Path | None, verbose: bool, **options: Any) -> int:
+@HUNT
+@REPORTS
+def accuracy(model: Path, **options: Any) -> int:
     """Judge MODEL against a reference, and name the layers that are wrong."""
     from ovbisect import api
-    from ovbisect.report import files
 
-    to_stdout = json_path == Path("-")
-    if json_path is not None and not to_stdout:
-        _refuse_to_replace(json_path, [model, options["reference_model"], *options["inputs"]])
-        files.check_writable(json_path)
+    return _hunt(api.accuracy, model, options)
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("--good", required=True, metavar="RELEASE", help="A release on which the model is right, as in 2024.6.")
+@click.option("--bad", required=True, metavar="RELEASE", help="One on which it is wrong; older or newer.")
+@click.option(
+    "--releases", metavar="A,B,C", help="The releases, or paths of Pythons, to search. Default: those published."
+)
+@click.option("-d", "--device", multiple=True, metavar="NAME", help="The target. Default: CPU.")
+@HUNT
+@REPORTS
+def versions(model: Path, good: str, bad: str, releases: str | None, **options: Any) -> int:
+    """Find the OpenVINO release that broke MODEL, or fixed it."""
+    from ovbisect import api
+    from ovbisect.suite.versions import bisect_releases
+
+    def search(path: Path, **given: Any) -> "Report":
+        return bisect_releases(path, api.options_from(given), good, bad, releases.split(",") if releases else ())
+
+    return _hunt(search, model, options)
+
+
+def _hunt(run: Callable[..., "Report"], model: Path, options: dict[str, Any]) -> int:
+    files, verbose, shows_layers = ReportFiles(options), options.pop("verbose"), options["layers"]
+    files.check([model, options["reference_model"], *options["inputs"]])
+    options |= {"config": properties(options["config"]), "layers": shows_layers or files.needs_layers}
     with console.progress_bar(not verbose) as progress:
-        log = console.log_line if verbose else None
-        report = api.accuracy(model, config=_properties(config), progress=progress, log=log, **options)
-    if to_stdout:
-        console.print_text(files.to_json(report).rstrip())
-        return report.exit_code
-    console.print_report(report, options["layers"])
-    if json_path is not None:
-        files.write_atomically(json_path, files.to_json(report))
+        report = run(model, progress=progress, log=console.log_line if verbose else None, **options)
+    if not files.takes_stdout:
+        console.print_report(report, shows_layers)
+    files.write(report)
     return report.exit_code
-
-
-def _properties(pairs: Iterable[str]) -> dict[str, str]:
-    properties = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not key.strip() or not equals:
-            raise InputError(f"-c {pair} is not a property. Write KEY=VALUE, as in -c NUM_STREAMS=1.")
-        properties[key.strip()] = value.strip()
-    return properties
-
-
-def _refuse_to_replace(path: Path, read: Iterable[str | Path | None]) -> None:
-    if not path.is_file():
-        return
-    given = [
-        each for source in read if source for each in (source, *str(source).split(","), str(source).rpartition(":")[2])
-    ]
-    if path.suffix.lower() in _NEVER_REPLACED or any(os.path.exists(each) and path.samefile(each) for each in given):
-        raise InputError(f"The report would replace {path}, a model or an input. Give --json another file.")

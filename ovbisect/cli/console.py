@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    from ovbisect.gate_results import GateReport
     from ovbisect.results import Report
 
 _COLOURS = {"pass": "green", "diverged": "red", "inconclusive": "yellow"}
@@ -46,10 +47,22 @@ def log_line(line: str) -> None:
 def print_report(report: "Report", layers: bool = False) -> None:
     from ovbisect.report.terminal import render
 
-    verdict, _, rest = render(report, min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST), layers).partition(
-        " "
-    )
-    styled = verdict if os.environ.get("NO_COLOR") else click.style(verdict, _COLOURS[report.verdict], bold=True)
+    _print_with_verdict(render(report, _width(), layers), report.verdict)
+
+
+def print_gate(report: "GateReport") -> None:
+    from ovbisect.report.terminal import render_gate
+
+    _print_with_verdict(render_gate(report, _width()), report.verdict)
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST)
+
+
+def _print_with_verdict(text: str, verdict: str) -> None:
+    word, _, rest = text.partition(" ")
+    styled = word if os.environ.get("NO_COLOR") else click.style(word, _COLOURS[verdict], bold=True)
     print_text(f"{styled} {rest}")
 
 

@@ -1,17 +1,14 @@
 """A whole run: every device, and the verdict."""
 
-import platform
+import contextlib
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-import ovbisect
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.hunt.comparison import compare_devices
+from ovbisect.hunt.assemble import assemble
 from ovbisect.hunt.device import DeviceHunt
 from ovbisect.hunt.explain.history import TRIES
 from ovbisect.hunt.explain.settings import IN_F32, ignored
@@ -22,95 +19,77 @@ from ovbisect.hunt.options import Options
 from ovbisect.hunt.reuse import Reuse
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.skips import refuse_idle_skips
-from ovbisect.hunt.steps import steps_of
 from ovbisect.hunt.subject import Subject, open_subject
 from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
 from ovbisect.hunt.taps import Unsteady
 from ovbisect.interpreter.run import lacks
+from ovbisect.model.files import find_model
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
-from ovbisect.results import Cost, Note, Report, Verdict
+from ovbisect.results import Cost, Note, Report
 from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
+from ovbisect.runtimes.releases import split_device
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
 
+@dataclass(frozen=True)
+class Run:
+    """A finished hunt, whose workers can still be asked for more."""
+
+    report: Report
+    first: DeviceHunt
+
+
 def hunt(path: Path, options: Options) -> Report:
+    with hunting(path, options) as run:
+        return run.report
+
+
+@contextlib.contextmanager
+def hunting(path: Path, options: Options) -> Iterator[Run]:
     began = time.perf_counter()
     check_folder(options.out)
     ledger = Ledger(options.memory_limit // COPIES_OF_A_TENSOR, options.log)
     with open_pool(options.timeout, ledger) as pool:
+        done: list[tuple[DeviceHunt, Outcome]] = []
+        for subject, devices in _subjects(pool, path, options):
+            observer = Observer(subject)
+            done += [each for device in devices for each in _hunt_device(subject, observer, device)]
+            is_explained = any(fault.explanation for _, outcome in done for fault in outcome.faults)
+            if is_explained and subject.pool.has_tried_filter and (problem := subject.pool.filter_problem):
+                text = f"The pass filter can't be used: {problem}. Only a group of passes can be named."
+                subject.notes.append(Note("scope", text))
+        report = assemble(done, Cost(ledger.compiles, ledger.probes, time.perf_counter() - began))
+        faults = [fault for _, outcome in done for fault in outcome.faults]
+        yield Run(publish(report, faults, options.out), done[0][0])
+
+
+def _subjects(pool: Pool, path: Path, options: Options) -> list[tuple[Subject, list[str]]]:
+    """Each release reads the model for itself. With it come its devices."""
+    engines: dict[str, dict[str, None]] = {}
+    for engine, label in map(split_device, options.devices):
+        engines.setdefault(label, {})[engine] = None
+    find_model(path)  # before any install
+    found = []
+    for label, given in (engines or {"": {}}).items():
+        own = pool.of(label, options.announce)
         options.progress("Reading the model", 0, 0)
-        subject = open_subject(pool, path, options)
-        devices, observer = _devices(pool, options), Observer(subject)
-        hunts, outcomes = [], []
+        subject = open_subject(own, path, options)
+        present = [device for device in own.devices if device.partition(".")[0] in ("CPU", "GPU")]
+        devices = list(given) or present or ["CPU"]
         for device in devices:
-            for each, outcome in _hunt_device(subject, observer, device):
-                hunts.append(each)
-                outcomes.append(outcome)
-
-        faults = [fault for outcome in outcomes for fault in outcome.faults]
-        findings = tuple(fault.finding for fault in faults)
-        if any(fault.explanation for fault in faults) and pool.has_tried_filter and pool.filter_problem:
-            text = f"The pass filter can't be used: {pool.filter_problem}. Only a group of passes can be named."
-            subject.notes.append(Note("scope", text))
-        doubts = tuple(doubt for outcome in outcomes for doubt in outcome.doubts)
-        verdict: Verdict = "diverged" if findings else "inconclusive" if doubts else "pass"
-        shown = next((each for each, outcome in zip(hunts, outcomes, strict=True) if outcome.faults), hunts[0])
-        script, call = shown.seen.script, shown.shown_call
-        run = script.run_of(call)
-        odd_one_out, comparison = compare_devices(subject, list(zip(hunts, outcomes, strict=True)), call)
-        report = Report(
-            verdict,
-            model=str(subject.model.path),
-            reference=shown.seen.references[-1].label,
-            findings=findings,
-            notes=tuple(dict.fromkeys((*(note for outcome in outcomes for note in outcome.notes), *subject.notes))),
-            doubts=doubts,
-            outputs=tuple(output for each in hunts for output in each.outputs),
-            layers=tuple(layer for outcome in outcomes for layer in outcome.layers),
-            coverage=tuple(coverage for outcome in outcomes for coverage in outcome.coverage),
-            inputs=script.lines[call if options.sequence else run.start].inputs,
-            seed=options.seed,
-            samples=script.lines[-1].sample + 1,
-            sample=script.lines[call].sample,
-            cost=Cost(ledger.compiles, ledger.probes, time.perf_counter() - began),
-            environment={
-                "ovbisect": ovbisect.__version__,
-                **pool.versions,
-                "numpy": np.__version__,
-                "python": platform.python_version(),
-                "platform": platform.platform(),
-                "devices": {device: pool.devices.get(device, {}).get("name") for device in devices},
-                "properties": options.properties,
-            },
-            losses=tuple(subject.losses),
-            odd_one_out=odd_one_out,
-            comparison=comparison,
-            sequence=options.sequence,
-            calls=len(run),
-            call=call - run.start + 1,
-            steps=tuple(step for each in hunts for step in steps_of(each)),
-            reuse=tuple(each for outcome in outcomes for each in outcome.reuse),
-        )
-        return publish(report, faults, options.out)
-
-
-def _devices(pool: Pool, options: Options) -> list[str]:
-    present = [device for device in pool.devices if device.partition(".")[0] in ("CPU", "GPU")]
-    # OpenVINO's names are upper case, and `-d cpu` can only mean one thing.
-    given = (name.lower() if name.lower() in SIMULATED else name.upper() for name in options.devices)
-    devices = list(dict.fromkeys(given)) or present or ["CPU"]
-    for device in devices:
-        if device not in SIMULATED:
-            pool.check_settings(device, options.properties)
-    return devices
+            if device not in SIMULATED:
+                own.check_settings(device, options.properties)
+        found.append((subject, devices))
+    return found
 
 
 def _hunt_device(subject: Subject, observer: Observer, device: str) -> list[tuple[DeviceHunt, Outcome]]:
     """16-bit noise hides small faults, so a device that computes in 16 bits is checked in f32 too."""
     options, target = subject.options, subject.target(device)
-    options.progress(f"Running the model on {device}", 0, 0)
+    name = target.name
+    options.progress(f"Running the model on {name}", 0, 0)
     if device in SIMULATED:
         return [_simulate(subject, observer, target)]
     first, outcome = _hunt_target(subject, observer, target, with_reuse=True)
@@ -118,17 +97,18 @@ def _hunt_device(subject: Subject, observer: Observer, device: str) -> list[tupl
     Baked(subject, device, first.calls.last, partial(_rehunt, subject.pool, device)).settle(outcome.faults)
     subject.guilty_passes += [fault.finding.passes for fault in outcome.faults if fault.finding.passes]
     for key, used in ignored(options.properties, record).items() if isinstance(record, Record) else ():
-        text = f"{key}={options.properties[key]} had no effect: {device} uses {used}."
-        subject.notes.append(Note("scope", text, (), device))
+        text = f"{key}={options.properties[key]} had no effect: {name} uses {used}."
+        subject.notes.append(Note("scope", text, (), name))
     if isinstance(record, Record) and record.precision != "f32":
-        exact = replace(IN_F32.on(subject.pool, first.seen.target), name=f"{device} in f32")
+        exact = replace(IN_F32.on(subject.pool, first.seen.target), name=f"{name} in f32")
         known = {layer for fault in outcome.faults if fault.finding.cause != "precision" for layer in fault.layers}
         hunts.append(_hunt_target(subject, observer, exact, known))
         for fault in hunts[1][1].faults:
-            fault.update(device=device)
+            fault.update(device=name)
     if subject.device_reference is not None and subject.device_reference.runtime.engine == device:
-        text = f"{device} shares its faults with itself, so it was also checked against {subject.own.label}."
-        subject.notes.append(Note("scope", text, (), device))
+        twin = "itself" if subject.device_reference.label == name else subject.device_reference.label
+        text = f"{name} can share its faults with {twin}, so it was also checked against {subject.own.label}."
+        subject.notes.append(Note("scope", text, (), name))
     return hunts
 
 

@@ -1,7 +1,7 @@
 """The hunt on one device: observe every sample, then hunt on the worst."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from ovbisect.hunt.case import Crash
@@ -16,12 +16,14 @@ from ovbisect.hunt.limits import broken_limit, explain_limit
 from ovbisect.hunt.observe import Observation
 from ovbisect.hunt.options import Options
 from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of, worst
+from ovbisect.hunt.portrait import portray
 from ovbisect.hunt.sample import Outcome, SampleHunt
 from ovbisect.hunt.shrink import Small
 from ovbisect.hunt.subject import Subject
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.model.stored import Stored
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.statistics import describe
 from ovbisect.results import Output
@@ -43,14 +45,17 @@ class DeviceHunt:
 
     def run(self) -> Outcome:
         outcome = self._crash(self.seen.result) if isinstance(self.seen.result, Unrunnable) else self._worst_run()
-        if outcome.recheck and not self.subject.options.locate_only:
-            hand_over(outcome.recheck, outcome.faults)
+        options = self.subject.options
+        if outcome.recheck and not options.locate_only:
+            hand_over(outcome.recheck, [fault for fault in outcome.faults if not options.is_accepted(fault.finding)])
         for fault in outcome.faults:
             if isinstance(self.seen.result, Record):
                 fault.update(precision=self.seen.result.precision)
             if fault.finding.call:
                 fault.update(when=self.seen.script.lines[self.hunted[fault.finding.call - 1]].words)
         self._first_wrong = next((fault.finding.call or 1 for fault in outcome.faults), None)
+        if options.layers:
+            portray(self.subject.graph, outcome.faults, self.seen.references, self._worst_output)
         return outcome
 
     @property
@@ -59,6 +64,14 @@ class DeviceHunt:
         if self._first_wrong:
             return self.hunted[self._first_wrong - 1]
         return max(self.hunted, key=lambda number: self._badness([number]))
+
+    def _worst_output(self) -> tuple[str, Stored, Stored] | None:
+        """Its name, and its tensor on each side."""
+        number, expected = self.shown_call, self.reported_against
+        if expected is None or not self._outputs[number]:
+            return None
+        name = max(self._outputs[number], key=lambda each: each.statistics.size).name
+        return name, self._record.calls[number][self.subject.graph.outputs[name]], expected[number, name]
 
     @property
     def calls(self) -> Calls:
@@ -85,7 +98,7 @@ class DeviceHunt:
             self._explain_limit(outcome, outcome.faults[0], options)
         for fault in outcome.faults:
             if fault.finding.segment is None and fault.goal is None and fault.finding.cause in ("precision", "setting"):
-                self._explain_limit(outcome, fault, replace(options, max_error=options.most_loss))
+                self._explain_limit(outcome, fault, options.with_losses_as_limits())
         return outcome
 
     def _explain_limit(self, outcome: Outcome, fault: Fault, limits: Options) -> None:
@@ -128,7 +141,7 @@ class DeviceHunt:
 
         def output(run: range, number: int, name: str) -> Output:
             sides = self._record.calls[number][graph.outputs[name]].load(), expected[number, name].load()
-            stats = describe(*sides, precision, options.rtol, options.atol)
+            stats = describe(*sides, precision, options.limits(name).rtol, options.limits(name).atol)
             return Output(self.seen.target.name, name, script.lines[number].sample, stats, number - run.start + 1)
 
         return [[output(run, number, name) for name in graph.outputs] for run in script.runs for number in run]

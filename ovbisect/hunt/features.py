@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ovbisect.hunt.compression import are_compressed_weights
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.outputs import Outputs
 from ovbisect.hunt.replay import Checked, healed_by
 from ovbisect.model import elements
@@ -16,6 +15,7 @@ from ovbisect.model.probe import Record
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
+from ovbisect.results import Excuse
 from ovbisect.runtimes.runtime import Runtime
 
 KEY, OFF = "DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"

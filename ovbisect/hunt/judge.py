@@ -114,7 +114,8 @@ class Judge:
 
     def _with_second_opinion(self, segment: Segment, feeds: Tensors, actual: Array, faulty: Judgement) -> Judgement:
         second = self.reference.second_opinion()
-        answer = second.compute([segment.output], feeds, "a second opinion") if second else None
+        can_tell = second is not None and second.can_compute(segment.output, feeds)
+        answer = second.compute([segment.output], feeds, "a second opinion") if second and can_tell else None
         if answer is None or isinstance(answer, Unrunnable) or faulty.tolerance is None:
             return faulty
         if faulty.tolerance.admits(measure(actual, answer[segment.output].load(), self.precision_of(segment))):

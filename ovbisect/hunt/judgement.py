@@ -1,13 +1,10 @@
 """What the judge says of one segment."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from ovbisect.numerics.metrics import Error
 from ovbisect.numerics.tolerances import Tolerance
-from ovbisect.results import Status
-
-Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference"]
+from ovbisect.results import Excuse, Status
 
 LOSSY_FEATURES: dict[Excuse, str] = {
     "saturation": "int8 saturation",

@@ -24,15 +24,16 @@ _MOST_EXCUSED = 3
 
 def broken_limit(name: str, stats: Statistics, options: Options) -> str | None:
     """How an output fails whatever the segments show, in words."""
+    limits = options.limits(name)
     if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
         theirs = f"{stats.reference_nan:,} and {stats.reference_inf:,}"
         return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, where the reference has {theirs}"
-    if (options.rtol is not None or options.atol is not None) and stats.outside_limits:
+    if limits.are_by_element and stats.outside_limits:
         return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits"
-    if options.max_error is not None and stats.shape != stats.reference_shape:
+    if limits.max_error is not None and stats.shape != stats.reference_shape:
         return f"{name} has another shape than the reference's"
-    if options.max_error is not None and (stats.rel_l2 or 0) > options.max_error:
-        return f"{name} is off by {stats.rel_l2:.1e}, over --max-error {options.max_error:g}"
+    if limits.max_error is not None and (stats.rel_l2 or 0) > limits.max_error:
+        return f"{name} is off by {stats.rel_l2:.1e}, over {options.words_for_limit(name)}"
     return None
 
 
@@ -54,11 +55,10 @@ class OverLimit(Case):
 
     def limits(self, trial: Trial) -> dict[Port, Limit]:
         assert trial.record is not None
-        by_element = self.options.rtol is not None or self.options.atol is not None
         return {
             self.judge.graph.outputs[name]: (
-                Limit(stats.rtol or 0, stats.atol or 0) if by_element else Limit()
-            )._replace(rel_l2=self.options.max_error)
+                Limit(stats.rtol or 0, stats.atol or 0) if self.options.limits(name).are_by_element else Limit()
+            )._replace(rel_l2=self.options.limits(name).max_error)
             for (call, name), stats in self._broken(trial.record)
             if call == len(self.probe.calls) - 1
         }
@@ -69,8 +69,9 @@ class OverLimit(Case):
     def _broken(self, record: Record) -> Iterator[tuple[Key, Statistics]]:
         options, precision = self.options, output_precision(self.judge.graph, record)
         for key, actual in outputs_of(self.judge.graph, record).items():
-            stats = describe(actual.load(), self.wanted[key].load(), precision, options.rtol, options.atol)
-            if broken_limit("", stats, options):
+            limits = options.limits(key[1])
+            stats = describe(actual.load(), self.wanted[key].load(), precision, limits.rtol, limits.atol)
+            if broken_limit(key[1], stats, options):
                 yield key, stats
 
 

@@ -5,13 +5,15 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ovbisect.errors import InputError, choices
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.shapes import Shapes
 from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
+from ovbisect.results import Finding
 from ovbisect.runtimes.machine import free_memory
 
 STRATEGIES = ("auto", "sweep", "bisect")
@@ -23,6 +25,21 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, and how many of how many steps are finished; 0 of 0 if that is unknown."""
+
+
+class Limits(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+    max_error: float | None = None
+
+    @property
+    def are_by_element(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @property
+    def most_loss(self) -> float:
+        """What a lossy precision, setting or quantisation may cost an output."""
+        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,10 @@ class Options:
     steps: int | None = None
     prompt: str | None = None
     thorough: bool = False
+    by_output: Mapping[str, Limits] = field(default_factory=dict)
+    """For some outputs, limits in the place of those above."""
+    is_accepted: Callable[[Finding], bool] = lambda finding: False
+    """A finding that is known already needs no confirmation, reproducer or repair."""
     progress: Progress = lambda doing, done, total: None
     log: Callable[[str], None] = lambda line: None
 
@@ -73,10 +94,21 @@ class Options:
         if self.prompt is not None and (self.inputs or self.samples):
             raise InputError("--prompt is the model's one sample. Leave out -i and --samples, or leave out --prompt.")
 
-    @property
-    def most_loss(self) -> float:
-        """What a lossy precision, setting or quantisation may cost an output."""
-        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
+    def limits(self, output: str | None = None) -> Limits:
+        common = Limits(self.rtol, self.atol, self.max_error)
+        own = common if output is None else self.by_output.get(output, common)
+        return Limits(*(shared if value is None else value for value, shared in zip(own, common, strict=True)))
+
+    def words_for_limit(self, output: str) -> str:
+        most = self.limits(output).most_loss
+        return f"the limit of {most:g} for {output}" if output in self.by_output else f"--max-error {most:g}"
+
+    def with_losses_as_limits(self) -> "Options":
+        return replace(self, max_error=self.limits().most_loss)
+
+    def announce(self, doing: str) -> None:
+        self.progress(doing, 0, 0)
+        self.log(doing)
 
     @property
     def properties(self) -> dict[str, str]:

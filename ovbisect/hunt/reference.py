@@ -32,6 +32,8 @@ class Reference:
     """Whether the target's file has weights in 16 bits that this one has in full."""
     sizes: dict[Port, int] = field(default_factory=dict)
     """The bytes of the target's tensors in one call, once the inputs are known."""
+    arbiter: "Reference | None" = None
+    """For a device: the independent reference that settles a dispute with the target."""
 
     @property
     def label(self) -> str:
@@ -75,10 +77,17 @@ class Reference:
     def lacks_in(self, cone: Cone) -> list[Node]:
         return [self.runtime.graph.nodes[index] for index in cone.nodes if index in self.lacking]
 
-    def start(self, outputs: Sequence[Port], calls: Calls, purpose: str) -> Callable[[], Calls | Unrunnable]:
+    def can_compute(self, output: Port, feeds: Tensors) -> bool:
+        cone = self.cone([output], feeds) if self.pairs(output) else None
+        return cone is not None and not self.lacks_in(cone) and all(port in feeds for port in cone.inputs)
+
+    def start(
+        self, outputs: Sequence[Port], calls: Calls, purpose: str, nudges: Tensors | None = None
+    ) -> Callable[[], Calls | Unrunnable]:
         """Begin computing `outputs`, from whichever tensors of the calls lie nearest to them."""
         needed = calls.only(self.cone(outputs, calls.last).inputs).map(self.theirs)
-        pending = self.runtime.start(Probe(tuple(self.pairing.ports[p] for p in outputs), needed), purpose, keep=False)
+        probe = Probe(tuple(self.pairing.ports[port] for port in outputs), needed, nudges=self.theirs(nudges or {}))
+        pending = self.runtime.start(probe, purpose, keep=False)
 
         def wait() -> Calls | Unrunnable:
             if isinstance(result := pending(), Unrunnable):
@@ -131,9 +140,9 @@ class Reference:
         return wait
 
     def second_opinion(self) -> "Reference | None":
-        """onnxruntime has faults too, and ONNX's own evaluator can tell."""
+        """A reference has faults too. For onnxruntime, ONNX's own evaluator can tell."""
         if self.runtime.engine != ONNXRUNTIME:
-            return None
+            return self.arbiter
         return replace(self, runtime=replace(self.runtime, name=ONNX_REFERENCE, engine=ONNX_REFERENCE))
 
     def with_pins(self, pins: Tensors) -> "Reference":

@@ -188,7 +188,7 @@ class Reuse:
         outcome, device = self.outcome, check.target.name
         text = f"with {check.name}, the outputs move by {moved:.1e} from those of a fresh compile"
         is_unexplained = (found.doubts or found.faults) and not (outcome.doubts or outcome.faults)
-        if is_unexplained and moved > self.subject.options.most_loss:
+        if is_unexplained and moved > self.subject.options.limits().most_loss:
             outcome.faults.append(fault_at((), device, "history", f"{text}, at no place that was found"))
         elif is_unexplained and moved > tolerances.floor(precision).rel_l2:
             outcome.doubts.append(f"On {device} {text}, and no reason was found.")

@@ -200,7 +200,8 @@ class SampleHunt:
         )
         outcome.coverage.append(summary.coverage(graph, device, self.untouched.precision, reference, checked, *counts))
         outcome.layers += summary.layer_rows(graph, device, reference, checked, self._headroom)
-        outcome.notes += [note for note in summary.excuse_notes(graph, device, checked) if note not in outcome.notes]
+        excuses = summary.excuse_notes(graph, device, reference, checked)
+        outcome.notes += [note for note in excuses if note not in outcome.notes]
 
     def _headroom(self, segment: Segment) -> float | None:
         return self._ranges.headroom(segment.nodes) if self.subject.options.layers else None

@@ -6,22 +6,31 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.judgement import Excuse
 from ovbisect.hunt.outputs import Key, Outputs, errors_between, worst
 from ovbisect.hunt.pins import PATTERN_LENGTH
 from ovbisect.hunt.replay import Checked
 from ovbisect.model import elements
-from ovbisect.model.calls import Calls
-from ovbisect.model.graph import Port
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
+from ovbisect.results import Excuse
+from ovbisect.runtimes.pool import Pool
 
 # One run for each entry, in units of an op's noise. A nudge flips a rounding only by chance, so there are several.
 _NUDGES = (1, 1, 1, 4, 4, 4)
 _SAME_ORDER = 10
 _AMPLIFIES = 10
 _MOST_NAMED = 5
+
+
+def nudges_for(pool: Pool, graph: Graph, ports: Collection[Port], size: float, seed: int) -> Tensors:
+    """Seeded factors that lie about `size` from 1."""
+    factors = 1 + size * np.random.default_rng(seed).standard_normal(PATTERN_LENGTH)
+    types = {graph.tensor(port).element for port in ports}
+    patterns = {element: pool.store(factors.astype(elements.CARRIED[element])) for element in types}
+    return {port: patterns[graph.tensor(port).element] for port in ports}
 
 
 @dataclass(frozen=True)
@@ -48,10 +57,7 @@ class Sensitivity:
         reached = dict.fromkeys(self.symptoms, 0.0)
         for seed, units in enumerate(_NUDGES if rounded else ()):
             size = units * tolerances.op_noise(self.judge.precision)
-            factors = 1 + size * np.random.default_rng(seed).standard_normal(PATTERN_LENGTH)
-            types = {graph.tensor(port).element for port in rounded}
-            patterns = {element: self.judge.pool.store(factors.astype(elements.CARRIED[element])) for element in types}
-            nudges = {port: patterns[graph.tensor(port).element] for port in rounded}
+            nudges = nudges_for(self.judge.pool, graph, rounded, size, seed)
             nudged = reference.start_whole(self.calls, f"its own run, nudged by {size:.0e}", nudges)()
             if isinstance(nudged, Unrunnable):
                 continue

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ovbisect.errors import InputError, choices
 from ovbisect.hunt import pins as pinning
@@ -20,6 +21,7 @@ from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Skip
 from ovbisect.results import Loss, Note
 from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, Model, Pool
+from ovbisect.runtimes.releases import split_device
 from ovbisect.runtimes.runtime import Runtime
 
 
@@ -58,7 +60,7 @@ class Subject:
     def references(self, device: str) -> list[Reference]:
         """Those that run the model's own file come first. The last is the one that the outputs are reported against."""
         chosen = self.device_reference
-        # A device shares its faults with itself, so that alone would prove nothing.
+        # A device shares faults with itself, in other releases too, so that alone would prove nothing.
         independent = chosen is not None and chosen.runtime.engine != device
         return [r for r in (None if independent else self.own, chosen, self.other) if r is not None]
 
@@ -87,16 +89,16 @@ def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
         pool.worker(NUMPY).start()
     model, onnx = _read(pool, options, reading, reading_onnx)
     _refuse_odd_ends(model.graph)
+    for output in options.by_output.keys() - model.graph.outputs.keys():
+        raise InputError(f"There are limits for {output}, which is no output. {choices(output, model.graph.outputs)}")
     subject = Subject(pool, options, model, onnx, skips=parse_skips(pool, model.graph, options.skip_pass))
-    if name not in (None, ONNXRUNTIME, NUMPY):
-        assert name is not None
-        _check_reference_device(pool, name)
+    device = None if name is None or name in (ONNXRUNTIME, NUMPY) else _reference_device(pool, options, name)
 
     sources = [] if onnx is None else [(onnx.graph, pair(model.graph, onnx.graph, same_file=True))]
     other = None
     if other_path is not None:
         try:
-            other = _other_reference(subject, other_path, name)
+            other = _other_reference(subject, other_path, name, device)
         except InputError as error:
             if not beside or name is not None:
                 raise
@@ -108,10 +110,8 @@ def open_subject(pool: Pool, path: Path, options: Options) -> Subject:
         subject.own = Reference(pool.onnxruntime(onnx), sources[0][1]).with_pins(subject.pins)
     else:
         subject.own = subject.interpreter()
-    if name not in (None, ONNXRUNTIME, NUMPY) and other_path is None:
-        assert name is not None
-        device = Reference(pool.reference_device(model, name), identity(model.graph))
-        subject.device_reference = device.with_pins(subject.pins)
+    if device is not None and other_path is None:
+        subject.device_reference = _on_a_device(subject, device)
     if other is not None:
         subject.other = _comparable(subject, other.with_pins(subject.pins), required=not beside or name is not None)
     subject.notes += _setup_notes(subject)
@@ -122,13 +122,40 @@ def _reference_name(given: str | None) -> str | None:
     return given.lower() if given and given.lower() in (ONNXRUNTIME, NUMPY) else given
 
 
-def _check_reference_device(pool: Pool, name: str) -> None:
+class _Device(NamedTuple):
+    pool: Pool
+    engine: str
+
+
+def _reference_device(pool: Pool, options: Options, name: str) -> _Device:
+    engine, label = split_device(name)
+    pool = pool.of(label, options.announce)
     try:
-        pool.check_settings(name, {})
+        pool.check_settings(engine, {})
     except InputError as error:
         raise InputError(
             f"There is no reference {name}. {choices(name, [ONNXRUNTIME, NUMPY, *pool.devices])}"
         ) from error
+    return _Device(pool, engine)
+
+
+def _on_a_device(subject: Subject, device: _Device) -> Reference:
+    """Another release reads the file for itself, and may make other nodes of it."""
+    model, pairing = subject.model, identity(subject.graph)
+    if device.pool is not subject.pool:
+        onnx = subject.onnx
+        model, _ = _read(device.pool, subject.options, device.pool.read(model.path), (lambda: onnx) if onnx else None)
+        pairing = pair(subject.graph, model.graph, same_file=True)
+    reference = Reference(device.pool.reference_device(model, device.engine), pairing).with_pins(subject.pins)
+    if not _pins_hold(subject, reference):
+        raise InputError(
+            f"{reference.label} reads the model's random ops in another way, so they can't be pinned. Leave out -r."
+        )
+    return replace(reference, arbiter=subject.own)
+
+
+def _pins_hold(subject: Subject, other: Reference) -> bool:
+    return all(map(other.pairs, subject.pins)) and not pinning.unpinned(other.runtime.graph, other.runtime.pins)
 
 
 def _read(
@@ -159,14 +186,14 @@ def _refuse_odd_ends(graph: Graph) -> None:
             )
 
 
-def _other_reference(subject: Subject, path: Path, name: str | None) -> Reference:
-    pool = subject.pool
+def _other_reference(subject: Subject, path: Path, name: str | None, device: _Device | None) -> Reference:
+    pool = device.pool if device else subject.pool
     if files.is_onnx(path) and name in (None, ONNXRUNTIME):
         runtime = pool.onnxruntime(pool.read_onnx(path)())
     else:
         reading_onnx = pool.read_onnx(path) if files.is_onnx(path) else None
         model, _ = _read(pool, subject.options, pool.read(path), reading_onnx)
-        runtime = pool.numpy(model) if name in (None, NUMPY) else pool.reference_device(model, str(name))
+        runtime = pool.reference_device(model, device.engine) if device else pool.numpy(model)
     pairing = pair(subject.graph, runtime.graph, same_file=False)
     if files.is_onnx(path) != files.is_onnx(subject.model.path):
         pairing = _without_scalars(subject.graph, pairing)
@@ -185,7 +212,7 @@ def _without_scalars(graph: Graph, pairing: Pairing) -> Pairing:
 
 
 def _comparable(subject: Subject, other: Reference, required: bool) -> Reference | None:
-    if all(map(other.pairs, subject.pins)) and not pinning.unpinned(other.runtime.graph, other.runtime.pins):
+    if _pins_hold(subject, other):
         return other
     assert other.other_file is not None
     problem = (

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from ovbisect.hunt import saturation
 from ovbisect.hunt.fault import named_layers
-from ovbisect.hunt.judgement import Excuse, Judgement
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.model.graph import Graph
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
-from ovbisect.results import Coverage, Layer, Note, NoteKind
+from ovbisect.results import Coverage, Excuse, Layer, Note, NoteKind
 
 Swept = Sequence[tuple[Reference, Sequence[Checked]]]
 
@@ -48,6 +48,7 @@ def layer_rows(
                 each.own,
                 each.accumulated,
                 each.call + 1,
+                judgement.excuse,
             )
         )
     return rows
@@ -112,7 +113,7 @@ def unchecked_notes(graph: Graph, device: str, swept: Swept) -> list[Note]:
 _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
     "tie": ("tie", "Rounding decided a step, such as a quantiser's or a Floor's, in {count}; own error up to {error}."),
     "sensitive": ("sensitive", "Rounding is amplified within {count}; own error up to {error}."),
-    "reference": ("reference", "onnxruntime is off by up to {error} in {count}: onnx.reference sides with the target."),
+    "reference": ("reference", "{reference} is off by up to {error} in {count}: {second} sides with the target."),
     "dynamic": (
         "loss",
         "Dynamic quantisation rounds the activations to 8 bits in {count}; own error up to {error}. "
@@ -131,13 +132,15 @@ _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
 }
 
 
-def excuse_notes(graph: Graph, device: str, checked: Sequence[Checked]) -> list[Note]:
-    notes = []
+def excuse_notes(graph: Graph, device: str, reference: Reference, checked: Sequence[Checked]) -> list[Note]:
+    notes, second = [], reference.second_opinion()
+    told = {"reference": reference.runtime.name, "second": second and second.runtime.name}
     for excuse, (kind, text) in _EXCUSES.items():
         if excused := [each.judgement for each in checked if each.judgement.excuse == excuse and _is_notable(each)]:
             count = "1 segment" if len(excused) == 1 else f"{len(excused)} segments"
             nodes = names(graph, {index for each in excused for index in each.nodes})
-            notes.append(Note(kind, text.format(count=count, error=f"{max(map(_size, excused)):.1e}"), nodes, device))
+            error = f"{max(map(_size, excused)):.1e}"
+            notes.append(Note(kind, text.format(count=count, error=error, **told), nodes, device))
     return notes
 
 

@@ -60,13 +60,13 @@ class Symptom:
         unrounded = replace(reference, runtime=replace(reference.runtime, constants={}))
         original = unrounded.start_whole(self.calls, "with its own weights")()
         expected = self.expected if isinstance(original, Unrunnable) else original
-        size = worst(errors_between(self.actual, expected, self.judge.precision))
+        size = worst(errors := errors_between(self.actual, expected, self.judge.precision))
         is_exact = tolerances.floor(self.judge.precision).rel_l2 >= size
         rounding = [] if "compressed" in self._excuses else self._rounding()
         # In a model that amplifies any rounding, the weights' is not to blame.
         if is_exact or (rounding and size <= 2 * worst(self._errors)):
             return rounding
-        loss = self._loss("tolerance", "saving the weights in f16", size, ())
+        loss = self._loss("tolerance", "saving the weights in f16", (), errors)
         table = " The table is against the reference with its weights rounded likewise." * bool(
             reference.runtime.constants
         )
@@ -80,11 +80,12 @@ class Symptom:
     def _quantisation(self) -> Fault | Note:
         """A device can lose less than the file says, where a fused kernel leaves a rounding out. The next may not."""
         on_device = worst(self._errors)
-        as_written = worst(errors_between(self.as_written, self.expected, "f32")) if self.as_written else on_device
+        as_written = errors_between(self.as_written, self.expected, "f32") if self.as_written else self._errors
         what = "the model's own quantisation"
-        if as_written > 2 * on_device:
+        if worst(as_written) > 2 * on_device:
             what += f", of which {self.device} shows only {on_device:.1e},"
-        return self._loss("tolerance", what, max(on_device, as_written), worst_layers(self.judge.graph, self.losses))
+        errors = {key: max(each, as_written[key], key=lambda error: error.size) for key, each in self._errors.items()}
+        return self._loss("tolerance", what, worst_layers(self.judge.graph, self.losses), errors)
 
     @cached_property
     def _errors(self) -> dict[Key, Error]:
@@ -94,17 +95,19 @@ class Symptom:
     def _excuses(self) -> set[str]:
         return {each.judgement.excuse for each in self.checked if each.judgement.excuse}
 
-    def _loss(self, cause: Cause, what: str, size: float, layers: Sequence[Layer]) -> Fault | Note:
-        label = self.judge.reference.label
-        if size > self.options.most_loss:
-            return fault_at(
-                layers,
-                self.device,
-                cause,
-                f"{what} costs the outputs {size:.1e}, over --max-error {self.options.most_loss:g}",
-                label,
-            )
-        text = f"{what[0].upper()}{what[1:]} costs the outputs {size:.1e} against {label}."
+    def _too_lossy(self, errors: Mapping[Key, Error]) -> tuple[float, str] | None:
+        """The largest error that is over its output's limit, and that output."""
+        sizes = ((error.size, name) for (_, name), error in errors.items())
+        return max(((size, name) for size, name in sizes if size > self.options.limits(name).most_loss), default=None)
+
+    def _loss(
+        self, cause: Cause, what: str, layers: Sequence[Layer] = (), errors: Mapping[Key, Error] | None = None
+    ) -> Fault | Note:
+        label, errors = self.judge.reference.label, errors or self._errors
+        if over := self._too_lossy(errors):
+            text = f"{what} costs the outputs {over[0]:.1e}, over {self.options.words_for_limit(over[1])}"
+            return fault_at(layers, self.device, cause, text, label)
+        text = f"{what[0].upper()}{what[1:]} costs the outputs {worst(errors):.1e} against {label}."
         return Note("loss", text, tuple(layer.name for layer in layers), self.device)
 
     def _rounding(self) -> list[Account]:
@@ -112,16 +115,16 @@ class Symptom:
         if self.without_features:
             rest = replace(self, actual=self.without_features, without_features=None)
             if 2 * worst(rest._errors) < size:
-                return [self._feature_loss(size), *rest._rounding()]
+                return [self._feature_loss(), *rest._rounding()]
         rounding = tolerances.accumulated(judge.precision, len(self.checked))
         symptoms = {name: error for name, error in self._errors.items() if not rounding.admits(error)}
-        if not symptoms and (lossy is None or size <= self.options.most_loss):
-            return [self._loss(*lossy, size, ())] if lossy and size else []
+        if not symptoms and (lossy is None or not self._too_lossy(self._errors)):
+            return [self._loss(*lossy)] if lossy and size else []
         sensitivity = Sensitivity(judge, self.checked, self.calls, self.actual, self.expected, symptoms or self._errors)
         if lossy and (exact := self.in_f32()):
             left = worst(errors_between(exact, self.expected, "f32"))
             if left * _HEALED < size:
-                return [self._loss(*lossy, size, judge.graph.layers(sensitivity.amplifiers(self.accumulated())))]
+                return [self._loss(*lossy, judge.graph.layers(sensitivity.amplifiers(self.accumulated())))]
             if size <= 2 * left:  # it is as wrong in f32
                 lossy = None
         words, reach = sensitivity.by_nudging() or (None, 0.0)
@@ -136,20 +139,20 @@ class Symptom:
             return []
         layers = judge.graph.layers(sensitivity.amplifiers(self.accumulated()))
         if lossy:
-            return [self._loss(*lossy, size, layers)]
+            return [self._loss(*lossy, layers)]
         if through_features:
-            return [self._feature_loss(size)]
+            return [self._feature_loss()]
         why = "because the model amplifies rounding" if nudged else "only through the segments that were excused"
         text = f"The outputs differ by {size:.1e} {why}: {evidence}."
         return [Note("sensitive", text, tuple(layer.name for layer in layers), self.device)]
 
-    def _feature_loss(self, size: float) -> Fault | Note:
+    def _feature_loss(self) -> Fault | Note:
         """At the layers that lose most, the worst first."""
         excused = [each.judgement for each in self.checked if each.judgement.excuse in LOSSY_FEATURES]
         excused.sort(key=lambda each: each.error.size if each.error else 0, reverse=True)
         layers = [layer for each in excused[:_MOST_NAMED] for layer in self.judge.graph.layers(each.nodes)]
         features = [name for excuse, name in LOSSY_FEATURES.items() if excuse in self._excuses]
-        loss = self._loss("setting", " and ".join(features), size, list(dict.fromkeys(layers)))
+        loss = self._loss("setting", " and ".join(features), list(dict.fromkeys(layers)))
         if isinstance(loss, Fault) and len(excused) > _MOST_NAMED:
             loss.update(text=f"{loss.finding.text}, in these layers and {len(excused) - _MOST_NAMED} that lose less")
         if isinstance(loss, Fault) and "saturation" in self._excuses:

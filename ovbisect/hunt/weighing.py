@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ovbisect.hunt.judgement import Excuse, Judgement
+from ovbisect.hunt.judgement import Judgement
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.run import run
 from ovbisect.model.graph import Port
@@ -15,6 +15,7 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.tolerances import Tolerance
+from ovbisect.results import Excuse
 
 
 @dataclass

@@ -14,6 +14,8 @@ RANDOM_OPS = frozenset(
 )
 # An attribute of an If or a Loop whose body has random ops, which can't be pinned.
 RANDOM_INSIDE = "random_inside"
+# An attribute with a checksum of what a node holds beyond its other attributes, such as a subgraph.
+CHECKSUM = "checksum"
 STATE_OPS = frozenset({"ReadValue", "Assign"})
 # ONNX files don't give the types of inner tensors.
 UNTYPED = "dynamic"

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 import mmap
 import os
 import uuid
@@ -46,6 +47,11 @@ class Stored:
         """A part of the first axis, without unpacking the rest."""
         raw = self._raw().reshape(self.shape[0], -1)[which]
         return elements.decode(raw.reshape(-1), self.element, (len(raw), *self.shape[1:]))
+
+    def digest(self) -> str:
+        found = hashlib.sha256(f"{self.element}{list(self.shape)}".encode())
+        found.update(self._raw().data)
+        return found.hexdigest()
 
     def _raw(self) -> Array:
         if self.path is None or not self.nbytes:

@@ -35,12 +35,18 @@ class Statistics:
     outside_limits: float = 1.0
     """The share of elements with |error| > atol + rtol * |reference|, or with a misplaced NaN or Inf."""
     worst_index: tuple[int, ...] | None = None
-    worst_value: float | None = None
-    worst_reference_value: float | None = None
+    worst_value: int | float | None = None
+    worst_reference_value: int | float | None = None
     passing_atol: float | None = None
     """The smallest atol that passes with `rtol`."""
     passing_rtol: float | None = None
     """The smallest rtol that passes with `atol`."""
+
+    @property
+    def size(self) -> float:
+        """One figure to rank by. A wrong shape, or a misplaced NaN or Inf, counts as total."""
+        is_lost = self.passing_atol is None and self.outside_limits > 0
+        return max(self.rel_l2 or 0.0, float(is_lost))
 
 
 def describe(
@@ -72,8 +78,8 @@ def describe(
         atol=atol,
         outside_limits=float(outside.mean()),
         worst_index=tuple(int(i) for i in np.unravel_index(worst, actual.shape)) if actual.ndim else (),
-        worst_value=actual.flat[worst].item(),
-        worst_reference_value=expected.flat[worst].item(),
+        worst_value=_number(actual, worst),
+        worst_reference_value=_number(expected, worst),
     )
     if misplaced is not None and not pair.counted(gap).size:  # no error is left to measure, which is not one of 0
         return known
@@ -95,6 +101,10 @@ def describe(
         passing_atol=None if misplaced is not None else max(0.0, float((gap - rtol * magnitude).max())),
         passing_rtol=None if misplaced is not None or math.isinf(needed_rtol) else needed_rtol,
     )
+
+
+def _number(values: Array, at: int) -> int | float:
+    return float(values.flat[at]) if values.dtype.kind == "f" else int(values.flat[at])
 
 
 def sqnr_db(rel_l2: float) -> float:

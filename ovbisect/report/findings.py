@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbisect.report.text import Row, figure, shortened, table, with_op
+from ovbisect.report.text import NAME_ROOM, Row, Table, figure, shortened, with_op
 from ovbisect.results import Finding, Report, TriedRemedy
 
 _LISTED_FINDINGS = 12
 
 
-def place(finding: Finding) -> str:
-    separator = ", " if finding.cause in ("tolerance", "precision", "setting") and finding.segment is None else " -> "
-    return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
+def place(finding: Finding, room: int = NAME_ROOM) -> str:
+    is_list = finding.cause in ("tolerance", "precision", "setting", "model") and finding.segment is None
+    separator = ", " if is_list else " -> "
+    return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator, room)
 
 
 def finding_rows(report: Report, finding: Finding) -> list[Row]:
@@ -35,7 +36,7 @@ def finding_rows(report: Report, finding: Finding) -> list[Row]:
     rows.append(("Cause", f"{finding.cause}: {finding.text}"))
     if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
         rows += [("  before", "; ".join(rewrite.before)), ("  after", "; ".join(rewrite.after) or "nothing")]
-    return [*rows, *_remedies(finding)]
+    return [row for row in (*rows, *_remedies(finding)) if row[1]]
 
 
 def _run_of(finding: Finding) -> str:
@@ -81,13 +82,13 @@ def tried_remedies(remedies: Sequence[TriedRemedy]) -> str:
     return "; ".join(f"{each.name}: {result(each)}" for each in remedies)
 
 
-def more_findings(findings: Sequence[Finding], everything: bool) -> str:
+def more_findings(findings: Sequence[Finding], everything: bool) -> Table:
     shown = findings if everything else findings[:_LISTED_FINDINGS]
     rows = [
         (_last_layer(f), _run_of(f), " ".join((f.cause, *f.passes[:1])), figure(f.own_error), f.reproducer or "-")
         for f in shown
     ]
-    return table(rows, ("also wrong", "device", "cause", "own error", "reproducer"), len(findings) - len(shown))
+    return Table(rows, ("also wrong", "device", "cause", "own error", "reproducer"), len(findings) - len(shown))
 
 
 def _last_layer(finding: Finding) -> str:

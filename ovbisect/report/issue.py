@@ -12,9 +12,10 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
     """It holds no path of the user's machine."""
     environment = report.environment
     device = environment["devices"].get(finding.device)
+    release, engine = environment["releases"][finding.device], finding.device.partition("@")[0]
     facts = {
-        "OpenVINO": environment["openvino"],
-        "Device": f"{finding.device} ({device})" if device else finding.device,
+        "OpenVINO": release,
+        "Device": f"{engine} ({device})" if device else engine,
         "Precision": finding.precision,
         "Properties": ", ".join(f"{key}={value}" for key, value in environment["properties"].items()),
         "System": f"{environment['platform']}, Python {environment['python']}",
@@ -28,7 +29,9 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "Workaround": finding.workaround or "none found",
         "Output error with": tried_remedies(finding.remedies),
     }
-    blocks = [f"# {escaped(_title(finding))}", "\n".join(f"- **{k}:** {escaped(v)}" for k, v in facts.items() if v)]
+    # The name of a user's own build is its path.
+    lines = "\n".join(f"- **{k}:** {escaped(v.replace(finding.device, engine))}" for k, v in facts.items() if v)
+    blocks = [f"# {escaped(_title(finding).replace(finding.device, engine))}", lines]
     if finding.rewrite and finding.rewrite.before:
         sides = (("before", finding.rewrite.before), ("after", finding.rewrite.after))
         lines = "\n".join(plain(f"{side + ':':8}{'; '.join(formulas) or 'nothing'}") for side, formulas in sides)
@@ -40,7 +43,7 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "## To reproduce",
         "Unpack the attached folder, which holds the model, its inputs and the expected outputs. "
         "The script exits with 1 while the fault exists.",
-        fenced(f"pip install numpy openvino=={environment['openvino'].partition('-')[0]}\npython reproduce.py", "sh"),
+        fenced(f"pip install numpy openvino=={release.partition('-')[0]}\npython reproduce.py", "sh"),
         f"<details><summary>reproduce.py</summary>\n\n{fenced(script, 'python')}\n\n</details>",
         f"Found with ovbisect {environment['ovbisect']}.",
     ]

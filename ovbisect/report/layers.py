@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 
 from ovbisect.numerics.statistics import Statistics
-from ovbisect.report.text import figure, percentage, plain, table, values_at_worst, with_op
+from ovbisect.report.text import Table, figure, percentage, values_at_worst, with_op
 from ovbisect.results import Layer, Loss, Report
 
 _FEW = 5
 
 
-def layer_tables(layers: Sequence[Layer]) -> str:
+def by_run(layers: Sequence[Layer]) -> dict[str, list[Layer]]:
     groups: dict[str, list[Layer]] = {}
     for layer in layers:
         groups.setdefault(f"{layer.device} against {layer.reference}", []).append(layer)
+    return groups
+
+
+def layer_tables(layers: Sequence[Layer]) -> list[Table]:
     headers = ("#", "layer", "op", "ran in", "status", "f16 headroom", "own error", "limit", "accumulated", *_DETAILS)
-    return "\n\n".join(
-        f"Layers, {plain(title)}. The columns after `accumulated` are of the own error.\n"
-        + table(
+    return [
+        Table(
             [
                 (
                     *(number, each.name, each.op, each.precision, each.status, _headroom(each.headroom)),
@@ -27,9 +30,10 @@ def layer_tables(layers: Sequence[Layer]) -> str:
                 for number, each in enumerate(group, start=1)
             ],
             headers,
+            title=f"Layers, {title}. The columns after `accumulated` are of the own error.",
         )
-        for title, group in groups.items()
-    )
+        for title, group in by_run(layers).items()
+    ]
 
 
 _DETAILS = (
@@ -62,23 +66,23 @@ def _detail_cells(stats: Statistics | None) -> list[str]:
     ]
 
 
-def output_details(report: Report) -> list[str]:
+def output_details(report: Report) -> Table:
     rows = [(o.name, o.device, o.sample + 1, o.call, *_detail_cells(o.statistics)) for o in report.outputs]
-    return [table(rows, ("output", "device", "sample", "call", *_DETAILS))]
+    return Table(rows, ("output", "device", "sample", "call", *_DETAILS))
 
 
 def _headroom(times: float | None) -> str:
     return "-" if times is None else f"{times:.2g}x OVERFLOWS" if times < 1 else f"{float(f'{times:.2g}'):,.10g}x"
 
 
-def side_by_side(report: Report, everything: bool) -> str:
+def side_by_side(report: Report, everything: bool) -> Table:
     """Own errors against the model's own file. Unless all are wanted: the faulty layers, or else the noisiest."""
     columns: dict[str, list[Layer]] = {}
     for layer in report.layers:
         column = columns.setdefault(layer.device, [])
         column += [layer] if not column or column[0].reference == layer.reference else []
     if len({device.removesuffix(" in f32") for device in columns}) < 2:
-        return ""
+        return Table((), ())
     layers = sorted((layer for column in columns.values() for layer in column), key=lambda layer: layer.position)
     if not everything:
         compared = (each for each in layers if each.status == "healthy")
@@ -88,11 +92,11 @@ def side_by_side(report: Report, everything: bool) -> str:
     cells = [_cells(column) for column in columns.values()]
     rows = [(with_op(name, op), *(each.get(name, "-") for each in cells)) for name, op in names]
     fused = any(cell.startswith("(") for row in rows for cell in row[1:])
-    legend = "\nA figure in brackets is that of a longer segment, in which that device fuses the layer." * fused
+    legend = "A figure in brackets is that of a longer segment, in which that device fuses the layer." * fused
     which = (
         "" if everything else "wrong layers: " if layers[:1] and layers[0].status == "faulty" else "noisiest layers: "
     )
-    return table(rows, (f"{which}own error", *columns)) + legend
+    return Table(rows, (f"{which}own error", *columns), legend=legend)
 
 
 def _cells(column: Sequence[Layer]) -> dict[str, str]:
@@ -105,7 +109,7 @@ def _cells(column: Sequence[Layer]) -> dict[str, str]:
     return inner | {layer.name: cell(layer) for layer in sorted(column, key=lambda each: each.status == "faulty")}
 
 
-def losses(ranked: Sequence[Loss], everything: bool) -> str:
+def losses(ranked: Sequence[Loss], everything: bool) -> Table:
     shown = ranked if everything else ranked[:_FEW]
     rows = [
         (
@@ -117,4 +121,4 @@ def losses(ranked: Sequence[Loss], everything: bool) -> str:
         for e in shown
     ]
     headers = ("quantisation loss, worst first", "output error alone", "own SQNR dB", "accumulated SQNR dB")
-    return table(rows, headers, len(ranked) - len(shown))
+    return Table(rows, headers, len(ranked) - len(shown))

@@ -3,13 +3,12 @@
 import itertools
 import re
 from collections.abc import Sequence
-
-from tabulate import tabulate
+from dataclasses import dataclass
 
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 
-_NAME_ROOM = 180
+NAME_ROOM = 180
 _TRACED_NAME = re.compile(r"__module\.([\w.]+)/(\w+)::(\w+)/(\w+)")
 
 Row = tuple[str, str]
@@ -37,22 +36,47 @@ def with_op(name: str, op: str) -> str:
     return f"{path.removesuffix(f'/{op}') if path != name else name} ({op})"
 
 
-def shortened(names: Sequence[str], separator: str = ", ") -> str:
+def shortened(names: Sequence[str], separator: str = ", ", room: int = NAME_ROOM) -> str:
     """The first names and the last, as many as fit a few lines."""
     names = [with_module_paths(name) for name in names]
-    if len(names) <= 2 or sum(map(len, names)) <= _NAME_ROOM:
+    if len(names) <= 2 or sum(map(len, names)) <= room:
         return separator.join(names)
-    fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
+    fitting = sum(used <= room - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
     first = names[: max(fitting, 1)]
     return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
 
 
-def table(rows: Sequence[Sequence[object]], headers: Sequence[str], hidden: int = 0) -> str:
-    if not rows:
-        return ""
-    cells = [[plain(with_module_paths(str(cell))) for cell in row] for row in rows]
-    text = tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
-    return text + (f"\n({hidden} more: see --layers or --json)" if hidden else "")
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Sequence[object]]
+    headers: Sequence[str]
+    hidden: int = 0
+    """How many more rows there are."""
+    legend: str = ""
+    title: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def cells(self) -> list[list[str]]:
+        return [[readable(str(cell)) for cell in row] for row in self.rows]
+
+    @property
+    def footer(self) -> str:
+        return f"({self.hidden} more: see --layers or --json)" if self.hidden else self.legend
+
+
+Block = list[Row] | Table
+"""A part of a report, in no format yet."""
+
+
+def readable(text: str) -> str:
+    return plain(with_module_paths(text))
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def figure(value: float | None, form: str = ".1e") -> str:

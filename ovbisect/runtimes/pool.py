@@ -22,11 +22,13 @@ from ovbisect.model.stored import Stored, store
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.process import DISK_IS_FULL, Answer, Worker, end_script, start_script
+from ovbisect.runtimes.releases import INSTALLED, NotInstallable, Release, find_release, version_of
 from ovbisect.runtimes.runtime import Ledger, Runtime
 
 ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
 SIMULATED = ("simulated:f16", "simulated:bf16")
 _MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
+_OF_A_RELEASE = ("openvino", "filtered", "converter")
 _FOR_A_GPU = (
     "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
     "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
@@ -45,14 +47,42 @@ class Model:
 
 @dataclass
 class Pool:
+    """Its OpenVINO workers are those of one release. The pools of a run share all the others."""
+
     folder: Path
     timeout: float
     ledger: Ledger
+    release: Release = INSTALLED
     versions: dict[str, str] = field(default_factory=dict)
+    _pools: dict[str, "Pool"] = field(default_factory=dict)
     _workers: dict[str, Worker] = field(default_factory=dict)
     _sizes: dict[str, dict[Port, int]] = field(default_factory=dict)
     _warm: list[dict[str, Any]] = field(default_factory=list)
     _scripts: list["subprocess.Popen[bytes]"] = field(default_factory=list)
+
+    def of(self, label: str, announce: Callable[[str], None] = lambda doing: None) -> "Pool":
+        """The pool of the release that follows the @ in a device's name."""
+        self._pools.setdefault(self.release.label, self)
+        if label not in self._pools:
+            pool = replace(self, release=find_release(label, announce), versions={}, _sizes={}, _warm=[])
+            pool._check_release()
+            self._pools[label] = pool
+        return self._pools[label]
+
+    def _check_release(self) -> None:
+        """Results under another release's name would be worse than none."""
+        label, answer = self.release.label, self.worker("openvino").send("version").get()
+        if isinstance(answer, Unrunnable):
+            raise NotInstallable(
+                f"{self.release.python} can't run OpenVINO: {answer.reason}. "
+                "It takes Python 3.10 or later, with openvino and numpy."
+            )
+        if (wanted := version_of(label)) and not answer.startswith(f"{wanted[0]}.{wanted[1]}."):
+            raise NotInstallable(
+                f"{self.release.python} should have OpenVINO {label}, and loads {answer}. "
+                "Unset PYTHONPATH and LD_LIBRARY_PATH, or reinstall it."
+            )
+        self.versions["openvino"] = answer
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
@@ -68,9 +98,10 @@ class Pool:
             )
 
     def worker(self, role: str, tag: str = "", environment: Mapping[str, str] | None = None) -> Worker:
-        key = f"{role} {tag} {environment or {}}"
+        release = self.release if role in _OF_A_RELEASE else INSTALLED
+        key = f"{role} {release.label} {tag} {environment or {}}"
         if key not in self._workers:
-            self._workers[key] = Worker(role, self.folder, self.timeout, environment)
+            self._workers[key] = Worker(role, self.folder, self.timeout, environment, release)
         return self._workers[key]
 
     def warm_up_filter(self, model: Model) -> None:
@@ -123,7 +154,8 @@ class Pool:
                         f"The model can't take those shapes: {fields.reason} Check --shape, or use --data-shape."
                     )
                 if fields.how == "threw":
-                    raise files.unreadable(path, fields.reason)
+                    error = files.unreadable(path, fields.reason)
+                    raise InputError(f"With OpenVINO {self.release.label}: {error}") if self.release.label else error
                 raise OvbisectError(f"OpenVINO {fields}. Check {path}, or try another OpenVINO release.")
             graph = self._graph(fields)
             if size := sum(node.value.nbytes for node in graph.nodes if node.value and node.value.path == weights):
@@ -197,7 +229,13 @@ class Pool:
 
     def device(self, model: Model, device: str, properties: Mapping[str, str]) -> Runtime:
         worker = self.worker("filtered") if model.trace and device not in SIMULATED else self._plain_worker(device)
-        return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, properties)
+        return self._device(model, device, worker, properties)
+
+    def _device(self, model: Model, engine: str, worker: Worker, properties: Mapping[str, str]) -> Runtime:
+        name = self.release.device(engine)
+        return Runtime(
+            name, model.graph, worker, lambda: model.source, self.ledger, engine, True, properties, device=name
+        )
 
     def filtered(self, device: Runtime) -> Runtime:
         return device if device.traces else replace(device, worker=self.worker("filtered"), traces=self.folder)
@@ -210,7 +248,7 @@ class Pool:
         return self.worker("simulated" if device in SIMULATED else "openvino")
 
     def run_script(self, path: Path) -> "subprocess.Popen[bytes]":
-        self._scripts.append(start_script(path))
+        self._scripts.append(start_script(path, self.release))
         return self._scripts[-1]
 
     def converter(self, onnx: Runtime) -> Runtime:
@@ -222,8 +260,7 @@ class Pool:
         return replace(device, worker=self.worker("filtered" if device.traces else "openvino", "", environment))
 
     def reference_device(self, model: Model, device: str) -> Runtime:
-        worker = self.worker("openvino", "reference")
-        return Runtime(device, model.graph, worker, lambda: model.source, self.ledger, device, True, _MOST_EXACT)
+        return self._device(model, device, self.worker("openvino", "reference"), _MOST_EXACT)
 
     def exact_cpu(self, model: Model) -> Runtime:
         return self.device(model, "CPU", _MOST_EXACT)

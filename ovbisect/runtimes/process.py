@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import queue
 import signal
 import subprocess
@@ -16,6 +15,7 @@ from typing import IO, Any
 
 from ovbisect.errors import OvbisectError
 from ovbisect.model.probe import Stage, Unrunnable
+from ovbisect.runtimes.releases import INSTALLED, Release
 
 _LAUNCHER = Path(__file__).parent / "workers" / "launch.py"
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -35,9 +35,19 @@ _OUT_OF_MEMORY = (
 class Worker:
     """Answers one request at a time. After a death or a hang, the next request starts a new process."""
 
-    def __init__(self, role: str, folder: Path, timeout: float, environment: Mapping[str, str] | None = None) -> None:
-        self._command = [sys.executable, str(_LAUNCHER), role, str(folder)]
-        self._environment = {**_NO_SPINNING, **os.environ, **_NO_TELEMETRY, **(environment or {})}
+    def __init__(
+        self,
+        role: str,
+        folder: Path,
+        timeout: float,
+        environment: Mapping[str, str] | None = None,
+        release: Release = INSTALLED,
+    ) -> None:
+        """`role` names a file of `workers/`, or any module that has the class Actions."""
+        # The converter needs more packages than the environment of another release has.
+        lent = [sys.implementation.cache_tag, *sys.path] if role == "converter" and release.label else []
+        self._command = [release.python, str(_LAUNCHER), role, str(folder), *lent]
+        self._environment = {**_NO_SPINNING, **release.environment, **_NO_TELEMETRY, **(environment or {})}
         self._log = folder / f"{role}-{uuid.uuid4().hex}.log"
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
@@ -70,6 +80,11 @@ class Worker:
             with contextlib.suppress(OSError):
                 assert process.stdin is not None
                 process.stdin.close()
+
+    def kill(self) -> None:
+        """Unlike `close`, this is safe while another thread waits for an answer."""
+        if process := self._process:
+            process.kill()
 
     def start(self) -> None:
         """Start the process unless it is running, so that it can import while others work."""
@@ -150,10 +165,10 @@ def _pump(stream: IO[bytes], lines: "queue.Queue[tuple[bytes, float]]") -> None:
     lines.put((b"", time.perf_counter()))
 
 
-def start_script(path: Path) -> "subprocess.Popen[bytes]":
-    quiet, environment = subprocess.DEVNULL, {**os.environ, **_NO_TELEMETRY}
+def start_script(path: Path, release: Release) -> "subprocess.Popen[bytes]":
+    quiet, environment = subprocess.DEVNULL, {**release.environment, **_NO_TELEMETRY}
     return subprocess.Popen(
-        [sys.executable, str(path)], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
+        [release.python, str(path)], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
     )
 
 

@@ -72,6 +72,8 @@ class Runtime:
     manner: Manner = "plain"
     tries: int = 1
     """If its results change from run to run: how often a probe must be right before it counts as right."""
+    device: str = ""
+    """The engine with its release, as the user names it."""
 
     def start(self, probe: Probe, purpose: str, keep: bool = True, again: bool = False) -> Callable[[], Result]:
         """Begin a probe, and return a function that waits for its result. `again` runs one that ran before."""

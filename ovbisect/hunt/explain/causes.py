@@ -47,15 +47,11 @@ class Explainer:
     def fault(self) -> Explanation:
         """For wrong numbers."""
         judge, checked = self.lab.small.case.judge, self.lab.small.trial.faulty[0]
-        # These two need no experiment, and a skip that heals them would only hide them.
+        # A skip that heals this would only hide it.
         if evidence := narrowing(judge, checked):
             return Explanation("narrowing", evidence)
         if checked.judgement.graph_agrees and judge.reference.runtime.engine == ONNXRUNTIME:
-            return Explanation(
-                "conversion",
-                "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
-                "and onnxruntime gives something else",
-            )
+            return self._wrong_graph()
         if checked.judgement.graph_agrees:
             label = judge.reference.label
             return Explanation("unknown", f"the float64 interpreter sides with the target, so {label} may be wrong")
@@ -69,6 +65,17 @@ class Explainer:
         self.lab.small = replace(small, target=replace(small.target, tries=TRIES))
         found = self._history(history) or self._by_experiment()
         return replace(found, text=f"{found.text}; its wrong values change from run to run", unsteady=True)
+
+    def _wrong_graph(self) -> Explanation:
+        text = (
+            "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
+            "and onnxruntime gives something else"
+        )
+        # A kernel may read an op as ONNX does, until a pass spells out what OpenVINO means by it.
+        found = None if self.lab.pool.filter_problem else self._transformation()
+        if found is None:
+            return Explanation("conversion", text)
+        return replace(found, cause="conversion", text=f"{text}. It shows through {found.text}")
 
     def _history(self, history: History) -> Explanation | None:
         if (found := history.cause()) is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ovbisect.errors import OvbisectError
 from ovbisect.hunt.explain.passes import listed
@@ -32,7 +33,7 @@ class Baked:
     rehunt: Rehunt
 
     def settle(self, faults: Sequence[Fault]) -> None:
-        baked = [fault for fault in faults if is_baked(fault)]
+        baked = [fault for fault in faults if is_baked(fault) and not self.subject.options.is_accepted(fault.finding)]
         if not baked:
             return
         self.subject.options.progress("Converting again", 0, 0)
@@ -59,10 +60,11 @@ class Baked:
         assert other is not None
         theirs = other.theirs(self.sample)
         arrays = {name: theirs[port].load() for name, port in other.runtime.graph.inputs.items() if port in theirs}
-        unset = dict.fromkeys(
+        unset: dict[str, Any] = dict.fromkeys(
             ("reference", "reference_model", "samples", "shape", "data_shape", "rtol", "atol", "max_error")
         )
-        return replace(self.subject.options, inputs=[arrays], layers=False, skip_pass=(), sequence=False, **unset)  # type: ignore[arg-type]
+        unset |= {"layers": False, "by_output": {}, "skip_pass": (), "sequence": False}
+        return replace(self.subject.options, inputs=[arrays], is_accepted=lambda finding: False, **unset)
 
     def _confirm(self, faults: Sequence[Fault], others: set[str]) -> None:
         if not faults:

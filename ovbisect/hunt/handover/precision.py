@@ -59,7 +59,7 @@ class PrecisionCure:
         recheck, options = self.recheck, self.recheck.subject.options
         if goal := next((fault.goal for fault in self.faults if isinstance(fault.goal, OverLimit)), None):
             return goal
-        limits = replace(options, max_error=options.most_loss)
+        limits = options.with_losses_as_limits()
         return None if recheck.expected is None else recheck.within(limits, recheck.expected)
 
     @cached_property
@@ -138,7 +138,7 @@ class PrecisionCure:
             record, healed = again.untouched, [fault for fault in self.faults if not again.problem_for(fault)]
         names = [layer.name for layer in graph.layers(kept)]
         count = f"{len(names)} node{'s' * (len(names) > 1)}"
-        where = "in the simulation" if recheck.target.engine in SIMULATED else f"on {recheck.target.engine}"
+        where = "in the simulation" if recheck.target.engine in SIMULATED else f"on {recheck.target.device}"
         doubt = "; fewer may do" if self._tries > _MOST_TRIES else ""
         for fault in healed:
             fault.repaired = path

@@ -1,5 +1,6 @@
 """The folder for reproducers and repairs. Nothing that is already there is replaced."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -59,14 +60,15 @@ def _root(out: Path | None) -> Path:
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
         return out
-    for number in itertools.count(1):
-        folder = Path(DEFAULT_FOLDER if number == 1 else f"{DEFAULT_FOLDER}-{number}")
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
-    raise AssertionError
+    while True:
+        with contextlib.suppress(FileExistsError):  # another run took the name first
+            (folder := unused_folder()).mkdir()
+            return folder
+
+
+def unused_folder() -> Path:
+    names = (DEFAULT_FOLDER if number == 1 else f"{DEFAULT_FOLDER}-{number}" for number in itertools.count(1))
+    return next(Path(name) for name in names if not os.path.lexists(name))
 
 
 def _write_whole(folder: Path, sources: Sequence[Path], texts: dict[str, str]) -> None:

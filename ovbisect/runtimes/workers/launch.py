@@ -1,7 +1,8 @@
-"""Starts a worker: `python launch.py ROLE FOLDER`.
+"""Starts a worker: `python launch.py ROLE FOLDER [PYTHON_TAG LENT_FOLDER...]`.
 
 The package is loaded from where this file lies, so the worker runs the parent's code whatever the
-current folder holds, and even under a Python in which ovbisect isn't installed.
+current folder holds, and even under a Python in which ovbisect isn't installed. Packages
+that this Python lacks may be lent by the parent's, if that is of the same version.
 """
 
 import importlib
@@ -13,6 +14,7 @@ from pathlib import Path
 def main() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    sys.path += sys.argv[4:] if sys.argv[3:4] == [sys.implementation.cache_tag] else []
     spec = importlib.util.spec_from_file_location("ovbisect", here.parents[1] / "__init__.py")
     assert spec is not None
     assert spec.loader is not None

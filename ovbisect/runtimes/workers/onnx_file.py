@@ -2,12 +2,24 @@
 
 import graphlib
 import mmap
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ovbisect.model import elements
-from ovbisect.model.graph import RANDOM_INSIDE, RANDOM_OPS, UNTYPED, Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.graph import (
+    CHECKSUM,
+    RANDOM_INSIDE,
+    RANDOM_OPS,
+    UNTYPED,
+    Dimension,
+    Graph,
+    Layer,
+    Node,
+    Port,
+    Tensor,
+)
 from ovbisect.model.onnx_schema import ELEMENTS, schema, tensor_value
 from ovbisect.model.stored import INLINE_BYTES, Stored
 
@@ -65,11 +77,13 @@ class OnnxFile:
             dense = getattr(tensor, "values", tensor)
             value = self.weights.get(dense.name) or (tensor_value(tensor) if dense is tensor else None)
             described = Tensor(ELEMENTS.get(dense.data_type, UNTYPED), None, (dense.name,))
-            add(tensor, "Constant", dense.name, [], [described], value=value)
+            opaque = {} if value else {CHECKSUM: _checksum(tensor)}
+            add(tensor, "Constant", dense.name, [], [described], value=value, attributes=opaque)
         # Old models list their initializers as inputs too.
         inputs = [value for value in self._body.input if value.name not in ports]
         for value in inputs:
             add(value, "Parameter", value.name, [], [_declared(value)])
+        opsets = {entry.domain: entry.version for entry in self.header.opset_import}
         for proto in _in_order(self._body.node, set(ports)):
             attributes = {
                 a.name: a.f if a.type == a.FLOAT else a.i for a in proto.attribute if a.type in (a.FLOAT, a.INT)
@@ -81,11 +95,22 @@ class OnnxFile:
             outputs = [Tensor(element, None, (name,) if name else ()) for name in proto.output]
             name = proto.name or next(filter(None, proto.output), proto.op_type)
             value = None if held is None else tensor_value(held)
+            if value is None:
+                # An op's meaning depends on its opset, and on which optional inputs it is given.
+                meaning = repr((proto.domain, opsets.get(proto.domain), [bool(each) for each in proto.input]))
+                parts = (each.SerializeToString() for each in sorted(proto.attribute, key=lambda each: each.name))
+                attributes[CHECKSUM] = zlib.crc32(b"".join(parts), zlib.crc32(meaning.encode()))
             add(proto, proto.op_type, name, _reads(proto), outputs, attributes=attributes, value=value)
         if not self._body.output:
             raise ValueError("it has no outputs")
         fed, given = ({value.name: ports[value.name] for value in ends} for ends in (inputs, self._body.output))
         return Graph(nodes, fed, given)
+
+
+def _checksum(tensor: Any) -> int:
+    """Of a constant that NumPy can't hold, without its name."""
+    fields = [(field.name, value) for field, value in tensor.ListFields() if field.name not in ("name", "doc_string")]
+    return zlib.crc32(b"".join(v if isinstance(v, bytes) else f"{name}{v}".encode() for name, v in fields))
 
 
 def _declared(value: Any) -> Tensor:

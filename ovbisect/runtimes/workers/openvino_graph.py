@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import zlib
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
@@ -12,13 +13,14 @@ import numpy as np
 
 from ovbisect.model import elements
 from ovbisect.model.files import constant_places
-from ovbisect.model.graph import Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.graph import CHECKSUM, Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.stored import INLINE_BYTES, Stored
 from ovbisect.numerics.rounding import Array
 
 # Passes name their new nodes like this, so such a name in a saved model can come up again.
 _GENERATED_NAME = re.compile(r"[A-Z][A-Za-z0-9]*_\d+")
 _ALIGNMENT = 64
+_BODIES = {"If": ("get_then_body", "get_else_body"), "Loop": ("get_function",), "TensorIterator": ("get_function",)}
 
 
 class Loaded:
@@ -142,11 +144,29 @@ def _tensor(output: Any) -> Tensor:
 
 
 def _attributes(op: Any) -> dict[str, Any]:
+    if bodies := [getattr(op, getter)() for getter in _BODIES.get(op.get_type_name(), ()) if hasattr(op, getter)]:
+        return {CHECKSUM: _checksum(bodies)}
     try:
         found = op.get_attributes()
-    except (RuntimeError, TypeError):  # those of If and Loop are whole models
+    except (RuntimeError, TypeError):  # some have no Python type
         return {}
     return {key: value for key, value in found.items() if isinstance(value, bool | int | float | str | list)}
+
+
+def _checksum(bodies: list[Any]) -> int:
+    """Of their ops, constants and wiring, without names."""
+    total = 0
+    for body in bodies:
+        ops = body.get_ordered_ops()
+        places = {op.get_name(): at for at, op in enumerate(ops)}
+        for op in ops:
+            wiring = [(places[each.get_node().get_name()], each.get_index()) for each in op.input_values()]
+            is_constant = op.get_type_name() == "Constant"
+            total = zlib.crc32(
+                _bytes_of(op).data if is_constant else repr(sorted(_attributes(op).items())).encode(), total
+            )
+            total = zlib.crc32(repr((op.get_type_name(), wiring)).encode(), total)
+    return total
 
 
 def _named(ends: list[tuple[Any, Port]], nodes: list[Node]) -> dict[str, Port]:

@@ -60,6 +60,9 @@ class Actions:
     def write_weights(self, source: dict[str, Any], weights: str) -> None:
         self._load(source).write_weights(Path(weights))
 
+    def version(self) -> str:
+        return ov.get_version()
+
     def devices(self) -> dict[str, Any]:
         return {
             device: {

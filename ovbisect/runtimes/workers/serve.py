@@ -45,7 +45,7 @@ def serve(role: str, folder: Path) -> None:
     # OpenVINO does without its converter too. That takes a fifth of a worker's start, and few need it.
     sys.modules[_CONVERTER] = None  # type: ignore[assignment]
     try:
-        module = importlib.import_module(f"ovbisect.runtimes.workers.{role}_worker")
+        module = importlib.import_module(role if "." in role else f"ovbisect.runtimes.workers.{role}_worker")
         del sys.modules[_CONVERTER]
         actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
     except Exception as error:

@@ -1,0 +1,78 @@
+"""What a gate reports. Every type is frozen, and the JSON has the same field names."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ovbisect.results import EXIT_CODES, SCHEMA_VERSION, Cause, Finding, Report, Verdict, strict_json
+
+_BAD_INPUT = 2
+
+
+@dataclass(frozen=True)
+class Known:
+    """A finding that a baseline accepts."""
+
+    kind: str
+    cause: Cause
+    nodes: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()
+    own_error: float | None = None
+    """None where it has none, or a different one in each run."""
+
+
+@dataclass(frozen=True)
+class EntryResult:
+    """One model, on one device and in one precision."""
+
+    name: str
+    model: str
+    verdict: Verdict
+    error: str = ""
+    """Why there is no report."""
+    is_bad_input: bool = False
+    report: Report | None = None
+    """Its findings are those that the baseline doesn't accept."""
+    accepted: tuple[Finding, ...] = ()
+    fixed: tuple[Known, ...] = ()
+    output_error: float | None = None
+    baseline_error: float | None = None
+    """The worst output's, now and as it was recorded."""
+    seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = strict_json(dataclasses.asdict(replace(self, report=None)))
+        return {**fields, "report": self.report and self.report.to_dict()}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "EntryResult":
+        import msgspec
+
+        result = msgspec.convert({**fields, "report": None}, EntryResult, strict=False)
+        return replace(result, report=Report.from_dict(fields["report"]) if fields.get("report") else None)
+
+
+@dataclass(frozen=True)
+class GateReport:
+    suite: str
+    baseline: str
+    entries: tuple[EntryResult, ...]
+    """In the suite's order. Those that were not run are inconclusive."""
+    shard: str | None = None
+    updated: bool = False
+    """Whether the baseline was written."""
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {entry.verdict for entry in self.entries}
+        return "diverged" if "diverged" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        is_bad_input = self.verdict == "inconclusive" and any(entry.is_bad_input for entry in self.entries)
+        return _BAD_INPUT if is_bad_input else EXIT_CODES[self.verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [entry.to_dict() for entry in self.entries]
+        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, **vars(self), "entries": entries}

@@ -1,0 +1,80 @@
+"""A tensor in a few numbers: its projections on fixed random directions.
+
+Two tensors' projections differ by about the RMS of the tensors' difference, whichever elements that lies in.
+"""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ovbisect.numerics.metrics import HUGE, norm
+from ovbisect.numerics.rounding import Array, widened
+
+# Baselines hold projections on these directions, so the next two figures and `_signs` can never change.
+PROJECTIONS = 4
+_BLOCK = 65521
+# Each end of a comparison has its noise, and four projections can overstate a distance by half.
+_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Sketch:
+    shape: tuple[int, ...]
+    projections: tuple[float, ...]
+    band: float
+    """How far rounding can move the projections."""
+
+    def distance(self, other: "Sketch") -> float:
+        if self.shape != other.shape or len(self.projections) != len(other.projections):
+            return math.inf
+        return math.dist(self.projections, other.projections) / math.sqrt(PROJECTIONS)
+
+    def admits(self, other: "Sketch") -> bool:
+        return self.distance(other) <= self.band
+
+    @property
+    def size(self) -> float:
+        """Roughly the tensor's RMS."""
+        return math.hypot(*self.projections) / math.sqrt(PROJECTIONS)
+
+    def widened(self, noisy: Iterable["Sketch"]) -> "Sketch":
+        """With room for the noise that these copies show."""
+        distances = [self.distance(each) for each in noisy if each.shape == self.shape]
+        return replace(self, band=self.band + _MARGIN * max(distances, default=0.0))
+
+    def rounded(self) -> "Sketch":
+        """Without the digits that noise decides."""
+        if not self.band:
+            return self
+        digits = 1 - math.floor(math.log10(self.band))
+        return Sketch(self.shape, tuple(round(p, digits) + 0.0 for p in self.projections), round(self.band, digits))
+
+
+def sketch(calls: Iterable[Array], floor: float) -> Sketch:
+    """Of one tensor over all its calls. The band is `floor` times its RMS. NaN, Inf and mask values count as 0."""
+    sums, square, count, blocks, shape = np.zeros(PROJECTIONS), 0.0, 0, 0, tuple[int, ...]()
+    for values in calls:
+        flat, shape = values.reshape(-1), values.shape
+        count += flat.size
+        for start in range(0, flat.size, _BLOCK):
+            block = widened(flat[start : start + _BLOCK])
+            block = np.where(np.abs(block) < HUGE, block, 0.0)
+            # Every block has the same directions, each with a sign of its own.
+            sums += np.einsum("pi,i->p", _directions()[:, : block.size], block) * _signs(f"block {blocks}", PROJECTIONS)
+            square, blocks = square + norm(block) ** 2, blocks + 1
+    root = math.sqrt(max(count, 1))
+    return Sketch(tuple(shape), tuple((sums / root).tolist()), floor * math.sqrt(square) / root)
+
+
+def _signs(seed: str, count: int) -> Array:
+    """From a hash, since NumPy doesn't promise that its generators stay the same."""
+    return np.where(np.frombuffer(hashlib.shake_256(seed.encode()).digest(count), np.uint8) & 1, 1.0, -1.0)
+
+
+@functools.cache
+def _directions() -> Array:
+    return _signs("directions", PROJECTIONS * _BLOCK).reshape(PROJECTIONS, _BLOCK)

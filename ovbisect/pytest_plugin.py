@@ -1,0 +1,63 @@
+"""Collects the entries of `ovbisect.toml` and `*.ovbisect.toml` as tests.
+
+pytest loads this module in every project on the machine, so it imports nothing more until it meets a suite.
+"""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from ovbisect.suite.judge import Task
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    is_suite = f".{file_path.name}".endswith(".ovbisect.toml")
+    return SuiteFile.from_parent(parent, path=file_path) if is_suite else None
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        from ovbisect.errors import InputError
+        from ovbisect.report.text import plain
+        from ovbisect.suite.gate import Gate
+
+        try:
+            gate = Gate(self.path, out=self.config.invocation_params.dir / "ovbisect-out")
+        except InputError as error:
+            raise self.CollectError(plain(str(error))) from None
+        # pytest puts :: between the parts of a test's name.
+        return (EntryItem.from_parent(self, name=plain(t.entry.name).replace("::", ":"), task=t) for t in gate.tasks)
+
+
+class EntryItem(pytest.Item):
+    def __init__(self, *, task: "Task", **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._task = task
+
+    def runtest(self) -> None:
+        from dataclasses import replace
+
+        from ovbisect.report.gate import entry_blocks, in_short, news_of
+        from ovbisect.report.terminal import as_text
+        from ovbisect.report.text import readable
+        from ovbisect.suite.judge import judge
+
+        jobs = getattr(self.config, "workerinput", {}).get("workercount", 1)  # under xdist
+        result = judge(replace(self._task, jobs=jobs)).result
+        for label, text in news_of(result):
+            if label == "Fixed":
+                message = readable(f"{result.name}: {text} Run `ovbisect gate --update`.")
+                # A project that turns warnings into errors must not fail because a fault is gone.
+                with warnings.catch_warnings():
+                    warnings.simplefilter("always")
+                    self.warn(pytest.PytestWarning(message))
+        if result.verdict != "pass":
+            headline = readable(f"{result.verdict.upper()}  {in_short(result)}")
+            pytest.fail(f"{headline}\n\n{as_text(entry_blocks(result))}", pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

@@ -1,0 +1,204 @@
+"""What a report says, in order and in no format: the answer first, and about a screenful."""
+
+from pathlib import Path
+
+from ovbisect.model.files import short_name
+from ovbisect.model.inputs.decoder import LOGITS
+from ovbisect.model.inputs.shapes import show
+from ovbisect.numerics.statistics import Statistics
+from ovbisect.report.findings import finding_rows, more_findings
+from ovbisect.report.layers import layer_tables, losses, output_details, side_by_side
+from ovbisect.report.releases import bisection_rows, where_it_changed
+from ovbisect.report.text import (
+    Block,
+    Row,
+    Table,
+    figure,
+    percentage,
+    plain,
+    shortened,
+    values_at_worst,
+)
+from ovbisect.results import Coverage, Output, Report
+
+_FULL_FINDINGS, _ROWS, _STEPS = 2, 8, 9
+
+
+def blocks(report: Report, everything: bool = False) -> list[Block]:
+    """`everything` adds every segment's statistics, and lists all that is otherwise cut short."""
+    # A fault that several devices share is told once.
+    distinct = {(each.cause, each.nodes, each.passes, each.kept_in_f32): each for each in reversed(report.findings)}
+    full = [each for each in report.findings if each in distinct.values()][:_FULL_FINDINGS]
+    found: list[Block] = [*opening(report), *(finding_rows(report, finding) for finding in full)]
+    found += [more_findings([each for each in report.findings if each not in full], everything)]
+    found += closing(report, everything)
+    found += [*layer_tables(report.layers), output_details(report)] if everything else []
+    return [block for block in found if block]
+
+
+def opening(report: Report) -> list[Block]:
+    found: list[Block] = []
+    if report.bisection:
+        found += [[*bisection_rows(report.bisection), ("Hunted on", _runs(report))]]
+    found += [[("Also unsettled" if report.findings else "Why", doubt) for doubt in report.doubts]]
+    found += [[("Odd one out", report.comparison)] if report.comparison else []]
+    return [block for block in found if block]
+
+
+def closing(report: Report, everything: bool = False) -> list[Block]:
+    rows = [*_worst_element(report), *_coverage(report), *_reuse(report), *_inputs(report), *_notes(report)]
+    tables = side_by_side(report, everything), losses(report.losses, everything)
+    found: list[Block] = [*tables, _steps(report, everything), _outputs(report, everything), rows]
+    return [block for block in found if block]
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """The answer in a word, and what it is about."""
+    name = short_name(Path(report.model))
+    if report.bisection:
+        return report.bisection.change.upper(), plain(f"{name}: {where_it_changed(report.bisection)}")
+    return report.verdict.upper(), plain(f"{name}: {_runs(report)}")
+
+
+def _runs(report: Report) -> str:
+    runs: dict[str, dict[str, None]] = {}
+    for each in report.coverage:
+        runs.setdefault(each.device.removesuffix(" in f32"), {})[each.precision] = None
+    for finding in report.findings:
+        runs.setdefault(finding.device, {})
+    targets = ", ".join(
+        f"{device} ({', '.join(used)})" if used and not device.endswith(tuple(used)) else device
+        for device, used in runs.items()
+    )
+    return f"{targets} against {report.reference}"
+
+
+def _badness(stats: Statistics) -> tuple[bool, float]:
+    return stats.passing_atol is None and stats.outside_limits > 0, stats.rel_l2 or 0.0
+
+
+def _is_shown(report: Report, output: Output) -> bool:
+    return (output.sample, output.call) == (report.sample, report.call)
+
+
+def _steps(report: Report, everything: bool) -> Table:
+    errors = {(o.device, o.sample, o.call): o.statistics.rel_l2 for o in report.outputs if o.name == LOGITS}
+    steps = [step for step in report.steps if everything or report.sequence or step.sample == report.sample]
+    shown = steps if everything else [step for step in steps if step.call <= _STEPS or step.call == report.call]
+    several = len({step.device for step in steps}) > 1
+    rows = [
+        (
+            step.name + (f" on {step.device}" if several else ""),
+            f"{round(step.top1_agreement * step.tokens)} of {step.tokens}",
+            figure(step.kl_divergence),
+            figure(step.max_kl_divergence),
+            figure(errors.get((step.device, step.sample, step.call))),
+        )
+        for step in shown
+    ]
+    return Table(rows, ("next token", "top-1 agrees", "mean KL", "max KL", "logits' rel L2"), len(steps) - len(shown))
+
+
+def _outputs(report: Report, everything: bool) -> Table:
+    several = len({output.device for output in report.outputs}) > 1
+    outputs = [output for output in report.outputs if _is_shown(report, output) or everything]
+    shown = (
+        outputs
+        if everything or len(outputs) <= _ROWS
+        else sorted(outputs, key=lambda o: _badness(o.statistics))[: -_ROWS - 1 : -1]
+    )
+    rows = []
+    for output in shown:
+        stats = output.statistics
+        name = output.name + (f" on {output.device}" if several else "")
+        name += f", sample {output.sample + 1}" if everything and report.samples > 1 else ""
+        name += f", call {output.call}" if report.calls > 1 else ""
+        outside = percentage(stats.outside_limits)
+        if stats.shape != stats.reference_shape:
+            outside = f"shape {show(stats.shape)}, not {show(stats.reference_shape)}"
+        elif stats.nan or stats.inf or stats.reference_nan or stats.reference_inf:
+            outside += f" (NaN {stats.nan}/{stats.reference_nan}, Inf {stats.inf}/{stats.reference_inf})"
+        figures = (
+            figure(stats.rel_l2),
+            figure(stats.max_abs),
+            figure(stats.cosine, ".5f"),
+            figure(stats.sqnr_db, ".1f"),
+        )
+        rows.append((name, *figures, outside))
+    return Table(
+        rows, ("output", "rel L2", "max abs", "cosine", "SQNR dB", "outside limits"), len(outputs) - len(shown)
+    )
+
+
+def _worst_element(report: Report) -> list[Row]:
+    output = max(
+        (o for o in report.outputs if _is_shown(report, o)), key=lambda o: _badness(o.statistics), default=None
+    )
+    if output is None or output.statistics.worst_index is None or not output.statistics.outside_limits:
+        return []
+    stats = output.statistics
+    limits = ""
+    if stats.passing_atol is not None:
+        limits = f"; the limits are rtol {stats.rtol:.2g} and atol {stats.atol:.2g}, "
+        limits += f"and atol {stats.passing_atol * 1.05:.2g} would pass"
+    device = f" on {output.device}" if len({each.device for each in report.outputs}) > 1 else ""
+    return [("Worst element", f"{output.name}{values_at_worst(stats)}{device}{limits}")]
+
+
+def _coverage(report: Report) -> list[Row]:
+    several = len(report.coverage) > 1
+    return [("Coverage" if at == 0 else "", _covered(each, several)) for at, each in enumerate(report.coverage)]
+
+
+def _reuse(report: Report) -> list[Row]:
+    tried = ", ".join(dict.fromkeys(check.name for check in report.reuse))
+    more = ". --thorough tries more" if tried == "new values" else ""
+    return (
+        [("Used model", f"compared with a fresh compile, with {tried}{more}.")] if tried and not report.findings else []
+    )
+
+
+def _covered(coverage: Coverage, named: bool) -> str:
+    text = f"{coverage.device} against {coverage.reference}: " if named else ""
+    text += f"{coverage.nodes_checked:,} of {coverage.nodes:,} nodes, "
+    text += f"in {coverage.segments:,} segment{'s' * (coverage.segments != 1)}"
+    counts = {
+        "not exercised": coverage.not_exercised,
+        "unchecked": coverage.unchecked,
+        "taps dropped": coverage.taps_dropped,
+        "taps unpaired": coverage.unpaired,
+    }
+    if gaps := ", ".join(f"{what}: {count:,}" for what, count in counts.items() if count):
+        text += f" ({gaps})"
+    typical, noisiest = coverage.smallest_fault, coverage.smallest_fault_everywhere
+    if typical is not None and noisiest is not None:
+        text += f"; a fault of {typical:.0e} would show" + (
+            f", or {noisiest:.0e} in the noisiest" if noisiest > 2 * typical else ""
+        )
+    return text
+
+
+def _inputs(report: Report) -> list[Row]:
+    lines = [f"{each.name} {each.type}{show(each.shape)}, {each.origin}" for each in report.inputs[:_ROWS]]
+    if len(report.inputs) > _ROWS:
+        lines.append(f"({len(report.inputs) - _ROWS} more: see --json)")
+    if report.samples > 1 and not report.sequence:
+        lines.append(f"Sample {report.sample + 1} of {report.samples}, the worst.")
+    if report.calls > 1:
+        lines.append(f"There were {report.calls} calls in order, on one request.")
+    if any(each.origin.startswith("generated") for each in report.inputs):
+        lines.append(f"Seed {report.seed}. Override with -i FILE, --data-shape or --seed.")
+    return [("Inputs" if at == 0 else "", line) for at, line in enumerate(lines)]
+
+
+def _notes(report: Report) -> list[Row]:
+    several = len({coverage.device for coverage in report.coverage}) > 1
+    return [
+        (
+            f"Note: {note.kind}",
+            (f"{note.device}: " if several and note.device else "")
+            + note.text
+            + (f" At {shortened(note.nodes)}." if note.nodes else ""),
+        )
+        for note in report.notes
+    ]

@@ -1,0 +1,89 @@
+"""What a gate's report says, in no format."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from ovbisect.gate_results import EntryResult, GateReport, Known
+from ovbisect.model.files import short_name
+from ovbisect.report.blocks import blocks
+from ovbisect.report.findings import place
+from ovbisect.report.text import Block, Row, Table, counted, figure, plain, shortened
+from ovbisect.results import Finding, Report, verdict_of
+
+_ROWS = 30
+_GRAVITY = ("diverged", "inconclusive", "pass")
+
+
+def gate_headline(gate: GateReport) -> tuple[str, str]:
+    counts = Counter(entry.verdict for entry in gate.entries)
+    words = {"diverged": "diverged", "inconclusive": "inconclusive", "pass": "recorded" if gate.updated else "passed"}
+    told = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])  # type: ignore[index]
+    shard = f", shard {gate.shard}" if gate.shard else ""
+    word = "UPDATED" if gate.updated and gate.verdict == "pass" else gate.verdict.upper()
+    return word, plain(f"{Path(gate.suite).name}{shard}: of {counted(len(gate.entries), 'entry', 'entries')}, {told}")
+
+
+def worst_first(gate: GateReport) -> list[EntryResult]:
+    return sorted(gate.entries, key=lambda entry: (_GRAVITY.index(entry.verdict), not entry.fixed))
+
+
+def overview(gate: GateReport, most: int = _ROWS) -> list[Block]:
+    entries = worst_first(gate)
+    rows = [(e.name, e.verdict, figure(e.output_error), figure(e.baseline_error), in_short(e)) for e in entries[:most]]
+    legend = f"({len(entries) - len(rows)} more: see --json)" * (len(entries) > len(rows))
+    table = Table(rows, ("entry", "verdict", "output error", "baseline's", ""), legend=legend)
+    told = ((label, f"{entry.name}: {text}") for entry in entries for label, text in news_of(entry))
+    news: list[Row] = [(label, text) for label, text in told if label == "Fixed" or gate.updated]
+    if gate.updated:
+        news += [("Baseline", f"{gate.baseline} is written. Commit it.")]
+    elif news:
+        news += [("", "Run `ovbisect gate --update`, so that a fault that comes back fails the gate.")]
+    elif gate.verdict == "diverged":
+        news += [("If that is meant", "run `ovbisect gate --update`, and commit the baseline.")]
+    return [table, news] if news else [table]
+
+
+def in_short(entry: EntryResult) -> str:
+    if entry.report and entry.report.findings:
+        first, *others = entry.report.findings
+        return finding_in_short(first) + f", and {len(others)} more" * bool(others)
+    if entry.verdict != "pass":
+        return reason(entry).partition(". ")[0].rstrip(".")[:100]
+    counts = {"accepted": len(entry.accepted), "fixed": len(entry.fixed)}
+    return ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+
+
+def reason(entry: EntryResult) -> str:
+    """Why it is inconclusive."""
+    return entry.error or " ".join(entry.report.doubts if entry.report else ())
+
+
+def finding_in_short(finding: Finding) -> str:
+    cause = " ".join((finding.cause, *finding.passes[:1]))
+    return f"{cause} at {place(finding, room=60)}" if finding.nodes else f"{cause}, in the outputs"
+
+
+def _known(known: Known) -> str:
+    return f"the {known.cause} fault" + (f" at {shortened(known.nodes)}" if known.nodes else "")
+
+
+def news_of(entry: EntryResult) -> list[Row]:
+    fixed = [("Fixed", f"{_known(each)} is gone.") for each in entry.fixed]
+    return [*fixed, *(("Accepted", finding_in_short(each)) for each in entry.accepted)]
+
+
+def entry_blocks(entry: EntryResult) -> list[Block]:
+    return [*([[("Why", entry.error)]] if entry.error else []), *(blocks(entry.report) if entry.report else [])]
+
+
+def as_entries(report: Report) -> list[EntryResult]:
+    """One for each device. A doubt holds for them all, since it may be about the reference."""
+    devices = dict.fromkeys((*report.environment.get("devices", ()), *(each.device for each in report.findings)))
+    found = []
+    for device in devices:
+        findings = tuple(each for each in report.findings if each.device == device)
+        own = replace(report, findings=findings, verdict=verdict_of(findings, report.doubts))
+        seconds = report.cost.seconds / len(devices)
+        found.append(EntryResult(device, short_name(Path(report.model)), own.verdict, report=own, seconds=seconds))
+    return found

@@ -1,0 +1,38 @@
+"""Reports as JUnit's XML, which CI systems show as tests. What is inconclusive is an error, and never a skip."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ovbisect.gate_results import EntryResult, GateReport
+from ovbisect.report.gate import as_entries, entry_blocks, in_short, news_of, reason
+from ovbisect.report.terminal import as_text
+from ovbisect.report.text import plain, readable
+from ovbisect.results import Report
+
+
+def to_junit(report: Report | GateReport) -> str:
+    is_gate = isinstance(report, GateReport)
+    entries = report.entries if isinstance(report, GateReport) else as_entries(report)
+    totals = {
+        "name": plain(Path(report.suite).name) if isinstance(report, GateReport) else "ovbisect",
+        "tests": str(len(entries)),
+        "failures": str(sum(entry.verdict == "diverged" for entry in entries)),
+        "errors": str(sum(entry.verdict == "inconclusive" for entry in entries)),
+        "time": f"{sum(entry.seconds for entry in entries):.3f}",
+    }
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, skipped="0")
+    suite.extend(_case(entry, entry.name if is_gate else f"{entry.model} {entry.name}") for entry in entries)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _case(entry: EntryResult, name: str) -> ElementTree.Element:
+    case = ElementTree.Element("testcase", name=plain(name), classname=plain(entry.model), time=f"{entry.seconds:.3f}")
+    if entry.verdict != "pass":
+        tag, message = ("failure", in_short(entry)) if entry.verdict == "diverged" else ("error", reason(entry))
+        told = ElementTree.SubElement(case, tag, message=readable(message), type=entry.verdict)
+        told.text = as_text(entry_blocks(entry))
+    if news := news_of(entry):
+        ElementTree.SubElement(case, "system-out").text = as_text([news])
+    return case

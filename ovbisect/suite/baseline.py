@@ -1,0 +1,108 @@
+"""The baseline's file. It is JSON with a line for each layer, so that a diff shows what changed."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ovbisect.errors import InputError
+from ovbisect.gate_results import Known
+from ovbisect.numerics.sketch import Sketch
+from ovbisect.report.files import write_atomically
+from ovbisect.suite.texts import read_text
+
+BASELINE_VERSION = 1
+_MOST_BYTES = 2**29
+# The file, its two tables, their items, and the lists and tables of those have a line for each member.
+_LEVELS_IN_LINES = 4
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What an entry gave."""
+
+    model: str
+    precision: str | None
+    hardware: str | None
+    openvino: str
+    inputs: dict[str, Sketch] = field(default_factory=dict)
+    outputs: dict[str, float | None] = field(default_factory=dict)
+    """Each output's worst error; None if it changes from run to run."""
+    layers: dict[str, float] = field(default_factory=dict)
+    """The own errors that are above f32's floor and owe nothing to chance."""
+    losses: tuple[str, ...] = ()
+    """The lossy features that were at work."""
+    accepted: tuple[Known, ...] = ()
+
+
+@dataclass(frozen=True)
+class LayerPrint:
+    name: str
+    op: str
+    own: str
+    """A hash of its op, its attributes and its constants. Names are no part of any hash."""
+    upstream: str
+    """That hash, with those of all the layers that it depends on."""
+    constants: tuple[str, ...] = ()
+    tensors: tuple[Sketch | None, ...] = ()
+    """Its outputs on the reference."""
+
+
+@dataclass(frozen=True)
+class OutputPrint:
+    upstream: str
+    tensor: Sketch | None = None
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a model is, whichever device runs it."""
+
+    inputs: dict[str, Sketch] = field(default_factory=dict)
+    outputs: dict[str, OutputPrint] = field(default_factory=dict)
+    layers: tuple[LayerPrint, ...] = ()
+
+
+@dataclass(frozen=True)
+class Baseline:
+    entries: dict[str, Recorded] = field(default_factory=dict)
+    models: dict[str, Fingerprint] = field(default_factory=dict)
+
+
+def read_baseline(path: Path) -> Baseline:
+    text, remedy = read_text(path, _MOST_BYTES), "Restore it from git, or delete it and run `ovbisect gate --update`."
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it has a merge conflict" if "\n<<<<<<< " in text else error
+        raise InputError(f"The baseline {path} is not valid JSON: {cause}. {remedy}") from error
+    if not isinstance(fields, dict) or "baseline_version" not in fields:
+        raise InputError(f"{path} is not a baseline of ovbisect. Name another file with the suite's key `baseline`.")
+    if (version := fields["baseline_version"]) != BASELINE_VERSION:
+        raise InputError(f"The baseline {path} has version {version}, not {BASELINE_VERSION}. Upgrade ovbisect.")
+    try:
+        return msgspec.convert(fields, Baseline)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The baseline {path} is damaged: {error}. {remedy}") from error
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    tables = {name: dict(sorted(table.items())) for name, table in msgspec.to_builtins(baseline).items()}
+    write_atomically(path, "".join(_text({"baseline_version": BASELINE_VERSION, **tables}, 0)) + "\n")
+
+
+def _text(value: Any, level: int) -> Iterator[str]:
+    is_table = isinstance(value, dict)
+    if is_table and level in (_LEVELS_IN_LINES - 2, _LEVELS_IN_LINES):  # a record, whose empty fields are implied
+        value = {key: item for key, item in value.items() if item not in ([], (), {})}
+    if level == _LEVELS_IN_LINES or not isinstance(value, dict | list | tuple) or not value:
+        yield json.dumps(value, allow_nan=False, separators=(",", ":"))
+        return
+    yield "{" if is_table else "["
+    for at, key in enumerate(value):
+        yield "," * (at > 0) + "\n" + " " * (level + 1) + (f"{json.dumps(key)}: " if is_table else "")
+        yield from _text(value[key] if is_table else key, level + 1)
+    yield "\n" + " " * level + ("}" if is_table else "]")

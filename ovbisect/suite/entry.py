@@ -1,0 +1,49 @@
+"""One model on one device in one precision, as plain data that can be sent to another process."""
+
+import re
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovbisect.hunt.options import Limits, Options, memory_in_bytes
+from ovbisect.model.probe import property_text
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: str
+    """The model's name in the baseline, which is the same on every machine."""
+    path: str = ""
+    device: str = ""
+    precision: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The suite's other keys, with absolute paths."""
+    problem: str = ""
+    """Why it can't be run."""
+    is_stale: bool = False
+    """Whether only the baseline has it."""
+
+    def options(self, jobs: int = 1) -> Options:
+        """`jobs` entries run at once, and share the memory."""
+        given = dict(self.settings)
+        limit, other = given.pop("memory_limit", None), given.pop("reference_model", None)
+        return Options(
+            max(memory_in_bytes(None) // jobs, 1) if limit is None else memory_in_bytes(limit),
+            devices=[self.device],
+            precision=self.precision,
+            reference_model=Path(other) if other else None,
+            config={key: property_text(value) for key, value in given.pop("config", {}).items()},
+            by_output={name: Limits(**limits) for name, limits in given.pop("output", {}).items()},
+            **given,
+        )
+
+    @property
+    def files(self) -> list[str]:
+        return [self.path, self.settings.get("reference_model", ""), *self.settings.get("inputs", ())]
+
+    @property
+    def folder_name(self) -> str:
+        safe = re.sub(r"[^A-Za-z0-9]+", "-", self.name).strip("-")[-80:]
+        return f"{safe}-{zlib.crc32(self.name.encode(errors='replace')):08x}"

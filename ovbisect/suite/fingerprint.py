@@ -1,0 +1,182 @@
+"""Taking a model's fingerprint: hashes of its own file's graph, and sketches of its tensors on the reference."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ovbisect.hunt.device import DeviceHunt
+from ovbisect.hunt.observe import with_stand_ins
+from ovbisect.hunt.sensitivity import nudges_for
+from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
+from ovbisect.interpreter.registry import OPS, Rounds
+from ovbisect.model import elements
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.pairing import identity, pair
+from ovbisect.model.probe import Unrunnable
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.rounding import lossiest
+from ovbisect.numerics.sketch import Sketch, sketch
+from ovbisect.suite.baseline import Fingerprint, LayerPrint, OutputPrint
+
+_HASH_DIGITS = 12
+_NUDGED_RUNS = 3
+# Integers in a list no longer than this are a shape or axes, and so a part of the op.
+_MOST_AXES = 8
+_ALWAYS_ROUND = (Rounds.SUM, Rounds.NEAR_ONE, Rounds.ARGUMENT)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:_HASH_DIGITS]
+
+
+@dataclass
+class Survey:
+    """The model of a finished hunt. An ONNX file is taken as it is written, so no OpenVINO release changes it."""
+
+    hunt: DeviceHunt
+
+    @property
+    def graph(self) -> Graph:
+        subject = self.hunt.subject
+        return subject.onnx.graph if subject.onnx else subject.graph
+
+    @cached_property
+    def nodes(self) -> list[int]:
+        """Those that get a LayerPrint. What is computed from constants alone belongs to the layers that read it."""
+        return [index for index in range(len(self.graph.nodes)) if index not in self.graph.fixed]
+
+    @cached_property
+    def inputs(self) -> dict[str, Sketch]:
+        calls, floor = self.hunt.seen.script.calls, tolerances.floor("f32").rel_l2
+        ports = self.hunt.subject.graph.inputs
+        return {name: sketch((call[port].load() for call in calls), floor).rounded() for name, port in ports.items()}
+
+    @cached_property
+    def _constants(self) -> dict[int, str]:
+        graph = self.graph
+        graph.fetch_weights()
+        digests = {value: value.digest() for value in {node.value for node in graph.nodes if node.value}}
+        return {
+            index: digests[node.value][:_HASH_DIGITS] if node.value else _hash(node.attributes)
+            for index, node in enumerate(graph.nodes)
+            if node.op == "Constant"
+        }
+
+    @cached_property
+    def weights(self) -> set[str]:
+        """The hashes of the constants that are more than a shape or some axes."""
+        values = {self.graph.nodes[index].value: digest for index, digest in self._constants.items()}
+        opaque = {digest for index, digest in self._constants.items() if self.graph.nodes[index].value is None}
+        return opaque | {
+            digest
+            for value, digest in values.items()
+            if value and (value.element not in ("i32", "i64") or math.prod(value.shape) > _MOST_AXES)
+        }
+
+    @cached_property
+    def hashes(self) -> Fingerprint:
+        """The fingerprint without tensors, which takes no run."""
+        graph, places = self.graph, {port.node: at for at, port in enumerate(self.graph.inputs.values())}
+        prints: list[LayerPrint] = []
+        for index, node in enumerate(graph.nodes):
+            if index in self._constants:
+                digest = self._constants[index]
+                prints.append(LayerPrint(node.layer.name, node.op, digest, digest, (digest,)))
+                continue
+            fixed = [prints[port.node] if port.node in graph.fixed else None for port in node.inputs]
+            types = [tensor.element for tensor in node.outputs]
+            read = [each and each.upstream for each in fixed]
+            own = _hash(node.op, node.version, node.attributes, types, read, places.get(index))
+            upstream = _hash(own, [(prints[port.node].upstream, port.output) for port in node.inputs])
+            constants = tuple(dict.fromkeys(digest for each in fixed if each for digest in each.constants))
+            prints.append(LayerPrint(node.layer.name, node.op, own, upstream, constants))
+        outputs = {name: OutputPrint(_hash(prints[p.node].upstream, p.output)) for name, p in graph.outputs.items()}
+        return Fingerprint(self.inputs, outputs, tuple(prints[index] for index in self.nodes))
+
+    def with_tensors(self, with_noise: bool) -> Fingerprint:
+        """It takes one run of the reference, and a few more to size the noise."""
+        found = self._sketches()
+        if with_noise:
+            noisy = [self._sketches(self._nudges(seed)) for seed in range(_NUDGED_RUNS)]
+            found = {p: each.widened(run[p] for run in noisy if p in run).rounded() for p, each in found.items()}
+        graph, hashes = self.graph, self.hashes
+        layers = (
+            replace(layer, tensors=tuple(map(found.get, graph.ports(index))))
+            for index, layer in zip(self.nodes, hashes.layers, strict=True)
+        )
+        outputs = {name: replace(each, tensor=found.get(graph.outputs[name])) for name, each in hashes.outputs.items()}
+        return replace(hashes, outputs=outputs, layers=tuple(layers))
+
+    @cached_property
+    def _ports(self) -> Mapping[Port, Port]:
+        """The tensors of OpenVINO's graph that the reference can give, each with its place in the file's graph."""
+        subject = self.hunt.subject
+        graph = subject.graph
+        pairing = pair(graph, self.graph, same_file=True) if subject.onnx else identity(graph)
+        return {
+            port: theirs
+            for port, theirs in sorted(pairing.ports.items())
+            if port.node not in graph.fixed or port in graph.outputs.values()
+            if subject.own.pairs(port) and graph.tensor(port).element in elements.CARRIED
+            if graph.nodes[port.node].op != "Assign"
+        }
+
+    @cached_property
+    def _calls(self) -> Calls:
+        """Those of the first sample."""
+        seen = self.hunt.seen
+        return with_stand_ins(self.hunt.subject.own, seen.script.calls, seen.stand_ins).pick(seen.script.runs[0])
+
+    @cached_property
+    def _precision(self) -> str:
+        return lossiest(self.hunt.subject.graph.tensor(port).element for port in self._ports)
+
+    def _nudges(self, seed: int) -> Tensors:
+        """Only where every kernel rounds: a nudge to an exact value, such as a size, would change the shapes."""
+        subject = self.hunt.subject
+        graph = subject.graph
+        rounded = [
+            port
+            for port in self._ports
+            if elements.is_float(graph.tensor(port).element) and port not in subject.pins and port not in self._calls[0]
+            if (op := OPS.get(graph.nodes[port.node].op)) and op.rounds in _ALWAYS_ROUND
+        ]
+        return nudges_for(subject.pool, graph, rounded, tolerances.op_noise(self._precision), seed)
+
+    def _sketches(self, nudges: Tensors | None = None) -> dict[Port, Sketch]:
+        reference, calls, found = self.hunt.subject.own, self._calls, {}
+        floor = tolerances.floor(self._precision).rel_l2
+        for window in self._windows([port for port in self._ports if port not in calls.last]):
+            answer = reference.start(window, calls, "its tensors, for the fingerprint", nudges)()
+            for port in () if isinstance(answer, Unrunnable) else window:
+                assert not isinstance(answer, Unrunnable)
+                found[self._ports[port]] = sketch((call[port].load() for call in answer), floor)
+        for port in calls.last.keys() & self._ports.keys():
+            found[self._ports[port]] = sketch((call[port].load() for call in calls), floor)
+        return found
+
+    def _windows(self, ports: Sequence[Port]) -> Iterator[list[Port]]:
+        subject, window, held = self.hunt.subject, list[Port](), 0
+        for port in ports:
+            size = subject.own.sizes.get(port, 0) * len(self._calls)
+            if window and held + size > subject.options.memory_limit // COPIES_OF_A_TENSOR:
+                yield window
+                window, held = [], 0
+            window.append(port)
+            held += size
+        yield from [window] if window else []
+
+
+def same_inputs(recorded: Mapping[str, Sketch], now: Mapping[str, Sketch]) -> bool:
+    return recorded.keys() == now.keys() and all(recorded[name].admits(now[name]) for name in now)
+
+
+def same_model(recorded: Fingerprint, now: Fingerprint) -> bool:
+    """Whether both are one computation, whatever their layers are called."""
+    layers = [{layer.upstream for layer in each.layers} for each in (recorded, now)]
+    outputs = [{name: output.upstream for name, output in each.outputs.items()} for each in (recorded, now)]
+    return layers[0] == layers[1] and outputs[0] == outputs[1]

@@ -1,0 +1,185 @@
+"""One entry, hunted and held against its part of the baseline."""
+
+import time
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import ovbisect
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.gate_results import EntryResult
+from ovbisect.hunt.accuracy import hunt, hunting
+from ovbisect.hunt.options import Options
+from ovbisect.results import Finding, Note, Report, verdict_of
+from ovbisect.suite.baseline import Fingerprint, Recorded
+from ovbisect.suite.changes import Changes, Objections
+from ovbisect.suite.entry import Entry
+from ovbisect.suite.errors import Errors, accepts
+from ovbisect.suite.fingerprint import Survey, same_inputs, same_model
+
+_UPDATE = "`ovbisect gate --update`"
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    entry: Entry
+    recorded: Recorded | None
+    fingerprint: Fingerprint | None
+    out: str
+    """The folder for all entries' reproducers."""
+    update: bool = False
+    layers: bool = False
+    jobs: int = 1
+    version: str = ovbisect.__version__
+
+    def failed(self, error: str, is_bad_input: bool = False) -> "Judged":
+        return Judged(EntryResult(self.entry.name, self.entry.model, "inconclusive", error, is_bad_input))
+
+
+@dataclass(frozen=True)
+class Judged:
+    result: EntryResult
+    recorded: Recorded | None = None
+    fingerprint: Fingerprint | None = None
+    """For an update: what the baseline should hold."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"result": self.result.to_dict(), "kept": msgspec.to_builtins((self.recorded, self.fingerprint))}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Judged":
+        kept = msgspec.convert(fields["kept"], tuple[Recorded | None, Fingerprint | None])
+        return Judged(EntryResult.from_dict(fields["result"]), *kept)
+
+
+def judge_json(task: dict[str, Any]) -> dict[str, Any]:
+    """What another process runs. Only plain data goes either way."""
+    return judge(msgspec.convert(task, Task)).to_json()
+
+
+def judge(task: Task) -> Judged:
+    """Whatever goes wrong is this entry's result."""
+    began = time.perf_counter()
+    try:
+        if task.version != ovbisect.__version__:
+            raise OvbisectError(f"A worker has ovbisect {ovbisect.__version__}. Install {task.version} on every one.")
+        if task.entry.problem:
+            raise (OvbisectError if task.entry.is_stale else InputError)(task.entry.problem)
+        judged = _Entry(task).judge()
+    except OvbisectError as error:
+        judged = task.failed(str(error), isinstance(error, InputError))
+    except Exception:
+        judged = task.failed(f"ovbisect failed. Please report this: {traceback.format_exc()}")
+    return replace(judged, result=replace(judged.result, seconds=time.perf_counter() - began))
+
+
+class _Entry:
+    def __init__(self, task: Task) -> None:
+        self._task, self._path, self._objections = task, Path(task.entry.path), Objections()
+        self._options = replace(
+            task.entry.options(task.jobs),
+            out=Path(task.out, task.entry.folder_name),
+            layers=task.layers,
+            is_accepted=self._is_accepted,
+        )
+
+    def _is_accepted(self, finding: Finding) -> bool:
+        return self._task.update or accepts(self._task.recorded.accepted if self._task.recorded else (), finding)
+
+    def judge(self) -> Judged:
+        task, objections = self._task, self._objections
+        with hunting(self._path, self._options) as run:
+            errors, survey = Errors(run.report, run.first.seen.target.name), Survey(run.first)
+            if task.entry.precision and errors.precision not in (None, task.entry.precision):
+                objections.doubts.append(
+                    f"{errors.device} computes in {errors.precision} here, so {task.entry.precision} was not checked. "
+                    "Run this entry on a machine that has it."
+                )
+            if task.update:
+                return self._updated(errors, survey)
+            if task.fingerprint is not None:
+                Changes(survey, task.fingerprint, errors.device).add_to(objections)
+            recorded = self._comparable(errors, survey)
+        if recorded and not objections.findings and all(map(self._is_accepted, run.report.findings)):
+            self._check_growth(errors, recorded)
+        return Judged(self._result(errors))
+
+    def _updated(self, errors: Errors, survey: Survey) -> Judged:
+        task, result, old = self._task, self._result(errors), self._task.fingerprint
+        if result.verdict != "pass":  # what wasn't compared can't be accepted
+            return Judged(result)
+        holds = old is not None and same_model(old, survey.hashes) and same_inputs(old.inputs, survey.inputs)
+        recorded = errors.settled(task.recorded, errors.record(task.entry.model, survey.inputs))
+        return Judged(result, recorded, old if holds else survey.with_tensors(with_noise=True))
+
+    def _comparable(self, errors: Errors, survey: Survey) -> Recorded | None:
+        """The record, if it is of this same run."""
+        recorded, problem = self._task.recorded, ""
+        if recorded is None or self._task.fingerprint is None:
+            problem = "The baseline doesn't have this entry."
+        elif not same_inputs(recorded.inputs, survey.inputs):
+            problem = "The inputs are not those of the baseline, so the errors can't be compared."
+        elif errors.precision is None:  # it crashed
+            return None
+        elif recorded.precision != errors.precision and recorded.precision is not None:
+            problem = f"The baseline is of a run in {recorded.precision}, and this one is in {errors.precision}."
+        elif recorded.outputs and recorded.outputs.keys() != errors.outputs.keys():
+            names = ", ".join(sorted(recorded.outputs.keys() ^ errors.outputs.keys()))
+            problem = f"These outputs are only in the baseline, or only in this run: {names}."
+        if problem:
+            self._objections.doubts.append(f"{problem} If that is meant, run {_UPDATE}.")
+        return None if problem else recorded
+
+    def _check_growth(self, errors: Errors, recorded: Recorded) -> None:
+        if not (grown := errors.grown(recorded)):
+            return
+        name = max(grown, key=errors.outputs.__getitem__)
+        growth = f"error of {name} grew from {grown[name]:.1e} to {errors.outputs[name]:.1e}"
+        if excuse := errors.excuse(recorded):
+            self._objections.notes.append(Note("loss", f"The {growth}, but {excuse}.", (), errors.device))
+            return
+        limits = {name: errors.limit(before) for name, before in grown.items()}
+        found = self._hunt_growth(limits) or Finding(errors.device, "tolerance", (), (), "no cause was found")
+        if layers := errors.grown_layers(recorded)[:_MOST_NAMED]:
+            found = replace(found, nodes=tuple(e.name for e in layers), ops=tuple(e.op for e in layers))
+            growth += ", and the own errors of these layers grew with it"
+        self._objections.findings.append(replace(found, text=f"the {growth}: {found.text}"))
+
+    def _hunt_growth(self, limits: dict[str, float]) -> Finding | None:
+        """Hunt again with the baseline's errors as limits, so that the experiments look for what restores them."""
+        options: Options = self._options
+        by_output = {name: options.limits(name)._replace(max_error=limit) for name, limit in limits.items()}
+        again = replace(
+            options, by_output={**options.by_output, **by_output}, is_accepted=lambda each: each.kind != "outputs"
+        )
+        return next((each for each in hunt(self._path, again).findings if each.kind == "outputs"), None)
+
+    def _result(self, errors: Errors) -> EntryResult:
+        task, objections, hunted = self._task, self._objections, errors.report
+        findings = (*objections.findings, *(each for each in hunted.findings if not self._is_accepted(each)))
+        doubts = (*hunted.doubts, *objections.doubts)
+        report: Report = replace(
+            hunted,
+            verdict=verdict_of(findings, doubts),
+            findings=findings,
+            doubts=doubts,
+            notes=(*objections.notes, *hunted.notes),
+        )
+        before = task.recorded.accepted if task.recorded else ()
+        # A run that crashed, or had other inputs, can't tell that a fault is gone.
+        can_tell = errors.precision is not None and not doubts
+        old_errors = [each for each in (task.recorded.outputs.values() if task.recorded else ()) if each is not None]
+        return EntryResult(
+            task.entry.name,
+            task.entry.model,
+            report.verdict,
+            report=report,
+            accepted=tuple(filter(self._is_accepted, hunted.findings)),
+            fixed=tuple(k for k in before if can_tell and not any(f.is_at(k.kind, k.nodes) for f in hunted.findings)),
+            output_error=max(errors.outputs.values(), default=None),
+            baseline_error=max(old_errors, default=None),
+        )

@@ -1,0 +1,148 @@
+"""A suite's file as a list of entries."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovbisect.errors import InputError
+from ovbisect.hunt.options import Limits, Options
+from ovbisect.runtimes.releases import split_device, version_of
+from ovbisect.suite.entry import Entry
+from ovbisect.suite.keys import Table, read_tables
+
+DEFAULT_FILE = "ovbisect.toml"
+_AS_IT_COMES = "default"
+_MERGED = ("config", "output")
+
+
+@dataclass(frozen=True)
+class Suite:
+    path: Path
+    baseline: Path
+    entries: Sequence[Entry]
+
+
+def read_suite(path: Path) -> Suite:
+    path = path / DEFAULT_FILE if path.is_dir() else path
+    if not path.exists():
+        raise InputError(f'There is no suite {path}. The smallest has two lines: [[model]] and path = "model.xml".')
+    if path.suffix.lower() in (".xml", ".onnx", ".bin"):
+        raise InputError(f"{path} is a model, not a suite. List it in {DEFAULT_FILE}, or run `ovbisect accuracy`.")
+    top, defaults, tables = read_tables(path)
+    if not tables:
+        raise InputError(f'{path} lists no model. Add [[model]], and under it path = "model.xml".')
+    for table in (defaults, *tables):
+        _check_values(table)
+    folder = path.absolute().parent
+    models: dict[str, dict[str, Any]] = {}
+    entries = []
+    # A table that names one file comes after the globs, so that it can override them.
+    for table in sorted(tables, key=lambda each: not _is_glob(folder, each.values["path"])):
+        if not (files := _files(folder, table)):
+            pattern = _slashed(table.values["path"])
+            entries.append(Entry(pattern, pattern, problem=f"{pattern} matches no file. Mend it in {path.name}."))
+        for file in files:
+            label = table.values.get("name")
+            name = file if label is None else f"{label}:{file}" if _is_glob(folder, table.values["path"]) else label
+            if name in models and (models[name]["path"] != file or not models[name]["is_matched"]):
+                table.refuse("path", f'{name} is listed twice. Give one of the two another name, as in name = "b".')
+            own = {**table.values, "path": file, "is_matched": _is_glob(folder, table.values["path"])}
+            models[name] = _merged(models.get(name, defaults.values), own)
+    for name, values in models.items():
+        entries += _entries(folder, name, values)
+    baseline = path.parent / _slashed(top.values.get("baseline", f"{path.stem}.baseline.json"))
+    return Suite(path, baseline, sorted(entries, key=lambda entry: entry.model))
+
+
+def _check_values(table: Table) -> None:
+    """Refuse now what the hunt would refuse for every entry."""
+    for key, value in table.values.items():
+        try:
+            if key in ("devices", "precisions") and not value:
+                raise InputError(f"{key} is empty, so nothing would be judged. Leave it out for the default.")
+            if key in ("devices", "reference"):
+                for device in _listed(value):
+                    split_device(device)
+            elif key == "precisions":
+                for precision in set(_listed(value)) - {_AS_IT_COMES}:
+                    Options(1, precision=precision)
+            elif key == "output":
+                for limits in value.values():
+                    Options(1, **Limits(**limits)._asdict())
+            elif key not in ("path", "exclude", "name", "inputs"):
+                Entry("", "", settings={key: value}).options()
+        except InputError as error:
+            table.refuse(key, re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error)))
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    return {**under, **over, **{key: {**under[key], **over[key]} for key in _MERGED if key in under and key in over}}
+
+
+def _listed(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(dict.fromkeys(value))
+
+
+def _slashed(path: str) -> str:
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+def _is_glob(folder: Path, path: str) -> bool:
+    return bool(re.search(r"[*?\[]", path)) and not os.path.exists(folder / _slashed(path))
+
+
+def _files(folder: Path, table: Table) -> list[str]:
+    def matches(pattern: str) -> set[str]:
+        if not _is_glob(folder, pattern):
+            return {_slashed(pattern)}
+        return {_slashed(each) for each in glob.glob(_slashed(pattern), root_dir=folder, recursive=True)}
+
+    excluded = {file for pattern in _listed(table.values.get("exclude", ())) for file in matches(pattern)}
+    return sorted(matches(table.values["path"]) - excluded)
+
+
+def _entries(folder: Path, name: str, values: Mapping[str, Any]) -> Iterator[Entry]:
+    model = folder / values["path"]
+
+    def located(path: str) -> str:
+        return str(folder / _slashed(path.replace("{stem}", model.stem).replace("{folder}", str(model.parent))))
+
+    def on_this_machine(device: str) -> str:
+        engine, label = split_device(device)
+        is_relative = label and not version_of(label) and re.search(r"[\\/]", label) and not label.startswith("~")
+        return f"{engine}@{located(label)}" if is_relative else device
+
+    own = ("path", "is_matched", "exclude", "name", "devices", "precisions")
+    settings = {key: value for key, value in values.items() if key not in own}
+    settings["inputs"] = [
+        (f"{name}:" if name else "") + located(path) for name, path in _inputs(folder, values.get("inputs", ()))
+    ]
+    settings["skip_pass"] = _listed(values.get("skip_pass", ()))
+    if "reference_model" in values:
+        settings["reference_model"] = located(values["reference_model"])
+    if "reference" in values:
+        settings["reference"] = on_this_machine(values["reference"])
+    for device in dict.fromkeys("@".join(filter(None, split_device(d))) for d in _listed(values.get("devices", "CPU"))):
+        # A CPU's own choice is bf16 on some machines and f32 on others, and one baseline must serve them all.
+        is_pinned = split_device(device)[0] == "CPU" and "INFERENCE_PRECISION_HINT" not in values.get("config", ())
+        given = _AS_IT_COMES if device.startswith("simulated") else values.get("precisions")
+        for precision in _listed(given or ("f32" if is_pinned else _AS_IT_COMES)):
+            asked = None if precision == _AS_IT_COMES else precision
+            words = " ".join(filter(None, (name, device, asked)))
+            yield Entry(words, name, str(model), on_this_machine(device), asked, settings)
+
+
+def _inputs(folder: Path, given: str | Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each path, after the name of its input if it has one."""
+    if isinstance(given, Mapping):
+        yield from ((name, path) for name, paths in given.items() for path in _listed(paths))
+        return
+    for text in [given] if isinstance(given, str) else given:
+        is_plain = os.path.exists(folder / _slashed(text)) or re.match(r"[A-Za-z]:[\\/]", text)
+        name, _, paths = ("", "", text) if is_plain else text.rpartition(":")
+        yield from ((name, path.strip()) for path in (paths.split(",") if name else [paths]))

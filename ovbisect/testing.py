@@ -1,0 +1,21 @@
+"""For a test suite of your own."""
+
+from typing import Any
+
+from ovbisect.api import ModelLike, accuracy
+from ovbisect.report.terminal import render
+from ovbisect.results import Report
+
+__all__ = ["assert_accurate"]
+
+
+def assert_accurate(model: ModelLike, **options: Any) -> Report:
+    """Fail with the short report unless the model passes; an inconclusive run fails too.
+
+    The options are those of `ovbisect.accuracy`.
+    """
+    __tracebackhide__ = True
+    report = accuracy(model, **options)
+    if report.verdict != "pass":
+        raise AssertionError(render(report))
+    return report
