@@ -7,6 +7,8 @@ from typing import Any
 
 from ovbisect.results import EXIT_CODES, SCHEMA_VERSION, Cause, Finding, Report, Verdict, strict_json
 
+THE_BASELINE = "the baseline"
+"""The `reference` of a finding that the model changed."""
 _BAD_INPUT = 2
 
 

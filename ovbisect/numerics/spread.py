@@ -9,6 +9,7 @@ from ovbisect.numerics.rounding import Array
 
 _BINS_A_DECADE, _DECADES = 2, (-10, 4)
 _MOST_BARS = 256
+_TELLING = 0.25
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Spread:
     counts: tuple[int, ...]
     """A histogram of the others. Its first and last bins also hold whatever lies beyond them."""
     axis: int | None
-    """The one along which the error varies most."""
+    """That of the channels, unless the error varies much more along another."""
     by_channel: tuple[float, ...]
     """The RMS error at each index of that axis. A lost element counts as an error of 1."""
     channels_a_bar: int
@@ -46,7 +47,9 @@ def spread_of(name: str, actual: Array, expected: Array, precision: str) -> Spre
     squares = np.where(lost, 1.0, errors**2).reshape(actual.shape)
     axes = range(squares.ndim)
     profiles = {at: np.sqrt(squares.mean(tuple(set(axes) - {at}))) for at in axes if squares.shape[at] > 1}
-    axis = max(profiles, key=lambda at: _unevenness(profiles[at], squares.size), default=None)
+    usual = 1 if squares.ndim >= 4 else squares.ndim - 1
+    scores = {at: _unevenness(each, squares.size) + _TELLING * (at == usual) for at, each in profiles.items()}
+    axis = max(scores, key=scores.__getitem__, default=None)
     profile = np.sqrt(squares.reshape(1)) if axis is None else profiles[axis]
     width = -(-profile.size // _MOST_BARS)
     return Spread(

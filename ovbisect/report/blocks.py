@@ -40,13 +40,14 @@ def opening(report: Report) -> list[Block]:
     found: list[Block] = []
     if report.bisection:
         found += [[*bisection_rows(report.bisection), ("Hunted on", _runs(report))]]
-    found += [[("Also unsettled" if report.findings else "Why", doubt) for doubt in report.doubts]]
+    found += [[("Why", doubt) for doubt in report.doubts if not report.findings]]
     found += [[("Odd one out", report.comparison)] if report.comparison else []]
     return [block for block in found if block]
 
 
 def closing(report: Report, everything: bool = False) -> list[Block]:
     rows = [*_worst_element(report), *_coverage(report), *_reuse(report), *_inputs(report), *_notes(report)]
+    rows += [("Also unsettled", doubt) for doubt in report.doubts if report.findings]
     tables = side_by_side(report, everything), losses(report.losses, everything)
     found: list[Block] = [*tables, _steps(report, everything), _outputs(report, everything), rows]
     return [block for block in found if block]

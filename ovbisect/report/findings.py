@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbisect.report.text import NAME_ROOM, Row, Table, figure, shortened, with_op
+from ovbisect.report.text import Row, Table, figure, shortened, with_op
 from ovbisect.results import Finding, Report, TriedRemedy
 
 _LISTED_FINDINGS = 12
 
 
-def place(finding: Finding, room: int = NAME_ROOM) -> str:
+def place(finding: Finding) -> str:
     is_list = finding.cause in ("tolerance", "precision", "setting", "model") and finding.segment is None
     separator = ", " if is_list else " -> "
-    return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator, room)
+    return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
 
 
 def finding_rows(report: Report, finding: Finding) -> list[Row]:

@@ -1,17 +1,18 @@
 """What a gate's report says, in no format."""
 
+import textwrap
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from ovbisect.gate_results import EntryResult, GateReport, Known
+from ovbisect.gate_results import THE_BASELINE, EntryResult, GateReport, Known
 from ovbisect.model.files import short_name
 from ovbisect.report.blocks import blocks
 from ovbisect.report.findings import place
-from ovbisect.report.text import Block, Row, Table, counted, figure, plain, shortened
+from ovbisect.report.text import Block, Row, Table, counted, figure, plain, shortened, with_op
 from ovbisect.results import Finding, Report, verdict_of
 
-_ROWS = 30
+_ROWS, _SHORT = 30, 40
 _GRAVITY = ("diverged", "inconclusive", "pass")
 
 
@@ -47,9 +48,9 @@ def overview(gate: GateReport, most: int = _ROWS) -> list[Block]:
 def in_short(entry: EntryResult) -> str:
     if entry.report and entry.report.findings:
         first, *others = entry.report.findings
-        return finding_in_short(first) + f", and {len(others)} more" * bool(others)
+        return finding_in_short(first) + f"; {len(others) + 1} findings" * bool(others)
     if entry.verdict != "pass":
-        return reason(entry).partition(". ")[0].rstrip(".")[:100]
+        return textwrap.shorten(reason(entry).partition(". ")[0].rstrip("."), 3 * _SHORT, placeholder=" ...")
     counts = {"accepted": len(entry.accepted), "fixed": len(entry.fixed)}
     return ", ".join(f"{count} {word}" for word, count in counts.items() if count)
 
@@ -60,8 +61,12 @@ def reason(entry: EntryResult) -> str:
 
 
 def finding_in_short(finding: Finding) -> str:
-    cause = " ".join((finding.cause, *finding.passes[:1]))
-    return f"{cause} at {place(finding, room=60)}" if finding.nodes else f"{cause}, in the outputs"
+    cause = "the model changed" if finding.reference == THE_BASELINE else " ".join((finding.cause, *finding.passes[:1]))
+    if not finding.nodes:
+        return cause if finding.kind == "crash" else f"{cause}, in the outputs"
+    if len(finding.nodes) > 1 and len(place(finding)) > _SHORT:
+        return f"{cause} at {with_op(finding.nodes[0], finding.ops[0])} and {len(finding.nodes) - 1} more"
+    return f"{cause} at {place(finding)}"
 
 
 def _known(known: Known) -> str:

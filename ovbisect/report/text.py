@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 
-NAME_ROOM = 180
+_NAME_ROOM = 180
 _TRACED_NAME = re.compile(r"__module\.([\w.]+)/(\w+)::(\w+)/(\w+)")
 
 Row = tuple[str, str]
@@ -36,12 +36,12 @@ def with_op(name: str, op: str) -> str:
     return f"{path.removesuffix(f'/{op}') if path != name else name} ({op})"
 
 
-def shortened(names: Sequence[str], separator: str = ", ", room: int = NAME_ROOM) -> str:
+def shortened(names: Sequence[str], separator: str = ", ") -> str:
     """The first names and the last, as many as fit a few lines."""
     names = [with_module_paths(name) for name in names]
-    if len(names) <= 2 or sum(map(len, names)) <= room:
+    if len(names) <= 2 or sum(map(len, names)) <= _NAME_ROOM:
         return separator.join(names)
-    fitting = sum(used <= room - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
+    fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
     first = names[: max(fitting, 1)]
     return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ovbisect.gate_results import THE_BASELINE
 from ovbisect.hunt.portrait import neighbourhood
 from ovbisect.numerics.sketch import Sketch
 from ovbisect.report.text import shortened
@@ -179,6 +180,4 @@ class Changes:
                 text += f"; on these inputs {whose} stays within noise"
         names, ops = tuple(each.name for each in layers), tuple(each.op for each in layers)
         around = neighbourhood(graph, layers)
-        return Finding(
-            self.device, "model", names, ops, f"the model changed: {text}", "the baseline", neighbourhood=around
-        )
+        return Finding(self.device, "model", names, ops, text, THE_BASELINE, neighbourhood=around)

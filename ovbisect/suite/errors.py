@@ -91,7 +91,7 @@ class Errors:
         """How large an output's error may become. Errors that rounding alone can reach vary freely."""
         layers = lossiest([self.precision or "f32", *(each.precision for each in self._layers)])
         rounding = max(tolerances.floor(layers).rel_l2, tolerances.accumulated("f32", len(self._layers)).rel_l2)
-        return GROWTH * before + rounding
+        return _short(GROWTH * before + rounding)
 
     def grown(self, before: Recorded) -> dict[str, float]:
         """The outputs whose error is over its limit, each with the recorded error."""

@@ -1,6 +1,7 @@
 """A run of a suite: which entries, their results so far, and the new baseline."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,7 +36,7 @@ class Gate:
                 f"There is no baseline {self.suite.baseline}, so nothing can pass. "
                 "Run `ovbisect gate --update`, and commit that file."
             )
-        baseline, folder = self._baseline(), str((out or unused_folder()).absolute())
+        baseline, folder = self._baseline(), str(out or unused_folder())
         self.tasks = [
             Task(entry, baseline.entries.get(entry.name), baseline.models.get(entry.model), folder, update, layers)
             for entry in _share([*self.suite.entries, *(() if update else self._stale(baseline))], shard)
@@ -56,6 +57,7 @@ class Gate:
     def run(self, jobs: int = 1, scheduler: str | None = None) -> Iterator[EntryResult]:
         """Yield each result as it comes. The baseline is written only after the last."""
         tasks = [replace(task, jobs=min(jobs, len(self.tasks))) for task in self.tasks]
+        tasks = [replace(task, out=os.path.abspath(task.out)) for task in tasks] if scheduler else tasks
         with contextlib.closing(run_on_cluster(tasks, scheduler) if scheduler else run_here(tasks, jobs)) as results:
             for judged in results:
                 self._judged[judged.result.name] = judged

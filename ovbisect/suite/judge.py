@@ -77,6 +77,10 @@ def judge(task: Task) -> Judged:
     return replace(judged, result=replace(judged.result, seconds=time.perf_counter() - began))
 
 
+def _names(fingerprint: Fingerprint) -> set[str]:
+    return {layer.name for layer in fingerprint.layers}
+
+
 class _Entry:
     def __init__(self, task: Task) -> None:
         self._task, self._path, self._objections = task, Path(task.entry.path), Objections()
@@ -113,6 +117,7 @@ class _Entry:
         if result.verdict != "pass":  # what wasn't compared can't be accepted
             return Judged(result)
         holds = old is not None and same_model(old, survey.hashes) and same_inputs(old.inputs, survey.inputs)
+        holds = holds and old is not None and _names(old) == _names(survey.hashes)
         recorded = errors.settled(task.recorded, errors.record(task.entry.model, survey.inputs))
         return Judged(result, recorded, old if holds else survey.with_tensors(with_noise=True))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.spread import Spread
@@ -12,7 +13,7 @@ from ovbisect.report.layers import by_run
 from ovbisect.report.text import figure, with_op
 from ovbisect.results import Layer, Report
 
-LEFT, TOP, BOTTOM, RIGHT = 52, 10, 38, 14
+LEFT, TOP, BOTTOM, RIGHT = 62, 10, 38, 14
 _COLOURS = 6
 _LOWEST_DECADE, _HIGHEST_DECADE = -10, 4
 _MOST_TICKS, _MOST_DOTS = 7, 150
@@ -78,7 +79,7 @@ def legend(report: Report) -> list[tuple[int, str]]:
 
 
 def by_depth(report: Report) -> list[Chart]:
-    """Own and accumulated error, on one logarithmic scale. An error of 0 lies on its lower edge."""
+    """Own and accumulated error, on one logarithmic scale."""
     runs = [sorted(layers, key=lambda each: each.position) for layers in by_run(report.layers).values()]
     values = [v for layer in report.layers for v in (layer.own_error, _accumulated(layer), _floor(layer)) if v]
     if not values:
@@ -111,7 +112,7 @@ def _depth_chart(
     error: Callable[[Layer], float | None],
     floor: Callable[[Layer], float],
 ) -> Chart:
-    chart = Chart(title, "depth: the layer's place in the model", 540, 250)
+    chart = Chart(title, "the layer's place in the model; exact segments are left out", 540, 250)
     first, last = min(run[0].position for run in runs) - 1, max(run[-1].position for run in runs) + 1
 
     def point(position: float, value: float) -> tuple[float, float]:
@@ -123,8 +124,9 @@ def _depth_chart(
 
     chart.x_ticks = [Tick(point(at, 0)[0], f"{at:,}") for at in _round_numbers(max(first, 0), last)]
     chart.y_ticks = [Tick(point(first, 10.0**e)[1], _power(e)) for e in decades[:: -(-len(decades) // _MOST_TICKS)]]
-    for at, run in enumerate(runs):
-        known = [each for each in run if error(each) is not None and each.status in ("healthy", "faulty")]
+    for at, run in reversed(list(enumerate(runs))):  # the first is drawn on top
+        # Shapes and indices are exact, and would pull the line down between every two layers.
+        known = [each for each in run if error(each) and each.status in ("healthy", "faulty")]
         faulty = [each for each in known if each.status == "faulty"][:_MOST_DOTS]
         # A lone segment makes no line, so its floor runs the whole width.
         ends = (point(edge, floor(each)) for each in known for edge in (first, last))
@@ -157,7 +159,7 @@ def by_channel(spread: Spread) -> Chart | None:
     if spread.axis is None:
         return None
     size, width = spread.shape[spread.axis], spread.channels_a_bar
-    chart = Chart("Error by channel", f"index along axis {spread.axis}, where the error varies most", 380, 190)
+    chart = Chart("Error by channel", f"index along axis {spread.axis} of {show(spread.shape)}", 380, 190)
     names = (f"{at} to {min(at + width, size) - 1}" if width > 1 else str(at) for at in range(0, size, width))
     titles = (f"{name}: {figure(error)}" for name, error in zip(names, spread.by_channel, strict=True))
     chart.add_bars(spread.by_channel, titles, ".1e")

@@ -37,7 +37,7 @@ def draw(layers: Sequence[Neighbour]) -> Diagram:
         left = _MARGIN + (inner - (len(row) * (WIDTH + _GAP) - _GAP)) / 2
         for place, at in enumerate(row):
             x, y = left + place * (WIDTH + _GAP), _MARGIN + number * _PITCH
-            boxes[at] = Box(x, y, _label(layers[at].name), layers[at])
+            boxes[at] = Box(x, y, _label(layers[at]), layers[at])
 
     def path(source: int, reader: int) -> str:
         (x0, y0, *_), (x1, y1, *_) = boxes[source], boxes[reader]
@@ -66,7 +66,7 @@ def _mean(values: Sequence[float]) -> float:
     return sum(values) / len(values) if values else float("inf")
 
 
-def _label(name: str) -> str:
+def _label(layer: Neighbour) -> str:
     """Long names differ at their ends."""
-    name = readable(name)
+    name = readable(layer.name).removesuffix(f"/{layer.op}") or layer.op
     return name if len(name) <= _LETTERS else "…" + name[1 - _LETTERS :]
