@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from reference_models import public
 
-pytest.register_assert_rewrite("tests.hunt.checks")
+pytest.register_assert_rewrite("tests.hunt.checks", "tests.suite.checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

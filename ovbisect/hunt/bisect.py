@@ -16,6 +16,8 @@ from ovbisect.numerics.metrics import Error, is_blank, measure
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, first_bad
 
+STOPPED = "the bisection stops at the first fault"
+
 
 @dataclass(frozen=True)
 class Prefixes:
@@ -97,7 +99,7 @@ def bisect(
     if not any(each.is_faulty for each in checked):
         return None
     before = [as_one_segment(judge, port, error, seen[good].last) for port, error in errors[good].items()]
-    reason = "the bisection stops at the first fault"
+    reason = STOPPED
     return [*before, *checked, *(Checked(s, Judgement("unchecked", reason=reason)) for s in prefixes.segments[bad:])]
 
 

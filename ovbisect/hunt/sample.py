@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ovbisect.hunt import summary, taps
-from ovbisect.hunt.bisect import as_one_segment, bisect, gravest
+from ovbisect.hunt.bisect import STOPPED, as_one_segment, bisect, gravest
 from ovbisect.hunt.differences import Differences
 from ovbisect.hunt.explain.settings import IN_F32
 from ovbisect.hunt.fault import Fault
@@ -103,10 +103,13 @@ class SampleHunt:
         outcome.notes += unchecked
         if unchecked and not subject.options.allow_unchecked:
             count = len({name for note in unchecked for name in note.nodes})
-            outcome.doubts.append(
-                f"On {device}, {count} node{'s' * (count > 1)} had no independent reference. "
-                "Give the ONNX with --reference-model, or accept that with --allow-unchecked."
+            why = (
+                f"went unchecked, since {STOPPED}."
+                if all(STOPPED in note.text for note in unchecked)
+                else "had no independent reference. Give the ONNX with --reference-model, or accept that with "
+                "--allow-unchecked."
             )
+            outcome.doubts.append(f"On {device}, {count} node{'s' * (count > 1)} {why}")
         if split := self._sweep.tapper.split:
             text = "Taps split some fusions and left the outputs unchanged. Those layers were checked unfused."
             outcome.notes.append(Note("scope", text, summary.names(graph, itertools.chain(*split)), device))

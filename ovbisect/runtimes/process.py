@@ -49,7 +49,7 @@ class Worker:
         self._command = [release.python, str(_LAUNCHER), role, str(folder), *lent]
         self._environment = {**_NO_SPINNING, **release.environment, **_NO_TELEMETRY, **(environment or {})}
         self._log = folder / f"{role}-{uuid.uuid4().hex}.log"
-        self._timeout = timeout
+        self._timeout, self._is_other_release = timeout, bool(release.label)
         self._process: subprocess.Popen[bytes] | None = None
         self._lines: queue.Queue[tuple[bytes, float]] = queue.Queue()
         self._waiting: Answer | None = None
@@ -121,6 +121,8 @@ class Worker:
                 stage = message["stage"]
             elif any(words in message.get("error", "") for words in ("No space left on device", "quota exceeded")):
                 raise OvbisectError(DISK_IS_FULL)
+            elif message.get("lacks_api") and self._is_other_release:  # that would look like a crash of the device
+                raise OvbisectError(f"ovbisect can't drive this OpenVINO: {message['error']}. Use another release.")
             elif "error" in message:
                 return Unrunnable("threw", stage, message["error"])
             else:

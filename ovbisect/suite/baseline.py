@@ -18,6 +18,7 @@ BASELINE_VERSION = 1
 _MOST_BYTES = 2**29
 # The file, its two tables, their items, and the lists and tables of those have a line for each member.
 _LEVELS_IN_LINES = 4
+_IMPLIED_IF_EMPTY = ("accepted", "constants", "layers", "losses", "passes", "tensors")
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,8 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
 
 def _text(value: Any, level: int) -> Iterator[str]:
     is_table = isinstance(value, dict)
-    if is_table and level in (_LEVELS_IN_LINES - 2, _LEVELS_IN_LINES):  # a record, whose empty fields are implied
-        value = {key: item for key, item in value.items() if item not in ([], (), {})}
+    if is_table and level in (_LEVELS_IN_LINES - 2, _LEVELS_IN_LINES):  # a record
+        value = {key: item for key, item in value.items() if item or key not in _IMPLIED_IF_EMPTY}
     if level == _LEVELS_IN_LINES or not isinstance(value, dict | list | tuple) or not value:
         yield json.dumps(value, allow_nan=False, separators=(",", ":"))
         return

@@ -10,7 +10,7 @@ import msgspec
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.suite.judge import Judged, Task, judge_json
 
-_SECONDS_TO_CONNECT = 20
+_SECONDS_TO_CONNECT = 10
 _SECONDS_WITHOUT_WORKERS = 300
 _POLL_SECONDS = 1.0
 
@@ -22,7 +22,8 @@ def run_on_cluster(tasks: Sequence[Task], address: str) -> Generator[Judged, Non
     except ImportError as error:
         raise InputError("--scheduler needs Dask. Install ovbisect with the extra [cluster].") from error
     try:
-        client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+        distributed.comm.get_address_host(address)  # the client would retry a malformed address until its timeout
+        client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT)
     except (OSError, ValueError) as error:
         raise InputError(f"The scheduler at {address} can't be reached: {error}. Check its address.") from error
     with client:

@@ -43,8 +43,10 @@ def bisect_releases(path: Path, options: Options, good: str, bad: str, listed: S
     )
     costs = [each.cost for each in search.reports.values()]
     cost = Cost(sum(c.compiles for c in costs), sum(c.probes for c in costs), time.perf_counter() - began)
-    findings = sorted(report.findings, key=lambda finding: not search.is_followed(finding))
-    return replace(report, findings=tuple(findings), bisection=bisection, cost=cost)
+    remedy = f"use OpenVINO {good} (checked)"
+    followed = (replace(f, workaround=f.workaround or remedy) for f in report.findings if search.is_followed(f))
+    findings = (*followed, *(finding for finding in report.findings if not search.is_followed(finding)))
+    return replace(report, findings=findings, bisection=bisection, cost=cost)
 
 
 def _candidates(good: str, bad: str, listed: Sequence[str]) -> list[str]:

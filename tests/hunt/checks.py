@@ -29,7 +29,7 @@ def assert_explained(report, fault, model, inputs):
     if fault.borderline and report.verdict == "pass":
         return
     (finding,) = report.findings
-    if finding.cause == "transformation":
+    if finding.cause == "transformation" or (finding.cause == "conversion" and fault.healed_by_skipping):
         assert any(set(entry) <= set(finding.passes) for entry in fault.healed_by_skipping)
         assert len(finding.passes) <= 3
     else:

@@ -60,7 +60,8 @@ def serve(role: str, folder: Path) -> None:
             # A check with no message of its own has only its condition and its place to give.
             words = _SOURCE_PLACE.sub("", str(error)).split() or str(error).strip().rpartition("\n")[2].split()
             reason = " ".join(words) or type(error).__name__
-            say(error=reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "...")
+            reason = reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "..."
+            say(error=reason, lacks_api=isinstance(error, AttributeError))
         else:
             say(result=result)
         _give_back_memory()
