@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ _BLOCK = 65521
 _MARGIN = 4
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     shape: tuple[int, ...]
     projections: tuple[float, ...]
     band: float
@@ -44,7 +43,7 @@ class Sketch:
     def widened(self, noisy: Iterable["Sketch"]) -> "Sketch":
         """With room for the noise that these copies show."""
         distances = [self.distance(each) for each in noisy if each.shape == self.shape]
-        return replace(self, band=self.band + _MARGIN * max(distances, default=0.0))
+        return self._replace(band=self.band + _MARGIN * max(distances, default=0.0))
 
     def rounded(self) -> "Sketch":
         """Without the digits that noise decides."""

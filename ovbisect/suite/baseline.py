@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,7 +18,7 @@ BASELINE_VERSION = 1
 _MOST_BYTES = 2**29
 # The file, its two tables, their items, and the lists and tables of those have a line for each member.
 _LEVELS_IN_LINES = 4
-_IMPLIED_IF_EMPTY = ("accepted", "constants", "layers", "losses", "passes", "tensors")
+_IMPLIED_IF_EMPTY = ("accepted", "layers", "losses", "passes")
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class Recorded:
     accepted: tuple[Known, ...] = ()
 
 
-@dataclass(frozen=True)
-class LayerPrint:
+class LayerPrint(NamedTuple):
+    """It is stored as a list, since keys would double the size of the file."""
+
     name: str
     op: str
     own: str

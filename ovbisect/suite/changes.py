@@ -11,6 +11,7 @@ from functools import cached_property
 from ovbisect.gate_results import THE_BASELINE
 from ovbisect.hunt.portrait import neighbourhood
 from ovbisect.numerics.sketch import Sketch
+from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 from ovbisect.report.text import shortened
 from ovbisect.results import Finding, Note
 from ovbisect.suite.baseline import Fingerprint, LayerPrint
@@ -52,8 +53,7 @@ class Changes:
         if findings:
             return
         names = tuple(graph.nodes[index].layer.name for index in self._layers if self._is_edited(index))
-        if self._moved_outputs is None or self._moved_outputs:
-            what = "its tensors can't be compared" if self._moved_outputs is None else "its outputs moved"
+        if what := self._doubt():
             place = f" at {shortened(names)}" if names else ""
             objections.doubts.append(
                 f"The graph differs from the baseline's{place}, and {what}. If that is meant, run --update."
@@ -61,6 +61,16 @@ class Changes:
         else:
             text = "The graph differs from the baseline's, and computes the same outputs within noise."
             objections.notes.append(Note("scope", text, names))
+
+    def _doubt(self) -> str:
+        """Why a graph that differs can't be said to compute the same."""
+        if self._moved_outputs is None:
+            return "its tensors can't be compared"
+        if self._moved_outputs:
+            return "its outputs moved"
+        tensors = (output.tensor for output in self.old.outputs.values())
+        is_noisy = any(each and each.band > DEFAULT_MAX_ERROR * each.size for each in tensors)
+        return "it amplifies rounding too much to tell whether that matters" if is_noisy else ""
 
     @cached_property
     def _new(self) -> Fingerprint:

@@ -4,8 +4,10 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+import numpy as np
 
 from ovbisect.hunt.device import DeviceHunt
 from ovbisect.hunt.observe import with_stand_ins
@@ -18,7 +20,7 @@ from ovbisect.model.graph import Graph, Port
 from ovbisect.model.pairing import identity, pair
 from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics import tolerances
-from ovbisect.numerics.rounding import lossiest
+from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.numerics.sketch import Sketch, sketch
 from ovbisect.suite.baseline import Fingerprint, LayerPrint, OutputPrint
 
@@ -33,11 +35,19 @@ def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:_HASH_DIGITS]
 
 
+def _is_whole(values: Array) -> bool:
+    """The first few settle it for most tensors."""
+    parts = (values.reshape(-1)[:_MOST_AXES], values)
+    return values.dtype.kind != "f" or all(np.array_equal(part, np.rint(part)) for part in parts)
+
+
 @dataclass
 class Survey:
     """The model of a finished hunt. An ONNX file is taken as it is written, so no OpenVINO release changes it."""
 
     hunt: DeviceHunt
+    _whole_numbers: set[Port] = field(default_factory=set)
+    """The tensors that hold nothing else, such as a sum of lengths. No kernel rounds those."""
 
     @property
     def graph(self) -> Graph:
@@ -105,7 +115,7 @@ class Survey:
             found = {p: each.widened(run[p] for run in noisy if p in run).rounded() for p, each in found.items()}
         graph, hashes = self.graph, self.hashes
         layers = (
-            replace(layer, tensors=tuple(map(found.get, graph.ports(index))))
+            layer._replace(tensors=tuple(map(found.get, graph.ports(index))))
             for index, layer in zip(self.nodes, hashes.layers, strict=True)
         )
         outputs = {name: replace(each, tensor=found.get(graph.outputs[name])) for name, each in hashes.outputs.items()}
@@ -143,6 +153,7 @@ class Survey:
             port
             for port in self._ports
             if elements.is_float(graph.tensor(port).element) and port not in subject.pins and port not in self._calls[0]
+            if port not in self._whole_numbers
             if (op := OPS.get(graph.nodes[port.node].op)) and op.rounds in _ALWAYS_ROUND
         ]
         return nudges_for(subject.pool, graph, rounded, tolerances.op_noise(self._precision), seed)
@@ -152,9 +163,12 @@ class Survey:
         floor = tolerances.floor(self._precision).rel_l2
         for window in self._windows([port for port in self._ports if port not in calls.last]):
             answer = reference.start(window, calls, "its tensors, for the fingerprint", nudges)()
-            for port in () if isinstance(answer, Unrunnable) else window:
-                assert not isinstance(answer, Unrunnable)
+            if isinstance(answer, Unrunnable):
+                continue
+            for port in window:
                 found[self._ports[port]] = sketch((call[port].load() for call in answer), floor)
+                if nudges is None and all(_is_whole(call[port].load()) for call in answer):
+                    self._whole_numbers.add(port)
         for port in calls.last.keys() & self._ports.keys():
             found[self._ports[port]] = sketch((call[port].load() for call in calls), floor)
         return found

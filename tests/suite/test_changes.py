@@ -1,5 +1,6 @@
 """A changed model is caught, though both runtimes agree on it."""
 
+import json
 import shutil
 
 import numpy as np
@@ -144,3 +145,29 @@ def test_a_weight_inside_a_subgraph_is_caught(tmp_path, suffix):
     record(suite := suite_in(tmp_path, f'[[model]]\npath = "model{suffix}"\nallow_unchecked = true'))
     build(1.01)
     assert places(check(suite)) == [("model", ("choose",))]
+
+
+def test_a_sum_of_whole_numbers_gets_no_noise_that_would_hide_a_later_change(tmp_path):
+    def build(alpha):
+        b = Builder()
+        x = b.input("x", b.normal(64))
+        ends = b.op("CumSum", "ends", b.op("Ceil", "lengths", b.op("Abs", "abs", x)), 0)
+        y = b.op("Mul", "gate", x, b.op("Mod", "odd", b.op("Floor", "floor", ends), 2.0, fmod=1))
+        return save(b.model(b.op("LeakyRelu", "leaky", y, alpha=alpha)), tmp_path / "model.onnx")
+
+    build(0.1)
+    record(suite := suite_in(tmp_path))
+    build(0.11)
+    assert places(check(suite)) == [("model", ("leaky",))]
+
+
+def test_bands_too_wide_to_tell_clear_no_change(recorded, tmp_path):
+    folder = shutil.copytree(recorded, tmp_path / "copy")
+    fields = json.loads((folder / "ovbisect.baseline.json").read_text())
+    (output,) = fields["models"]["model.onnx"]["outputs"].values()
+    output["tensor"][2] = 10.0
+    (folder / "ovbisect.baseline.json").write_text(json.dumps(fields))
+    save(rearranged(healthy.transformer()), folder / "model.onnx")
+    result = check(folder / "ovbisect.toml")
+    assert result.verdict == "inconclusive"
+    assert "too much to tell" in result.report.doubts[0]

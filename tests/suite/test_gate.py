@@ -95,9 +95,9 @@ def test_an_update_changes_only_what_changed_and_a_shard_only_its_own(suite):
     assert old["entries"] == new["entries"]
     assert [name for name in old["models"] if old["models"][name] != new["models"][name]] == ["healthy/cnn.onnx"]
     first_changed = next(
-        line for line in baseline(suite).read_text().splitlines() if '"op"' in line and line not in before
+        line for line in baseline(suite).read_text().splitlines() if line.startswith('    ["') and line not in before
     )
-    assert '"name":"block1/conv"' in first_changed
+    assert first_changed.startswith('    ["block1/conv",')
 
 
 def test_a_suite_that_matches_nothing_is_no_pass_and_records_nothing(tmp_path):
