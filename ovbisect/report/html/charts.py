@@ -89,7 +89,9 @@ def by_depth(report: Report) -> list[Chart]:
     found = [_depth_chart("Own error: what each segment adds", runs, decades, lambda e: e.own_error, _floor)]
     if any(layer.accumulated for layer in report.layers):
         title = "Accumulated error: against the reference's own run"
-        found.append(_depth_chart(title, runs, decades, _accumulated, _plain_floor))
+        # A layer in f32 inherits the error of those before it in 16 bits.
+        floors = {run[0].device: max(map(_plain_floor, run)) for run in runs}
+        found.append(_depth_chart(title, runs, decades, _accumulated, lambda layer: floors[layer.device]))
     return found
 
 
