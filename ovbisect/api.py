@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ovbisect.errors import InputError
 from ovbisect.hunt.accuracy import hunt
-from ovbisect.hunt.options import DEFAULT_TIMEOUT, Options, memory_in_bytes
-from ovbisect.model.probe import property_text
+from ovbisect.hunt.options import DEFAULT_TIMEOUT, options_from
 from ovbisect.results import Report
 
 if TYPE_CHECKING:
@@ -69,24 +68,6 @@ def accuracy(
             raise InputError("No model was given. Give a path, an openvino.Model or an onnx.ModelProto.")
         report = hunt(path, options_from({**given, "reference_model": reference_path}))
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
-
-
-def options_from(arguments: Mapping[str, Any]) -> Options:
-    """From the keyword arguments of `accuracy`."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name in ("device", "skip_pass"):
-        given[name] = [given[name]] if isinstance(given.get(name), str) else given.get(name, ())
-    given["inputs"] = _sources(given.get("inputs"))
-    given["config"] = {str(key): property_text(value) for key, value in given.get("config", {}).items()}
-    given["out"] = Path(given["out"]) if "out" in given else None
-    return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device"), **given)
-
-
-def _sources(inputs: InputLike | Sequence[InputLike] | None) -> list[InputLike]:
-    sources = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    if not all(isinstance(source, str | os.PathLike | Mapping) for source in sources):
-        raise InputError("inputs takes paths, or arrays by input name. Write inputs={'name': array}.")
-    return sources  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

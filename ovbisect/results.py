@@ -30,8 +30,9 @@ Cause = Literal[
     "unknown",
 ]
 NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope"]
-Status = Literal["healthy", "faulty", "not exercised", "unchecked"]
-Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference"]
+Status = Literal["healthy", "faulty", "not exercised", "unchecked", "differs"]
+"""The last is for two records without their model, where an error may be inherited."""
+Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference", "digits"]
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,8 @@ class Layer:
     """The call that these figures are from: the first in which it is faulty, or else its worst."""
     excuse: Excuse | None = None
     """Why an own error above the floor is no fault."""
+    error: float | None = None
+    """For two records without their model: the relative L2 error between them, which `tolerance` then limits."""
 
 
 @dataclass(frozen=True)
@@ -290,6 +293,17 @@ class Bisection:
 
 
 @dataclass(frozen=True)
+class RecordSummary:
+    """A dump that was compared, and how much of it."""
+
+    path: str
+    format: str
+    tensors: int
+    paired: int
+    unpaired: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     model: str
@@ -324,6 +338,7 @@ class Report:
     steps: tuple[Step, ...] = ()
     reuse: tuple[ReuseCheck, ...] = ()
     bisection: Bisection | None = None
+    records: tuple[RecordSummary, ...] = ()
 
     @property
     def exit_code(self) -> int:

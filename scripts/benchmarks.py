@@ -16,6 +16,7 @@ import onnx
 import psutil
 from tabulate import tabulate
 
+from ovbisect.dumps.readers import open_dump
 from reference_models import healthy, large, planting, public
 from reference_models.faults import FAULTS
 
@@ -55,9 +56,12 @@ def _script(name: str, *arguments: object) -> Job:
     return Job([sys.executable, str(ROOT / "scripts" / name), *map(str, arguments)], 0)
 
 
+def _ovbisect(*arguments: object, status: int = 0) -> Job:
+    return Job([sys.executable, "-m", "ovbisect", *map(str, arguments)], status)
+
+
 def _hunt(*arguments: object, status: int = 0) -> Job:
-    command = [sys.executable, "-m", "ovbisect", "accuracy", "-d", "CPU", "--precision", "f32"]
-    return Job([*command, *map(str, arguments)], status)
+    return _ovbisect("accuracy", "-d", "CPU", "--precision", "f32", *arguments, status=status)
 
 
 def minilm(folder: Path) -> dict[str, Job]:
@@ -110,7 +114,28 @@ def activations(folder: Path) -> dict[str, Job]:
     }
 
 
-SUITES = {suite.__name__: suite for suite in (minilm, llm, nodes, activations)}
+def dumps(folder: Path) -> dict[str, Job]:
+    """Every tensor of MiniLM at 2x64, from the CPU and from onnxruntime, loaded and compared."""
+    from polygraphy.comparator import IterationResult, RunResults
+
+    sides = {}
+    for device, options in (("CPU", ("--precision", "f32")), ("onnxruntime", ())):
+        given = public.download("minilm"), "-d", device, *options, "--level", 2, "--data-shape", "[2,64]"
+        subprocess.run(_ovbisect("dump", *given, "-o", folder / device).command, check=True, stdout=subprocess.DEVNULL)
+        sides[device] = {item.title: np.array(item.load().array) for item in open_dump(folder / device).items}
+    for device, tensors in sides.items():
+        results = RunResults()
+        results[device] = [IterationResult({name: tensors[name] for name in sides["onnxruntime"]})]
+        results.save(folder / f"{device}.json")
+    polygraphy = [str(Path(sys.executable).with_name("polygraphy")), "run", "--load-outputs"]
+    return {
+        "ovbisect compare": _ovbisect("compare", *(folder / device for device in sides)),
+        # At its default limits, Polygraphy fails some healthy tensors.
+        "polygraphy run --load-outputs": Job([*polygraphy, *(str(folder / f"{each}.json") for each in sides)], 1),
+    }
+
+
+SUITES = {suite.__name__: suite for suite in (minilm, llm, nodes, activations, dumps)}
 _ROUNDS = {"llm": 3, "nodes": 3, "activations": 1}
 
 

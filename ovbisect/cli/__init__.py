@@ -12,14 +12,16 @@ import click
 import ovbisect
 from ovbisect.cli.accuracy import accuracy, versions
 from ovbisect.cli.demo import demo
+from ovbisect.cli.dumps import compare, dump
 from ovbisect.cli.gate import gate
+from ovbisect.cli.show import show
 from ovbisect.errors import InputError, OvbisectError
 
 _BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[accuracy, demo, gate, versions],
+    commands=[accuracy, compare, demo, dump, gate, show, versions],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ovbisect.__version__, prog_name="ovbisect")

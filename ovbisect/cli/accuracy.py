@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ovbisect.cli import console
-from ovbisect.cli.options import HUNT, PATH, properties
+from ovbisect.cli.options import PATH, properties, shared
 from ovbisect.cli.reports import REPORTS, ReportFiles
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     help="The target; repeatable. CPU@2025.4.1 is another release, and simulated:f16 and simulated:bf16 need no "
     "hardware. Default: every CPU and GPU.",
 )
-@HUNT
+@shared()
 @REPORTS
 def accuracy(model: Path, **options: Any) -> int:
     """Judge MODEL against a reference, and name the layers that are wrong."""
@@ -41,15 +41,15 @@ def accuracy(model: Path, **options: Any) -> int:
     "--releases", metavar="A,B,C", help="The releases, or paths of Pythons, to search. Default: those published."
 )
 @click.option("-d", "--device", multiple=True, metavar="NAME", help="The target. Default: CPU.")
-@HUNT
+@shared()
 @REPORTS
 def versions(model: Path, good: str, bad: str, releases: str | None, **options: Any) -> int:
     """Find the OpenVINO release that broke MODEL, or fixed it."""
-    from ovbisect import api
+    from ovbisect.hunt.options import options_from
     from ovbisect.suite.versions import bisect_releases
 
     def search(path: Path, **given: Any) -> "Report":
-        return bisect_releases(path, api.options_from(given), good, bad, releases.split(",") if releases else ())
+        return bisect_releases(path, options_from(given), good, bad, releases.split(",") if releases else ())
 
     return _hunt(search, model, options)
 

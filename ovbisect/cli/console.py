@@ -4,13 +4,15 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 if TYPE_CHECKING:
     from ovbisect.gate_results import GateReport
+    from ovbisect.numerics.rounding import Array
+    from ovbisect.report.text import Block
     from ovbisect.results import Report
 
 _COLOURS = {"pass": "green", "diverged": "red", "inconclusive": "yellow"}
@@ -54,6 +56,19 @@ def print_gate(report: "GateReport") -> None:
     from ovbisect.report.terminal import render_gate
 
     _print_with_verdict(render_gate(report, _width()), report.verdict)
+
+
+def print_blocks(blocks: "Iterable[Block]") -> None:
+    from ovbisect.report.terminal import as_text
+
+    print_text(as_text((block for block in blocks if block), _width()))
+
+
+def print_values(name: str, array: "Array", full: bool) -> None:
+    from ovbisect.report.tensors import values_text
+    from ovbisect.report.text import plain
+
+    print_text(f"\n{plain(name)} =\n{values_text(array, full, _width())}")
 
 
 def _width() -> int:

@@ -21,16 +21,18 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return add
 
 
-HUNT = together(
-    click.option(
+_SHARED = {
+    "reference": click.option(
         "-r",
         "--reference",
         metavar="NAME",
         help="onnxruntime, numpy, or a device such as CPU@2024.6.0. "
         "Default: onnxruntime if there is an ONNX file, else numpy.",
     ),
-    click.option("--reference-model", type=PATH, metavar="FILE", help="Another file for the reference to run."),
-    click.option(
+    "reference-model": click.option(
+        "--reference-model", type=PATH, metavar="FILE", help="Another file for the reference to run."
+    ),
+    "input": click.option(
         "-i",
         "--input",
         "inputs",
@@ -38,51 +40,68 @@ HUNT = together(
         metavar="[NAME:]PATH",
         help="An .npz, .npy, .bin, image, ONNX test data, Polygraphy JSON or a folder; repeatable. Default: generated.",
     ),
-    click.option("--seed", type=int, default=0, help="For generated inputs and pinned random ops."),
-    click.option("--samples", type=int, metavar="N", help="Try N samples, and hunt on the worst."),
-    click.option("--sequence", is_flag=True, help="Run the samples in order on one request, and carry the state."),
-    click.option("--prompt", metavar="TEXT", help="For a language model; it needs tokenizer.json beside the model."),
-    click.option(
+    "seed": click.option("--seed", type=int, default=0, help="For generated inputs and pinned random ops."),
+    "samples": click.option("--samples", type=int, metavar="N", help="Try N samples, and hunt on the worst."),
+    "sequence": click.option(
+        "--sequence", is_flag=True, help="Run the samples in order on one request, and carry the state."
+    ),
+    "prompt": click.option(
+        "--prompt", metavar="TEXT", help="For a language model; it needs tokenizer.json beside the model."
+    ),
+    "steps": click.option(
         "--steps",
         type=int,
         metavar="N",
         help="Calls after the first, for a model with state. Default: 8 decode steps, or 2.",
     ),
-    click.option("--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests."),
-    click.option("--shape", metavar="SHAPES", help="Reshape the model, as in ids[1,64],mask[1,64]."),
-    click.option(
+    "thorough": click.option(
+        "--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests."
+    ),
+    "shape": click.option("--shape", metavar="SHAPES", help="Reshape the model, as in ids[1,64],mask[1,64]."),
+    "data-shape": click.option(
         "--data-shape", metavar="SHAPES", help="The shapes of generated and raw inputs; the model stays dynamic."
     ),
-    click.option("--precision", type=click.Choice(["f32", "f16", "bf16"]), help="The target's inference precision."),
-    click.option("-c", "--config", multiple=True, metavar="KEY=VALUE", help="A property of the target; repeatable."),
-    click.option("--rtol", type=float, help="A limit on each output element, relative to the reference's."),
-    click.option("--atol", type=float, help="An absolute limit on each output element."),
-    click.option(
+    "precision": click.option(
+        "--precision", type=click.Choice(["f32", "f16", "bf16"]), help="The target's inference precision."
+    ),
+    "config": click.option(
+        "-c", "--config", multiple=True, metavar="KEY=VALUE", help="A property of the target; repeatable."
+    ),
+    "rtol": click.option("--rtol", type=float, help="A limit on each output element, relative to the reference's."),
+    "atol": click.option("--atol", type=float, help="An absolute limit on each output element."),
+    "max-error": click.option(
         "--max-error", type=float, help="A limit on each output's relative L2 error. Default: 0.05, for losses only."
     ),
-    click.option(
+    "memory-limit": click.option(
         "--memory-limit",
         metavar="SIZE",
         help="For the tensors held at once, as in 512M. Default: a quarter of the free memory.",
     ),
-    click.option("--timeout", type=float, default=600.0, metavar="SECONDS", show_default=True, help="For one probe."),
-    click.option(
+    "timeout": click.option(
+        "--timeout", type=float, default=600.0, metavar="SECONDS", show_default=True, help="For one probe."
+    ),
+    "strategy": click.option(
         "--strategy",
         type=click.Choice(["auto", "sweep", "bisect"]),
         default="auto",
         help="Quiet taps, or a search over prefixes. auto bisects if taps can't be made quiet.",
     ),
-    click.option(
+    "skip-pass": click.option(
         "--skip-pass", multiple=True, metavar="NAME[@NODE]", help="Run with a transformation pass off; repeatable."
     ),
-    click.option(
+    "out": click.option(
         "-o", "--out", type=PATH, metavar="DIR", help="For reproducers and repairs. Default: a new ovbisect-out folder."
     ),
-    click.option("--locate-only", is_flag=True, help="Stop after naming the segments."),
-    click.option("--allow-unchecked", is_flag=True, help="Pass even if some ops had no reference."),
-    click.option("--layers", is_flag=True, help="Give every layer's statistics."),
-    click.option("-v", "--verbose", is_flag=True, help="Print each probe."),
-)
+    "locate-only": click.option("--locate-only", is_flag=True, help="Stop after naming the segments."),
+    "allow-unchecked": click.option("--allow-unchecked", is_flag=True, help="Pass even if some ops had no reference."),
+    "layers": click.option("--layers", is_flag=True, help="Give every layer's statistics."),
+    "verbose": click.option("-v", "--verbose", is_flag=True, help="Print each probe."),
+}
+
+
+def shared(*names: str) -> Callable[[Command], Command]:
+    """Options of a hunt, by their long names; with none, all of them."""
+    return together(*(_SHARED[name] for name in names or _SHARED))
 
 
 def properties(pairs: Iterable[str]) -> dict[str, str]:

@@ -16,13 +16,8 @@ if TYPE_CHECKING:
     from ovbisect.gate_results import GateReport
     from ovbisect.results import Report
 
-# Each format's module, and its words for --help.
-_FORMATS = {
-    "json": ("files", "JSON"),
-    "junit": ("junit", "JUnit XML"),
-    "markdown": ("markdown", "Markdown, for a job summary"),
-    "html": ("html", "one HTML page, with plots"),
-}
+# Each has a module of that name in `report`.
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown, for a job summary", "html": "one HTML page"}
 _STDOUT = Path("-")
 # A report never replaces a file of these kinds: it would be a model or an input, named by mistake.
 _NEVER_REPLACED = (
@@ -42,7 +37,7 @@ _NEVER_REPLACED = (
 REPORTS = together(
     *(
         click.option(f"--{name}", type=PATH, metavar="FILE", help=f"Write the report as {words}; - for stdout.")
-        for name, (_, words) in _FORMATS.items()
+        for name, words in _FORMATS.items()
     )
 )
 
@@ -63,7 +58,7 @@ class ReportFiles:
 
     def check(self, read: Iterable[str | Path | None]) -> None:
         """Refuse before the hunt, not after it. `read` are the files that the command reads."""
-        from ovbisect.report.files import check_writable
+        from ovbisect.files import check_writable
 
         places = [os.path.realpath(path) for path in self._paths.values() if path != Path(os.devnull)]
         if len(set(places)) < len(places):
@@ -80,11 +75,11 @@ class ReportFiles:
 
     def write(self, report: "Report | GateReport", is_final: bool = True) -> None:
         """Until a report is final, only the formats that are quick to write again are written, and only to files."""
-        from ovbisect.report.files import is_stream, write_atomically
+        from ovbisect.files import is_stream, write_atomically
 
         for name, path in self._paths.items():
             if is_final or not (name == "html" or path == _STDOUT or is_stream(path)):
-                text = getattr(import_module(f"ovbisect.report.{_FORMATS[name][0]}"), f"to_{name}")(report)
+                text = getattr(import_module(f"ovbisect.report.{name}"), f"to_{name}")(report)
                 if path == _STDOUT:
                     console.print_text(text.rstrip())
                 else:

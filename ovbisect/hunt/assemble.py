@@ -1,6 +1,7 @@
 """The hunts on all devices as one Report."""
 
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 import ovbisect
 from ovbisect.hunt.comparison import Hunts, compare_devices
 from ovbisect.hunt.steps import steps_of
+from ovbisect.hunt.subject import Subject
 from ovbisect.results import Cost, Report, verdict_of
+from ovbisect.runtimes.pool import Pool
 
 
 def assemble(done: Hunts, cost: Cost) -> Report:
@@ -20,6 +23,7 @@ def assemble(done: Hunts, cost: Cost) -> Report:
     shown = next((hunt for hunt, outcome in done if outcome.faults), hunts[0])
     script, call = shown.seen.script, shown.shown_call
     run = script.run_of(call)
+    targets = {hunt.seen.target.device: (hunt.subject.pool, hunt.seen.target.engine) for hunt in hunts}
     odd_one_out, comparison = compare_devices(done, call)
     return Report(
         verdict_of(findings, doubts),
@@ -36,7 +40,7 @@ def assemble(done: Hunts, cost: Cost) -> Report:
         samples=script.lines[-1].sample + 1,
         sample=script.lines[call].sample,
         cost=cost,
-        environment=_environment(done),
+        environment=environment_of(subject, targets),
         losses=tuple(subject.losses),
         odd_one_out=odd_one_out,
         comparison=comparison,
@@ -48,9 +52,8 @@ def assemble(done: Hunts, cost: Cost) -> Report:
     )
 
 
-def _environment(done: Hunts) -> dict[str, Any]:
-    subject = done[0][0].subject
-    targets = {hunt.seen.target.device: (hunt.subject.pool, hunt.seen.target.engine) for hunt, _ in done}
+def environment_of(subject: Subject, targets: Mapping[str, tuple[Pool, str]]) -> dict[str, Any]:
+    """`targets` has each device's pool and engine."""
     return {
         "ovbisect": ovbisect.__version__,
         **subject.pool.versions,

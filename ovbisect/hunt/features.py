@@ -41,19 +41,33 @@ def excuse_lossy_features(
 
     With the segments come the outputs without those features, if any segment was excused.
     """
-    suspects = {
-        each.segment: (each, feature)
-        for feature in _features(target, untouched)
-        for each in checked
-        if each.is_faulty and feature.nodes(judge.graph, each.segment) and _is_within(each, feature.most)
-    }
-    if not suspects:
+    if not (suspects := _suspects(target, judge.graph, untouched, checked)):
         return list(checked), None
     off = {key: value for _, feature in suspects.values() for key, value in feature.off.items()}
     without, words = replace(target, properties={**target.properties, **off}), (f"{k}={v}" for k, v in off.items())
     healed, outputs = healed_by(without, judge, calls, [e for e, _ in suspects.values()], f"with {' '.join(words)}")
     excused = [_excused(judge.graph, *suspects[e.segment]) if e.segment in healed else e for e in checked]
     return excused, outputs if healed else None
+
+
+def presume_lossy_features(
+    target: Runtime, graph: Graph, untouched: Record, checked: Sequence[Checked]
+) -> tuple[list[Checked], dict[str, str]]:
+    """For a target that can't run again: the same excuses unproven, and the properties that would prove them."""
+    suspects = _suspects(target, graph, untouched, checked)
+    excused = [_excused(graph, *suspects[each.segment]) if each.segment in suspects else each for each in checked]
+    return excused, {key: value for _, feature in suspects.values() for key, value in feature.off.items()}
+
+
+def _suspects(
+    target: Runtime, graph: Graph, untouched: Record, checked: Sequence[Checked]
+) -> dict[Segment, tuple[Checked, Feature]]:
+    return {
+        each.segment: (each, feature)
+        for feature in _features(target, untouched)
+        for each in checked
+        if each.is_faulty and feature.nodes(graph, each.segment) and _is_within(each, feature.most)
+    }
 
 
 def cache_precision(record: Record) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from ovbisect.hunt import saturation
 from ovbisect.hunt.case import Case, Trial
 from ovbisect.hunt.differences import Differences
-from ovbisect.hunt.explain.causes import Explainer
+from ovbisect.hunt.explain.causes import WRONG_GRAPH, Explainer
 from ovbisect.hunt.explain.conversion import explain_conversion, shrink_conversion
 from ovbisect.hunt.explain.lab import Lab
 from ovbisect.hunt.fault import Fault, fault_at, named_layers
 from ovbisect.hunt.judge import Judge
 from ovbisect.hunt.ranges import Ranges
+from ovbisect.hunt.recorded import Recorded
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.shrink import Small, in_place, shrink
 from ovbisect.hunt.subject import Subject
@@ -19,7 +20,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Probe
 from ovbisect.results import Cause
-from ovbisect.runtimes.pool import SIMULATED
+from ovbisect.runtimes.pool import ONNXRUNTIME, SIMULATED
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome
 
@@ -53,7 +54,9 @@ class Findings:
         for done, (number, each) in enumerate(faulty):
             options.progress("Shrinking and explaining", done, len(faulty))
             goes_deep = not options.locate_only and done < MOST_SHRUNK
-            if each.judgement.excuse == "saturation":
+            if isinstance(self.target, Recorded):
+                self._add_recorded(judge, number, each)
+            elif each.judgement.excuse == "saturation":
                 self._add_saturated(judge, number, each, goes_deep)
             elif goes_deep:
                 self._add_shrunk(judge, number, each)
@@ -68,6 +71,20 @@ class Findings:
             if each.is_faulty and set(self.known).isdisjoint(self.subject.graph.layers(each.segment.nodes))
         ]
         return sorted(faulty, key=lambda entry: entry[1].call)
+
+    def _add_recorded(self, judge: Judge, number: int, checked: Checked) -> None:
+        """Only the causes that take no experiment on the device."""
+        graph, judgement, segment = self.subject.graph, checked.judgement, checked.segment
+        text = "a dump allows no experiment; `ovbisect accuracy` on its device looks for the cause"
+        fault = self._fault(judge, number, checked, "unknown", text)
+        if judgement.graph_agrees and judge.reference.runtime.engine == ONNXRUNTIME:
+            fault.update(cause="conversion", text=WRONG_GRAPH)
+        elif judgement.precision == "f16" and judgement.error and judgement.error.lost:
+            excesses = Ranges(graph, [segment.output], checked.feeds, self.subject.pins).excesses
+            if overflow := next((each for each in excesses if each.overflows), None):
+                fault.update(cause="precision", text="a dump can't show that f32 heals it")
+                fault.blame_range(graph, overflow)
+        self._add(fault)
 
     def _add_saturated(self, judge: Judge, number: int, checked: Checked, goes_deep: bool) -> None:
         fault = self._fault(judge, number, checked, "setting", saturation.EVIDENCE, checked.judgement.nodes)

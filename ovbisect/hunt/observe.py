@@ -41,7 +41,7 @@ class Observer:
     def observe(self, target: Runtime) -> Observation:
         """Other guesses at the inputs are tried while neither side can run the model."""
         if self._script is not None:
-            return self._with_a_working_reference(target, self._script)
+            return self.on(target, self._script)
         tried: dict[tuple[Line, ...], Observation] = {}
         first_calls_only = False
         for script in self.writer.drafts():
@@ -50,7 +50,7 @@ class Observer:
                 continue
             if not tried:
                 check_room(self._subject, script.calls)
-            seen = tried[script.lines] = self._with_a_working_reference(target, script)
+            seen = tried[script.lines] = self.on(target, script)
             if _both_refuse(seen):
                 continue
             # A device may run invalid later calls all the same.
@@ -73,9 +73,10 @@ class Observer:
         text = "The model has state, and only a first call was checked. Give valid later calls with -i and --sequence."
         return [Note("scope", text)]
 
-    def _with_a_working_reference(self, target: Runtime, script: Script) -> Observation:
+    def on(self, target: Runtime, script: Script) -> Observation:
+        """A reference that can't run the script gives way to another."""
         seen = self.perform(target, script)
-        return self._with_a_working_reference(target, script) if self._replace_failed_reference(seen) else seen
+        return self.on(target, script) if self._replace_failed_reference(seen) else seen
 
     def perform(self, target: Runtime, script: Script) -> Observation:
         subject, calls = self._subject, script.calls

@@ -1,17 +1,19 @@
 """What the user asked for, checked."""
 
 import math
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ovbisect.errors import InputError, choices
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.shapes import Shapes
+from ovbisect.model.probe import property_text
 from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 from ovbisect.results import Finding
 from ovbisect.runtimes.machine import free_memory
@@ -123,3 +125,21 @@ def memory_in_bytes(limit: int | str | None) -> int:
     if match is None or float(match[1]) <= 0:
         raise InputError(f"--memory-limit {limit} is not a size above 0. Write it as 512M or 2G.")
     return math.ceil(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
+
+
+def options_from(arguments: Mapping[str, Any]) -> Options:
+    """From the keyword arguments of `ovbisect.accuracy`."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name in ("device", "skip_pass"):
+        given[name] = [given[name]] if isinstance(given.get(name), str) else given.get(name, ())
+    given["inputs"] = _sources(given.get("inputs"))
+    given["config"] = {str(key): property_text(value) for key, value in given.get("config", {}).items()}
+    given["out"] = Path(given["out"]) if "out" in given else None
+    return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device"), **given)
+
+
+def _sources(inputs: Source | Sequence[Source] | None) -> list[Source]:
+    sources = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not all(isinstance(source, str | os.PathLike | Mapping) for source in sources):
+        raise InputError("inputs takes paths, or arrays by input name. Write inputs={'name': array}.")
+    return sources  # type: ignore[return-value]

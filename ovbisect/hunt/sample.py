@@ -21,6 +21,7 @@ from ovbisect.hunt.losses import Losses
 from ovbisect.hunt.observe import with_stand_ins
 from ovbisect.hunt.outputs import Outputs, errors_between, of_calls, output_precision, outputs_of
 from ovbisect.hunt.ranges import Ranges, without_inherited_nans
+from ovbisect.hunt.recorded import Recorded
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked
 from ovbisect.hunt.saturation import mark_saturation
@@ -130,12 +131,15 @@ class SampleHunt:
 
     @cached_property
     def _written(self) -> set[Port]:
+        if isinstance(self.target, Recorded):
+            return self.target.held
         return taps.candidates(self.subject.graph, self.untouched.executed, self.subject.pins)
 
     @cached_property
     def _sweep(self) -> Sweep:
         references, progress = self.references, self.subject.options.progress
         forced = {port for each in references for port in (*each.stand_ins, *each.before_stand_ins)}
+        forced &= self._written if isinstance(self.target, Recorded) else forced
         paired = {port for port in self._written | forced if any(each.pairs(port) for each in references)}
         tapper = taps.Tapper(
             self.target,
@@ -171,6 +175,10 @@ class SampleHunt:
     def _excused(self, judge: Judge, checked: Sequence[Checked]) -> list[Checked]:
         subject = self.subject
         checked = without_inherited_nans(subject.graph, checked)
+        if isinstance(self.target, Recorded):
+            checked, doubts = self.target.excuse(judge, checked)
+            self.outcome.doubts += doubts
+            return checked
         if judge.reference.other_file is not None:
             return checked
         checked, outputs = excuse_lossy_features(self.target, judge, self.calls, self.untouched, checked)

@@ -114,6 +114,7 @@ _EXCUSES: dict[Excuse, tuple[NoteKind, str]] = {
     "tie": ("tie", "Rounding decided a step, such as a quantiser's or a Floor's, in {count}; own error up to {error}."),
     "sensitive": ("sensitive", "Rounding is amplified within {count}; own error up to {error}."),
     "reference": ("reference", "{reference} is off by up to {error} in {count}: {second} sides with the target."),
+    "digits": ("scope", "The digits that the text lost explain the own error of {count}, of up to {error}."),
     "dynamic": (
         "loss",
         "Dynamic quantisation rounds the activations to 8 bits in {count}; own error up to {error}. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.hunt.judge import Judge
+from ovbisect.hunt.options import Options
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked, needs, replay
 from ovbisect.hunt.subject import Subject
@@ -24,6 +25,18 @@ COPIES_OF_A_TENSOR = 4
 _ON_DISK = 2
 # Sizing a segment's noise holds about so many times its result: several copies of each step, in 64 bits.
 _TO_WEIGH = 22
+
+
+def in_windows(ports: Sequence[Port], sizes: Mapping[Port, int], options: Options) -> Iterator[list[Port]]:
+    """Runs of tensors whose bytes fit the memory limit together."""
+    window, held = list[Port](), 0
+    for port in ports:
+        if window and held + sizes.get(port, 0) > options.memory_limit // COPIES_OF_A_TENSOR:
+            yield window
+            window, held = [], 0
+        window.append(port)
+        held += sizes.get(port, 0)
+    yield from [window] if window else []
 
 
 @dataclass
@@ -93,7 +106,7 @@ class Sweep:
                 plan = [segment for segment in split(graph, cuts) if segment.output not in done]
             window, taps = self._next_window(reference, plan, cuts)
             self.subject.pool.check_disk(
-                _ON_DISK * sum(self._bytes[port] for port in taps), "the taps that --memory-limit allows"
+                _ON_DISK * sum(self.sizes[port] for port in taps), "the taps that --memory-limit allows"
             )
             self.subject.options.progress("Tapping the model", len(done), len(done) + len(plan))
             record = self.tapper.record(taps)
@@ -109,13 +122,13 @@ class Sweep:
         self, reference: Reference, plan: list[Segment], cuts: set[Port]
     ) -> tuple[list[Segment], set[Port]]:
         budget, available = self.subject.options.memory_limit // COPIES_OF_A_TENSOR, self.taps
-        if sum(self._bytes[port] for port in available) <= budget:
+        if sum(self.sizes[port] for port in available) <= budget:
             return plan, available
         taps: set[Port] = set()
         held = 0
         for count, segment in enumerate(plan):
             fresh = (needs(reference, segment, cuts) & available) - taps
-            extra = sum(self._bytes[port] for port in fresh)
+            extra = sum(self.sizes[port] for port in fresh)
             if count and extra and held + extra > budget:
                 return plan[:count], taps
             taps, held = taps | fresh, held + extra
@@ -124,8 +137,8 @@ class Sweep:
         return plan, taps
 
     @cached_property
-    def _bytes(self) -> dict[Port, int]:
-        """For each tap, over all the calls."""
+    def sizes(self) -> dict[Port, int]:
+        """The bytes of each tap, over all the calls."""
         subject, calls, ports = self.subject, self.tapper.calls, sorted(self.taps)
 
         def in_bytes(counts: Mapping[Port, int]) -> dict[Port, int]:

@@ -7,12 +7,13 @@ from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.report.findings import finding_rows, more_findings
-from ovbisect.report.layers import layer_tables, losses, output_details, side_by_side
+from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
 from ovbisect.report.releases import bisection_rows, where_it_changed
 from ovbisect.report.text import (
     Block,
     Row,
     Table,
+    counted,
     figure,
     percentage,
     plain,
@@ -32,8 +33,15 @@ def blocks(report: Report, everything: bool = False) -> list[Block]:
     found: list[Block] = [*opening(report), *(finding_rows(report, finding) for finding in full)]
     found += [more_findings([each for each in report.findings if each not in full], everything)]
     found += closing(report, everything)
-    found += [*layer_tables(report.layers), output_details(report)] if everything else []
+    if everything:
+        found += [pair_table(report.layers)] if is_between_dumps(report) else layer_tables(report.layers)
+        found += [output_details(report)]
     return [block for block in found if block]
+
+
+def is_between_dumps(report: Report) -> bool:
+    """Whether it compares two dumps without their model, and so has no own errors."""
+    return bool(report.records) and report.model == report.records[0].path
 
 
 def opening(report: Report) -> list[Block]:
@@ -46,7 +54,14 @@ def opening(report: Report) -> list[Block]:
 
 
 def closing(report: Report, everything: bool = False) -> list[Block]:
-    rows = [*_worst_element(report), *_coverage(report), *_reuse(report), *_inputs(report), *_notes(report)]
+    rows = [
+        *_worst_element(report),
+        *_records(report),
+        *_coverage(report),
+        *_reuse(report),
+        *_inputs(report),
+        *_notes(report),
+    ]
     rows += [("Also unsettled", doubt) for doubt in report.doubts if report.findings]
     tables = side_by_side(report, everything), losses(report.losses, everything)
     found: list[Block] = [*tables, _steps(report, everything), _outputs(report, everything), rows]
@@ -58,7 +73,7 @@ def headline(report: Report) -> tuple[str, str]:
     name = short_name(Path(report.model))
     if report.bisection:
         return report.bisection.change.upper(), plain(f"{name}: {where_it_changed(report.bisection)}")
-    return report.verdict.upper(), plain(f"{name}: {_runs(report)}")
+    return report.verdict.upper(), plain(_runs(report) if is_between_dumps(report) else f"{name}: {_runs(report)}")
 
 
 def _runs(report: Report) -> str:
@@ -127,7 +142,16 @@ def _outputs(report: Report, everything: bool) -> Table:
         )
         rows.append((name, *figures, outside))
     return Table(
-        rows, ("output", "rel L2", "max abs", "cosine", "SQNR dB", "outside limits"), len(outputs) - len(shown)
+        rows,
+        (
+            "tensor" if is_between_dumps(report) else "output",
+            "rel L2",
+            "max abs",
+            "cosine",
+            "SQNR dB",
+            "outside limits",
+        ),
+        len(outputs) - len(shown),
     )
 
 
@@ -146,9 +170,21 @@ def _worst_element(report: Report) -> list[Row]:
     return [("Worst element", f"{output.name}{values_at_worst(stats)}{device}{limits}")]
 
 
+def _records(report: Report) -> list[Row]:
+    rows: list[Row] = []
+    for each in report.records:
+        unpaired = f"; unpaired: {shortened(each.unpaired)}" if each.unpaired else ""
+        text = f"{each.path} ({each.format}): {each.paired:,} of {counted(each.tensors, 'tensor')} paired{unpaired}"
+        rows.append(("" if rows else "Dump" + "s" * (len(report.records) > 1), text))
+    return rows
+
+
 def _coverage(report: Report) -> list[Row]:
     several = len(report.coverage) > 1
-    return [("Coverage" if at == 0 else "", _covered(each, several)) for at, each in enumerate(report.coverage)]
+    return [
+        ("Coverage" if at == 0 else "", _covered(each, several, is_between_dumps(report)))
+        for at, each in enumerate(report.coverage)
+    ]
 
 
 def _reuse(report: Report) -> list[Row]:
@@ -159,15 +195,16 @@ def _reuse(report: Report) -> list[Row]:
     )
 
 
-def _covered(coverage: Coverage, named: bool) -> str:
+def _covered(coverage: Coverage, named: bool, in_pairs: bool) -> str:
     text = f"{coverage.device} against {coverage.reference}: " if named else ""
     text += f"{coverage.nodes_checked:,} of {coverage.nodes:,} nodes, "
     text += f"in {coverage.segments:,} segment{'s' * (coverage.segments != 1)}"
+    text = f"{coverage.nodes_checked:,} of {counted(coverage.segments, 'pair')}" if in_pairs else text
     counts = {
         "not exercised": coverage.not_exercised,
         "unchecked": coverage.unchecked,
         "taps dropped": coverage.taps_dropped,
-        "taps unpaired": coverage.unpaired,
+        "taps unpaired": 0 if in_pairs else coverage.unpaired,
     }
     if gaps := ", ".join(f"{what}: {count:,}" for what, count in counts.items() if count):
         text += f" ({gaps})"

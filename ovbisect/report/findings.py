@@ -11,7 +11,7 @@ _LISTED_FINDINGS = 12
 
 
 def place(finding: Finding) -> str:
-    is_list = finding.cause in ("tolerance", "precision", "setting", "model") and finding.segment is None
+    is_list = finding.cause in ("tolerance", "precision", "setting", "model", "unknown") and finding.segment is None
     separator = ", " if is_list else " -> "
     return shortened([with_op(name, op) for name, op in zip(finding.nodes, finding.ops, strict=True)], separator)
 
@@ -26,11 +26,12 @@ def finding_rows(report: Report, finding: Finding) -> list[Row]:
             if (c.reference, c.precision) == (finding.reference, finding.precision)
             and c.device.removesuffix(" in f32") == finding.device
         )
-        position = f", segment {finding.segment} of {next(counts, '?')}" if finding.segment else ""
+        unit = "segment" if finding.own_error is not None else "pair"
+        position = f", {unit} {finding.segment} of {next(counts, '?')}" if finding.segment else ""
         device = f", on {_run_of(finding)}" if len({c.device for c in report.coverage}) > 1 else ""
         rows.append((label, place(finding) + position + device))
     rows.append(("First wrong call" if is_first else "When", finding.when))
-    rows.append(("Its own error", own_error(finding)))
+    rows.append(("Its error" if finding.own_error is None else "Its own error", own_error(finding)))
     if finding.context:
         rows.append(("It also needs", f"{shortened(finding.context)}, found right alone"))
     rows.append(("Cause", f"{finding.cause}: {finding.text}"))

@@ -36,6 +36,14 @@ def layer_tables(layers: Sequence[Layer]) -> list[Table]:
     ]
 
 
+def pair_table(pairs: Sequence[Layer]) -> Table:
+    rows = [
+        (at, e.name, e.op, e.call, e.status, figure(e.error), figure(e.tolerance, ".0e"), *_detail_cells(e.accumulated))
+        for at, e in enumerate(pairs, start=1)
+    ]
+    return Table(rows, ("#", "layer", "op", "call", "status", "rel L2", "limit", *_DETAILS))
+
+
 _DETAILS = (
     "max abs",
     "mean abs",

@@ -37,7 +37,7 @@ def as_text(content: Iterable[Block], width: int = 100) -> str:
 def _text(block: Block, width: int) -> str:
     if isinstance(block, Table):
         body = tabulate(block.cells, [plain(each) for each in block.headers], tablefmt="plain", disable_numparse=True)
-        return "\n".join(filter(None, (plain(block.title), body, block.footer)))
+        return "\n".join(filter(None, (plain(block.title), body, plain(block.footer))))
     wrapper = textwrap.TextWrapper(max(width, 60) - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False)
     return "\n".join(
         f"{label if at == 0 else '':<{_LABEL_WIDTH}}{line}"

@@ -33,7 +33,7 @@ def with_module_paths(text: str) -> str:
 def with_op(name: str, op: str) -> str:
     """A traced name ends in its op already."""
     path = with_module_paths(name)
-    return f"{path.removesuffix(f'/{op}') if path != name else name} ({op})"
+    return name if not op else f"{path.removesuffix(f'/{op}') if path != name else name} ({op})"
 
 
 def shortened(names: Sequence[str], separator: str = ", ") -> str:

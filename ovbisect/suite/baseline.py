@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ovbisect.errors import InputError
+from ovbisect.files import read_json, write_atomically
 from ovbisect.gate_results import Known
 from ovbisect.numerics.sketch import Sketch
-from ovbisect.report.files import write_atomically
-from ovbisect.suite.texts import read_text
 
 BASELINE_VERSION = 1
 _MOST_BYTES = 2**29
@@ -75,16 +74,12 @@ class Baseline:
 
 
 def read_baseline(path: Path) -> Baseline:
-    text, remedy = read_text(path, _MOST_BYTES), "Restore it from git, or delete it and run `ovbisect gate --update`."
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = "it has a merge conflict" if "\n<<<<<<< " in text else error
-        raise InputError(f"The baseline {path} is not valid JSON: {cause}. {remedy}") from error
+    remedy = "Restore it from git, or delete it and run `ovbisect gate --update`."
+    fields = read_json(path, _MOST_BYTES, remedy)
     if not isinstance(fields, dict) or "baseline_version" not in fields:
         raise InputError(f"{path} is not a baseline of ovbisect. Name another file with the suite's key `baseline`.")
     if (version := fields["baseline_version"]) != BASELINE_VERSION:
-        raise InputError(f"The baseline {path} has version {version}, not {BASELINE_VERSION}. Upgrade ovbisect.")
+        raise InputError(f"The baseline {path} has version {version!r}, not {BASELINE_VERSION}. Upgrade ovbisect.")
     try:
         return msgspec.convert(fields, Baseline)
     except msgspec.ValidationError as error:

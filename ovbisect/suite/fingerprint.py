@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +12,7 @@ import numpy as np
 from ovbisect.hunt.device import DeviceHunt
 from ovbisect.hunt.observe import with_stand_ins
 from ovbisect.hunt.sensitivity import nudges_for
-from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
+from ovbisect.hunt.sweep import in_windows
 from ovbisect.interpreter.registry import OPS, Rounds
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
@@ -161,7 +161,9 @@ class Survey:
     def _sketches(self, nudges: Tensors | None = None) -> dict[Port, Sketch]:
         reference, calls, found = self.hunt.subject.own, self._calls, {}
         floor = tolerances.floor(self._precision).rel_l2
-        for window in self._windows([port for port in self._ports if port not in calls.last]):
+        ports = [port for port in self._ports if port not in calls.last]
+        sizes = {port: size * len(calls) for port, size in reference.sizes.items()}
+        for window in in_windows(ports, sizes, self.hunt.subject.options):
             answer = reference.start(window, calls, "its tensors, for the fingerprint", nudges)()
             if isinstance(answer, Unrunnable):
                 continue
@@ -172,17 +174,6 @@ class Survey:
         for port in calls.last.keys() & self._ports.keys():
             found[self._ports[port]] = sketch((call[port].load() for call in calls), floor)
         return found
-
-    def _windows(self, ports: Sequence[Port]) -> Iterator[list[Port]]:
-        subject, window, held = self.hunt.subject, list[Port](), 0
-        for port in ports:
-            size = subject.own.sizes.get(port, 0) * len(self._calls)
-            if window and held + size > subject.options.memory_limit // COPIES_OF_A_TENSOR:
-                yield window
-                window, held = [], 0
-            window.append(port)
-            held += size
-        yield from [window] if window else []
 
 
 def same_inputs(recorded: Mapping[str, Sketch], now: Mapping[str, Sketch]) -> bool:

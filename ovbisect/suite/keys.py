@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from ovbisect.errors import InputError, choices
-from ovbisect.suite.texts import read_text
+from ovbisect.files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,5 +1,6 @@
 """The real GPU plugin. Its compiles are slow, so each test makes one hunt and checks much."""
 
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from reference_models import faults, healthy, planting, stateful
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES, long_softmax
 from tests.acceptance.test_real_models import TOKENS
+from tests.gpu.conftest import sees_a_gpu
 from tests.helpers import blamed, command, hunt, on_onnxruntime, save
 from tests.hunt.checks import assert_located, assert_reproduces
 
@@ -156,3 +158,16 @@ def test_a_gru_that_is_wrong_on_every_other_call_is_found(tmp_path):
 def test_a_decoder_passes():
     report = hunt(stateful.decoder(1), device="GPU", precision="f16", steps=2)
     assert (report.verdict, [each.precision for each in report.coverage]) == ("pass", ["f16", "f32"])
+
+
+def test_a_dump_is_judged_without_the_gpu_as_the_live_run_is(tmp_path, gpu_variables, monkeypatch):
+    model, inputs = FAULTS["mul_conv_spatial_scale"].build()
+    path, _ = wrong_on_gpu(model, inputs, tmp_path)
+    (live,) = hunt(path, inputs=inputs, device="GPU", precision="f16", locate_only=True).findings
+    assert command("dump", path, "-o", "gpu", "-d", "GPU", "--precision", "f16", "-i", "inputs.npz").status == 0
+    for name in gpu_variables:
+        monkeypatch.delenv(name)
+    assert not gpu_variables or not sees_a_gpu(os.environ)
+    (found,) = command("compare", "gpu", "--model", path, "--json", "-").json["findings"]
+    assert (found["device"], found["precision"]) == ("GPU", "f16")
+    assert (tuple(found["nodes"]), found["segment"]) == (live.nodes, live.segment)

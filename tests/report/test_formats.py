@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from ovbisect.errors import InputError
 from ovbisect.gate_results import EntryResult, GateReport
-from ovbisect.report.files import to_json
+from ovbisect.report.json import to_json
 from ovbisect.report.junit import to_junit
 from ovbisect.report.markdown import to_markdown
 from ovbisect.report.terminal import render, render_gate

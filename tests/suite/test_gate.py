@@ -124,7 +124,14 @@ def start(suite, tmp_path, *arguments):
     (scratch := tmp_path / "scratch").mkdir()
     line = [*COMMAND, "gate", suite, "--json", "gate.json", *arguments]
     environment = {**os.environ, "TMPDIR": str(scratch)}
-    process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
+    process = subprocess.Popen(
+        line,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
+    )
     assert process.stderr.readline().startswith("[1/4]")
     return process, scratch
 

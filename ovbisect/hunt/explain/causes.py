@@ -15,6 +15,11 @@ from ovbisect.hunt.taps import split_fusions
 from ovbisect.results import Cause, Experiment, Rewrite
 from ovbisect.runtimes.pool import ONNXRUNTIME, SIMULATED
 
+WRONG_GRAPH = (
+    "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
+    "and onnxruntime gives something else"
+)
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -67,15 +72,11 @@ class Explainer:
         return replace(found, text=f"{found.text}; its wrong values change from run to run", unsteady=True)
 
     def _wrong_graph(self) -> Explanation:
-        text = (
-            "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
-            "and onnxruntime gives something else"
-        )
         # A kernel may read an op as ONNX does, until a pass spells out what OpenVINO means by it.
         found = None if self.lab.pool.filter_problem else self._transformation()
         if found is None:
-            return Explanation("conversion", text)
-        return replace(found, cause="conversion", text=f"{text}. It shows through {found.text}")
+            return Explanation("conversion", WRONG_GRAPH)
+        return replace(found, cause="conversion", text=f"{WRONG_GRAPH}. It shows through {found.text}")
 
     def _history(self, history: History) -> Explanation | None:
         if (found := history.cause()) is None:

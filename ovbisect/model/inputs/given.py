@@ -79,7 +79,7 @@ class Reader:
     def _collect(self, path: Path, tensors: list[Path], is_named: bool) -> list[Sample]:
         """Return the whole samples at a path, and add its files of one tensor to `tensors`."""
         if path.is_dir():
-            entries = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=_natural_order)
+            entries = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=natural_order)
             if protos := [p for p in entries if _ONNX_INPUT.fullmatch(p.name)]:
                 return [self._onnx_test_data(protos)]
             usable = [p for p in entries if p.name.startswith("test_data_set_")] or [
@@ -195,5 +195,5 @@ def _converted(array: Array, element: str, subject: str) -> Array:
     return converted
 
 
-def _natural_order(path: Path) -> list[tuple[int, str]]:
+def natural_order(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", path.name)]

@@ -61,13 +61,13 @@ def _layer_data(report: Report) -> list[list[Any]]:
 
 
 def _row(layer: Layer, run: str) -> list[Any]:
-    own, accumulated = layer.own, layer.accumulated
-    figures = (layer.own_error, layer.tolerance, accumulated and accumulated.size, own and own.max_abs)
+    either, accumulated = layer.own or layer.accumulated, layer.accumulated
+    figures = (layer.own_error, layer.tolerance, accumulated and accumulated.size, either and either.max_abs)
     status = f"healthy: {layer.excuse}" if layer.status == "healthy" and layer.excuse else layer.status
     return [
         *(layer.position, readable(layer.name), plain(layer.op), run, layer.precision, status),
         *(_finite(each, 3) for each in figures),
-        *(_finite(own and own.cosine, 6), _finite(layer.headroom, 2)),
+        *(_finite(either and either.cosine, 6), _finite(layer.headroom, 2)),
         " ".join(readable(name) for name in layer.nodes if name != layer.name),
     ]
 

@@ -86,6 +86,8 @@ def by_depth(report: Report) -> list[Chart]:
         return []
     exponents = [min(max(math.log10(value), _LOWEST_DECADE), _HIGHEST_DECADE) for value in values if value > 0]
     decades = range(math.floor(min(exponents) - 0.3), math.ceil(max(exponents) + 0.1) + 1)
+    if all(layer.own_error is None for layer in report.layers):  # two dumps without their model
+        return [_depth_chart("Error between the dumps", runs, decades, _accumulated, _floor)]
     found = [_depth_chart("Own error: what each segment adds", runs, decades, lambda e: e.own_error, _floor)]
     if any(layer.accumulated for layer in report.layers):
         title = "Accumulated error: against the reference's own run"
@@ -128,8 +130,8 @@ def _depth_chart(
     chart.y_ticks = [Tick(point(first, 10.0**e)[1], _power(e)) for e in decades[:: -(-len(decades) // _MOST_TICKS)]]
     for at, run in reversed(list(enumerate(runs))):  # the first is drawn on top
         # Shapes and indices are exact, and would pull the line down between every two layers.
-        known = [each for each in run if error(each) and each.status in ("healthy", "faulty")]
-        faulty = [each for each in known if each.status == "faulty"][:_MOST_DOTS]
+        known = [each for each in run if error(each) and each.status in ("healthy", "faulty", "differs")]
+        faulty = [each for each in known if each.status != "healthy"][:_MOST_DOTS]
         # A lone segment makes no line, so its floor runs the whole width.
         ends = (point(edge, floor(each)) for each in known for edge in (first, last))
         floors = joined(known, floor) if len(known) > 1 else " ".join(f"{x},{y}" for x, y in ends)
@@ -137,7 +139,7 @@ def _depth_chart(
         for each in known if len(known) <= _MOST_DOTS else faulty:
             words = f"{with_op(each.name, each.op)} on {each.device}: {figure(error(each))}"
             chart.dots.append(
-                Dot(*point(each.position, error(each) or 0), at % _COLOURS, each.status == "faulty", words)
+                Dot(*point(each.position, error(each) or 0), at % _COLOURS, each.status != "healthy", words)
             )
     chart.dots.sort(key=lambda dot: dot.is_faulty)
     return chart

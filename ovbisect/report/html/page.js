@@ -4,6 +4,8 @@
 const PAGE = 200;
 const NAME = 1, STATUS = 5, FIRST_FIGURE = 6, COSINE = 10;
 
+const isWrong = (cells) => ["faulty", "differs"].includes(cells[STATUS]);
+
 function cellText(value, column) {
   if (value === null) return "-";
   if (column < FIRST_FIGURE || typeof value === "string" || value === 0) return String(value);
@@ -29,7 +31,7 @@ function setUp(section) {
   function showMore() {
     for (const { cells } of matching.slice(body.rows.length, body.rows.length + PAGE)) {
       const row = body.insertRow();
-      row.classList.toggle("faulty", cells[STATUS] === "faulty");
+      row.classList.toggle("faulty", isWrong(cells));
       headers.forEach((_, column) => (row.insertCell().textContent = cellText(cells[column], column)));
       if (cells.at(-1)) row.cells[NAME].title = `With ${cells.at(-1)}`;
     }
@@ -56,7 +58,7 @@ function setUp(section) {
   );
   search.addEventListener("input", refresh);
   more.addEventListener("click", showMore);
-  rows.sort((a, b) => (b.cells[STATUS] === "faulty") - (a.cells[STATUS] === "faulty") || a.cells[0] - b.cells[0]);
+  rows.sort((a, b) => isWrong(b.cells) - isWrong(a.cells) || a.cells[0] - b.cells[0]);
   refresh();
 }
 

@@ -1,0 +1,102 @@
+"""Our own format: `manifest.json`, and one .npy file for each tensor of each call."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.files import write_atomically
+from ovbisect.model.probe import Executed
+from ovbisect.numerics.rounding import Array
+
+MANIFEST = "manifest.json"
+DUMP_VERSION = 1
+Role = Literal["input", "constant", "inner", "output", "operand"]
+"""Inputs and outputs are the model's own. An operand is what a layer read, which its producer wrote before."""
+_LETTERS_IN_A_FILE_NAME = 80
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One tensor of one call."""
+
+    file: str
+    name: str
+    role: Role
+    call: int
+    """Counting from 1."""
+    layer: str
+    op: str
+    type: str
+    """As the model declares it."""
+    shape: tuple[int, ...]
+    precision: str | None = None
+    """That of the kernel that wrote it."""
+    aliases: tuple[tuple[str, int], ...] = ()
+    """Its other names, and those of its layer with the number of the output."""
+    port: tuple[int, int] | None = None
+    """Its node and output in OpenVINO's graph, while that has the manifest's `graph` as its hash."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    complete: bool
+    model: str
+    sha256: str
+    graph: str
+    device: str
+    level: int
+    seed: int
+    precision: str = "f32"
+    shape: str | None = None
+    """What --shape gave."""
+    resets: tuple[int, ...] = ()
+    """The calls, counting from 1, before which the state was reset."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Where each came from."""
+    warnings: tuple[str, ...] = ()
+    moved: float = 0.0
+    """How far recording changed the outputs, as a relative L2 error; at most 1."""
+    environment: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    executed: tuple[Executed, ...] = ()
+    tensors: tuple[Listed, ...] = ()
+    """In the model's order, call by call."""
+
+
+class Writer:
+    """The manifest comes first and says that the dump is incomplete, until the last step replaces it."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self.finish(manifest)
+
+    def add(self, number: int, call: int, name: str, values: Array) -> str:
+        """Only letters and digits of a name get into its file's, so no name can lead out of the folder."""
+        safe = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-_LETTERS_IN_A_FILE_NAME:]
+        file = f"{call + 1}-{number:05}-{safe}.npy"
+        np.save(self._folder / file, values, allow_pickle=False)
+        return file
+
+    def finish(self, manifest: Manifest) -> None:
+        fields = {"dump_version": DUMP_VERSION, **msgspec.to_builtins(manifest)}
+        write_atomically(self._folder / MANIFEST, _text(fields))
+
+
+def _text(fields: Mapping[str, Any]) -> str:
+    """A line for each key, and for each tensor."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items() if key != "tensors")
+    tensors = ",\n".join(f"  {json.dumps(tensor)}" for tensor in fields["tensors"])
+    return "{\n" + ",\n".join(lines) + f',\n "tensors": [\n{tensors}\n ]\n}}\n'
+
+
+def check_new(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder, and nothing is replaced. Give --out a new one.")

@@ -1,0 +1,84 @@
+"""Text files: read however an editor or a shell saved them, and written whole or not at all."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ovbisect.errors import InputError, in_units
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_LONGEST_LINE = 2**28
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > most_bytes else file.read(size or min(most_bytes, _LONGEST_LINE))
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check its path.") from error
+    if size > most_bytes:
+        raise InputError(f"{path} is over the limit of {in_units(most_bytes)}. Split it.")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def read_json(path: Path, most_bytes: int, remedy: str) -> Any:
+    text = read_text(path, most_bytes)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it nests too deeply" if isinstance(error, RecursionError) else error
+        cause = "it has a merge conflict" if "\n<<<<<<< " in text else cause
+        raise InputError(f"{path} is not valid JSON: {cause}. {remedy}") from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """A log's lines, one at a time and without colours."""
+    try:
+        with path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding, errors="replace") as file:
+            while line := file.readline(_LONGEST_LINE):
+                if len(line) == _LONGEST_LINE:
+                    raise InputError(f"{path} has a line of over {in_units(_LONGEST_LINE)}. Dump to binary files.")
+                yield _COLOUR.sub("", line) if "\x1b" in line else line
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check its path.") from error
+
+
+def check_writable(path: Path, what: str = "The report") -> None:
+    """Refuse before the hunt, not after it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(path if is_stream(path) else folder, os.W_OK):
+        raise InputError(f"{what} can't be written to {path}. Give a file in a folder that you may write to.")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the whole new one."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_stream(path):
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} can't be written: {error.strerror}. Give another place.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/null, must be written to and never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()

@@ -1,0 +1,73 @@
+"""A tensor as a picture: its last two axes are a map, and all those before them a grid of maps."""
+
+import io
+import math
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ovbisect.errors import InputError
+from ovbisect.numerics.metrics import HUGE
+from ovbisect.numerics.rounding import Array
+from ovbisect.report.text import plain
+
+_MOST_MAPS, _WIDTH, _GAP, _LABEL, _HEADER = 64, 1200, 8, 14, 62
+_SIGNED = np.array([[33, 84, 168], [247, 247, 247], [178, 24, 43]])
+_NOT_FINITE = (0, 200, 80)
+
+
+def draw(array: Array, title: str) -> bytes:
+    """A PNG. All maps share one scale, with 0 white."""
+    if not array.size:
+        raise InputError("The tensor is empty, so there is nothing to draw. Choose another, or another --index.")
+    shape = array.shape
+    while len(shape) > 2 and shape[-1] == 1:  # the GPU plugin adds such axes
+        shape = shape[:-1]
+    rows, columns = (1, 1, *shape)[-2:]
+    maps, count = array.reshape(-1, rows, columns)[:_MOST_MAPS], math.prod(shape[:-2])
+    sizes = (np.abs(each, dtype=np.float64) for each in maps)
+    top = max(float(each[each < HUGE].max(initial=0)) for each in sizes) or 1.0
+
+    across = min(len(maps), max(1, round(math.sqrt(1.6 * len(maps) * min(max(rows / columns, 1 / 8), 8)))))
+    width = (_WIDTH - _GAP) // across - _GAP
+    height = min(max(round(width * rows / columns), 16), 600)
+    width = min(width, max(round(height * columns / rows), 64))
+    down = -(-len(maps) // across)
+    picture = Image.new(
+        "RGB", (max(across * (width + _GAP) + _GAP, 640), _HEADER + down * (height + _LABEL + _GAP)), "white"
+    )
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default()
+    _header(picture, pen, plain(title) + f"; the first {len(maps)} of {count:,} maps" * (count > len(maps)), top)
+    for at, values in enumerate(maps):
+        x, y = _GAP + at % across * (width + _GAP), _HEADER + at // across * (height + _LABEL + _GAP)
+        place = ",".join(map(str, np.unravel_index(at, shape[:-2]))) if len(shape) > 2 else ""
+        pen.text((x, y), place, "black", font)
+        tile = Image.fromarray(_coloured(_shrunk(values.astype(np.float64), height, width), top))
+        picture.paste(tile.resize((width, height), Image.Resampling.NEAREST), (x, y + _LABEL))
+        pen.rectangle((x - 1, y + _LABEL - 1, x + width, y + _LABEL + height), outline="silver")
+    picture.save(written := io.BytesIO(), "PNG")
+    return written.getvalue()
+
+
+def _header(picture: Image.Image, pen: ImageDraw.ImageDraw, title: str, top: float) -> None:
+    pen.text((_GAP, 6), title.encode("ascii", "backslashreplace").decode(), "black")
+    picture.paste(Image.fromarray(_coloured(np.tile(np.linspace(-1, 1, 240), (12, 1)), 1.0)), (_GAP, 24))
+    for x, text in ((0, f"{-top:.2g}"), (117, "0"), (205, f"{top:.2g}"), (280, "NaN or Inf")):
+        pen.text((_GAP + x, 38 if x < 240 else 24), text, "black")
+    pen.rectangle((_GAP + 262, 24, _GAP + 274, 35), _NOT_FINITE)
+
+
+def _shrunk(values: Array, height: int, width: int) -> Array:
+    """Each pixel gets the largest of the elements under it, so that a single wrong one still shows."""
+    values = np.where(np.isinf(values), np.nan, values)
+    for axis, room in enumerate((height, width)):
+        starts = np.arange(0, values.shape[axis], -(-values.shape[axis] // room))
+        most, least = np.maximum.reduceat(values, starts, axis), np.minimum.reduceat(values, starts, axis)
+        values = np.where(-least > most, least, most)
+    return values
+
+
+def _coloured(values: Array, top: float) -> Array:
+    shares = np.nan_to_num(np.clip(values, -top, top) / top)
+    colours = np.stack([np.interp(shares, (-1, 0, 1), _SIGNED[:, channel]) for channel in range(3)], axis=-1)
+    return np.where(np.isnan(values)[..., None], _NOT_FINITE, colours).astype(np.uint8)

@@ -1,0 +1,208 @@
+"""Dumps of other tools against one another, and against their model."""
+
+import jsonschema
+import numpy as np
+import onnx
+import openvino as ov
+import pytest
+
+from ovbisect.dumps.pairing import read_map
+from ovbisect.dumps.record import Hints
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.hunt.options import options_from
+from ovbisect.hunt.records.account import compare_sides
+from ovbisect.hunt.records.replayed import judge_sides
+from ovbisect.hunt.records.sides import open_sides
+from reference_models import planting
+from reference_models.builder import Builder
+from scripts.schemas import schemas
+from tests.dumps import writers
+from tests.dumps.writers import written
+from tests.helpers import F32, command, note, on_onnxruntime, save
+
+
+def compare(*paths, model=None, exec_graphs=(), names=None, **options):
+    sides, given = open_sides(paths, [Hints()] * 2, exec_graphs), options_from(options)
+    return judge_sides(sides, model, given, names or {}) if model else compare_sides(*sides, given, names or {})
+
+
+def network():
+    """Plugins fuse each Relu into the convolution before it. The last results are small, and lose digits as text."""
+    b = Builder()
+    x = b.input("x", b.normal(1, 3, 6, 5))
+    for at, channels in enumerate((3, 20, 20)):
+        x = b.op("Conv", f"/b:{at}/Conv", x, b.normal(20, channels, 3, 3, scale=0.01), pads=[1] * 4)
+        x = b.op("Relu", f"/b:{at}/Relu", x)
+    return b.model(b.op("MaxPool", "pool", x, kernel_shape=[2, 2])), b.inputs
+
+
+def tensors(altered=None):
+    """The input and each node's result, with one convolution's weights scaled by 1.01."""
+    model, inputs = network()
+    model = onnx.shape_inference.infer_shapes(
+        planting.scale_constant(model, f"{altered}_const1", 1.01) if altered else model
+    )
+    model.graph.output.extend(model.graph.value_info)
+    values = zip(model.graph.output, on_onnxruntime(model, inputs), strict=True)
+    return {**inputs, **{output.name.removesuffix("_out"): each for output, each in values}}
+
+
+def kernels(values):
+    """A plugin names each file after the first layer of its kernel."""
+    yield "Input", "x", values["x"]
+    yield from (("Convolution", f"/b:{at}/Conv", values[f"/b:{at}/Relu"]) for at in range(3))
+    yield "Pooling", "pool_out", values["pool"]
+
+
+def cpu_dump(folder, altered=None, write=writers.ieb):
+    listed = enumerate(kernels(tensors(altered)), start=8)
+    mangle = str.maketrans("/:", "_-")
+    return written(folder, {f"#{at}_{op}_{name.translate(mangle)}_out0.ieb": write(v) for at, (op, name, v) in listed})
+
+
+def gpu_dump(folder, altered=None, write=writers.gpu_binary, cast=np.float32):
+    files = (
+        write(op.lower().replace("input", "parameter"), name, v.astype(cast))
+        for op, name, v in kernels(tensors(altered))
+    )
+    return written(folder, {name: content for each in files for name, content in each.items()})
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save(network()[0], tmp_path / "model.onnx")
+
+
+def test_a_cpu_folder_and_a_blocked_gpu_folder_compare_to_the_altered_layer(tmp_path):
+    cpu = cpu_dump(tmp_path / "cpu")
+    assert compare(gpu_dump(tmp_path / "same"), cpu).verdict == "pass"
+    run = command("compare", gpu_dump(tmp_path / "gpu", "/b:1/Conv"), cpu, "--json", "-", "--html", "page.html")
+    (finding,) = run.json["findings"]
+    assert (run.status, finding["nodes"], finding["confirmed"]) == (1, ["_b_1_Conv"], False)
+    assert [layer["status"] for layer in run.json["layers"]] == ["healthy"] * 2 + ["differs"] * 3
+    assert [(each["paired"], each["unpaired"]) for each in run.json["records"]] == [(5, []), (5, [])]
+    assert run.json["outputs"][0]["rel_l2"] == pytest.approx(0.01, rel=1e-3)
+    jsonschema.validate(run.json, schemas()["report.schema.json"])
+
+
+@pytest.mark.parametrize("write", [writers.gpu_binary, writers.gpu_text])
+def test_with_the_model_only_the_altered_layer_is_blamed_in_the_dump_that_has_it(tmp_path, model, write):
+    cpu, gpu = cpu_dump(tmp_path / "cpu", write=writers.ieb_text), gpu_dump(tmp_path / "gpu", "/b:1/Conv", write)
+    report = compare(cpu, gpu, model=model, precision="f32")
+    assert [(each.device, each.nodes) for each in report.findings] == [("gpu", ("/b:1/Conv", "/b:1/Relu"))]
+    assert (report.odd_one_out, report.doubts) == ("gpu", ())
+    assert all(each.nodes_checked == each.nodes for each in report.coverage)
+
+
+def test_lost_digits_are_no_fault(tmp_path, model):
+    text = gpu_dump(tmp_path / "gpu", write=writers.gpu_text)
+    report = compare(text, cpu_dump(tmp_path / "cpu", write=writers.ieb_text), rtol=1e-4)
+    assert report.verdict == "pass"
+    assert max(layer.error for layer in report.layers) > 1e-4
+    report = compare(text, model=model)
+    assert report.verdict == "pass"
+    assert "digits" in {layer.excuse for layer in report.layers}
+
+
+def test_a_precision_that_is_not_recorded_is_not_guessed(tmp_path, model):
+    half, cpu = gpu_dump(tmp_path / "gpu", write=writers.gpu_text, cast=np.float16), cpu_dump(tmp_path / "cpu")
+    for report in (compare(half, cpu), compare(half, model=model)):
+        assert report.verdict == "inconclusive"
+        assert "--precision" in report.doubts[0]
+    assert [compare(half, cpu, precision=each).verdict for each in ("f16", "f32")] == ["pass", "inconclusive"]
+    assert compare(gpu_dump(tmp_path / "typed", cast=np.float16), cpu).verdict == "pass"
+
+
+def test_the_real_execution_graph_moves_each_tensor_to_its_last_fused_layer(tmp_path, model):
+    executed = ov.Core().compile_model(model, "CPU", F32).get_runtime_model()
+    ov.serialize(executed, tmp_path / "exec.xml")
+    values, folder = tensors("/b:2/Conv"), {}
+    for node in executed.get_ordered_ops():
+        info = {key: node.get_rt_info()[key].astype(str) for key in ("layerType", "execOrder", "originalLayersNames")}
+        if (last := info["originalLayersNames"].split(",")[-1].removesuffix("_out")) in values:
+            name = node.get_friendly_name().translate(str.maketrans("/:", "_-"))
+            folder[f"#{info['execOrder']}_{info['layerType']}_{name}_out0.ieb"] = writers.ieb(values[last])
+    np.savez(tmp_path / "right.npz", **tensors())
+
+    report = compare(written(tmp_path / "cpu", folder), tmp_path / "right.npz", exec_graphs=[tmp_path / "exec.xml"])
+    assert [finding.nodes for finding in report.findings] == [("/b:2/Relu",)]
+    # Without it, the first kernel is compared with the convolution alone, and the report says that it may be.
+    assert "give --exec-graph" in compare(tmp_path / "cpu", tmp_path / "right.npz").findings[0].text
+
+
+def test_names_pair_exactly_or_by_a_map(tmp_path):
+    values = np.arange(6.0)
+    np.savez(first := tmp_path / "a.npz", conv=values, conv1=values + 1, a=values)
+    np.savez(second := tmp_path / "b.npz", conv10=values, Conv=values, b=values)
+    run = command("compare", first, second)
+    assert run.status == 3
+    assert "No tensor has the same name" in run.out
+
+    for name, text in (
+        ("map.json", '{"a": "b", "conv1": "conv10"}'),
+        ("map.csv", '\ufeffa; b\r\n\r\n"conv1";conv10;\r\n'),
+    ):
+        report = compare(first, second, names=read_map(written(tmp_path, {name: text})))
+        assert [each.nodes for each in report.findings] == [("conv1",)]
+        assert [each.unpaired for each in report.records] == [("conv",), ("Conv",)]
+    with pytest.raises(InputError, match="Did you mean conv10"):
+        compare(first, second, names={"a": "conv100"})
+
+
+def test_a_name_that_mangling_makes_ambiguous_pairs_nothing_and_a_cut_one_pairs_by_its_end(tmp_path):
+    values, long = np.arange(6, dtype=np.float32), "/".join(["block"] * 50)
+    np.savez(tmp_path / "a.npz", **{"a/b": values, "a b": values + 1, long: values, "Constant_5": values})
+    tail = f"Add_{long.replace('/', '_')}_out0.ieb"[-240:]
+    names = ("#1_Add_a_b_out0.ieb", f"#2_{tail}", "#3_Input_Constant_5_out0.ieb")
+    report = compare(tmp_path / "a.npz", written(tmp_path / "cpu", dict.fromkeys(names, writers.ieb(values))))
+    assert (report.verdict, report.records[0].unpaired) == ("pass", ("a/b", "a b", "Constant_5"))
+
+
+def test_what_was_not_compared_is_no_pass(tmp_path, model):
+    cpu, gpu = cpu_dump(tmp_path / "cpu"), gpu_dump(tmp_path / "gpu")
+    (padded := next(gpu.glob("*b_1*"))).write_bytes(padded.read_bytes() * 2)
+    assert "--pad" in compare(gpu, cpu).doubts[0]
+    assert "--pad" in note(compare(gpu, cpu, allow_unchecked=True), "unchecked").text
+
+    (first := next(cpu.glob("*Input*"))).write_bytes(writers.ieb(tensors()["x"] * 2))
+    report = compare(gpu_dump(tmp_path / "whole"), cpu)
+    assert (report.verdict, report.doubts[0][:33]) == ("inconclusive", "The dumps are not of the same run")
+
+    first.unlink()
+    next(cpu.glob("*Pooling*")).unlink()
+    with pytest.raises(InputError, match="doesn't have the input x"):
+        compare(cpu, model=model)
+    report = compare(cpu, model=model, inputs=network()[1])
+    assert (report.verdict, note(report, "unchecked").nodes) == ("inconclusive", ("pool",))
+
+    np.savez(tmp_path / "zeros.npz", y=np.zeros(4))
+    assert compare(tmp_path / "zeros.npz", tmp_path / "zeros.npz").verdict == "inconclusive"
+    with pytest.raises(OvbisectError, match="nothing was compared"):
+        compare(tmp_path / "zeros.npz", model=model)
+
+
+def test_without_an_order_no_tensor_is_called_the_first(tmp_path):
+    report = compare(gpu_dump(tmp_path / "a", "/b:1/Conv"), gpu_dump(tmp_path / "b"))
+    (finding,) = report.findings
+    assert (len(finding.nodes), finding.segment) == (3, None)
+    assert "the first is unknown" in finding.text
+
+
+def test_an_elided_log_and_onnxs_test_data_against_the_model(tmp_path, model):
+    values = tensors()
+    log = "".join(
+        f"-----------\nRelu node: /b:{at}/Relu\n-----------\nOutput 0 Name: t{at}\n Shape: {{1,20,6,5}}\n"
+        + writers.ort_grid(each, edge=3)
+        for at in range(3)
+        for each in [values[f"/b:{at}/Relu"]]
+    )
+    np.savez(tmp_path / "altered.npz", **tensors("/b:2/Conv"))
+    report = compare(written(tmp_path, {"ort.log": log}), tmp_path / "altered.npz", precision="f32")
+    assert [finding.nodes for finding in report.findings] == [("/b:2/Relu",)]
+    assert [len(each.nodes) for each in report.notes if "leaves values out" in each.text] == [3]
+
+    ends = {"input_0.pb": values["x"], "output_0.pb": values["pool"]}
+    data = written(
+        tmp_path / "data", {name: onnx.numpy_helper.from_array(v).SerializeToString() for name, v in ends.items()}
+    )
+    assert compare(data, model=model).verdict == "pass"
