@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -22,6 +22,7 @@ from reference_models.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
 _POLL_SECONDS = 0.01
+_QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class Job(NamedTuple):
@@ -32,13 +33,13 @@ class Job(NamedTuple):
 
 def wall_time(job: Job) -> float:
     began = time.perf_counter()
-    _check(job, subprocess.run(job.command, stdout=subprocess.DEVNULL).returncode)
+    _check(job, subprocess.run(job.command, **_QUIET).returncode)
     return time.perf_counter() - began
 
 
 def peak_memory(job: Job) -> float:
     """The largest sum of the resident sizes of all its processes, in MiB. Polling costs time, so this runs apart."""
-    process, peak = psutil.Popen(job.command, stdout=subprocess.DEVNULL), 0
+    process, peak = psutil.Popen(job.command, **_QUIET), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
@@ -121,7 +122,7 @@ def dumps(folder: Path) -> dict[str, Job]:
     sides = {}
     for device, options in (("CPU", ("--precision", "f32")), ("onnxruntime", ())):
         given = public.download("minilm"), "-d", device, *options, "--level", 2, "--data-shape", "[2,64]"
-        subprocess.run(_ovbisect("dump", *given, "-o", folder / device).command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(_ovbisect("dump", *given, "-o", folder / device).command, check=True, **_QUIET)
         sides[device] = {item.title: np.array(item.load().array) for item in open_dump(folder / device).items}
     for device, tensors in sides.items():
         results = RunResults()

@@ -14,6 +14,9 @@ _SENTINEL_GAP = 100.0
 _USUAL_MASK, _ROUND_WITHIN = 1e8, 1e-3
 # What is added to a mask, as a share of it.
 _SCORES = 1 / _SENTINEL_GAP
+_BLOCK, _LEAST_FOR_BLOCKS = 2**15, 2**10
+# The squares of smaller numbers lose digits in f32.
+_TINY = 1e-15
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,8 @@ def measure(
     """The error of `actual`, less what is `excused` for each element."""
     if actual.shape != expected.shape:
         return Error(math.inf, math.inf, math.inf, same_shape=False)
+    if excused is None and not median and (error := _of_ordinary_floats(actual, expected)):
+        return error
     if np.array_equal(actual, expected):
         return Error()
     pair = align(actual, expected, precision)
@@ -148,6 +153,35 @@ def measure(
         mismatches=mismatches,
         lost=lost,
     )
+
+
+def _of_ordinary_floats(actual: Array, expected: Array) -> Error | None:
+    """The usual case, in blocks that stay in the cache and without widening. None if any value needs more care."""
+    dtype = np.result_type(actual, expected)
+    if (
+        actual.size < _LEAST_FOR_BLOCKS
+        or {actual.dtype.kind, expected.dtype.kind} != {"f"}
+        or dtype not in (np.float32, np.float64)
+    ):
+        return None
+    got, want, buffers = actual.reshape(-1), expected.reshape(-1), np.empty((2, _BLOCK), dtype)
+    blocks = [slice(start, start + _BLOCK) for start in range(0, want.size, _BLOCK)]
+    with np.errstate(all="ignore"):
+        scale = math.sqrt(sum(float(np.einsum("i,i->", want[at], want[at], dtype=dtype)) for at in blocks) / want.size)
+        if not _TINY < scale < _SMALLEST_SENTINEL:
+            return None
+        square = peak = 0.0
+        for at in blocks:
+            gap, size = buffers[:, : want[at].size]
+            np.maximum(np.abs(want[at], out=size), scale, out=size)
+            np.abs(np.subtract(got[at], want[at], out=gap, dtype=dtype), out=gap)
+            square += float(np.einsum("i,i->", gap, gap))
+            if size.max() >= _SMALLEST_SENTINEL or not math.isfinite(square):
+                return None
+            peak = max(peak, float(np.divide(gap, size, out=gap).max()))
+    if peak * scale < _TINY:
+        return None if peak else Error()
+    return Error(math.sqrt(square / want.size) / scale, peak)
 
 
 def is_blank(values: Array) -> bool:

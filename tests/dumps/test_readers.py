@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from ovbisect.dumps.align import align
 from ovbisect.dumps.layouts import parse_pads
@@ -272,3 +273,16 @@ def test_pickles_and_choices_are_refused(tmp_path):
         with pytest.raises(InputError, match=message):
             read(path)
     assert list(read(tmp_path / "two.json", runner="other")) == list(read(tmp_path / "mixed", format="npy")) == ["y"]
+
+
+def test_what_the_safetensors_library_writes(tmp_path):
+    arrays = {
+        "half": np.arange(6, dtype=np.float16).reshape(3, 2),
+        "flags": np.array([True, False]),
+        "none": np.zeros((0, 2)),
+    }
+    save_file(arrays, tmp_path / "all.safetensors")
+    found = read(tmp_path / "all.safetensors")
+    assert {name: (v.dtype, v.tolist()) for name, v in found.items()} == {
+        name: (v.dtype, v.tolist()) for name, v in arrays.items()
+    }

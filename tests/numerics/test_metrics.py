@@ -132,3 +132,24 @@ def test_in_f16_a_mask_may_become_infinite_and_an_outlier_may_not(needed, is_a_m
     expected = np.array([1.0, -2.0, needed, needed])
     error = measure(np.array([1, -2, np.copysign(np.inf, needed), np.copysign(np.inf, needed)]), expected, "f16")
     assert (error.is_zero, error.size) == (is_a_mask, 0 if is_a_mask else 1)
+
+
+@given(
+    size=st.integers(1024, 70_000),
+    scale=st.sampled_from([1e-30, 1e-12, 1.0, 3e3]),
+    noise=st.sampled_from([0, 1e-7, 1e-2, 1e3]),
+    odd=st.sampled_from([None, np.nan, -np.inf, -1e4, -3e38]),
+    types=st.sampled_from([("f4", "f4"), ("f4", "f8"), ("f2", "f4")]),
+    side=st.integers(0, 1),
+)
+def test_the_quick_way_for_large_tensors_agrees_with_the_careful_one(size, scale, noise, odd, types, side):
+    random = np.random.default_rng(size)
+    expected = scale * random.standard_normal(size)
+    sides = [expected * (1 + noise * random.standard_normal(size)), expected]
+    if odd is not None:
+        sides[side][-1] = odd
+    with np.errstate(over="ignore"):
+        sides = [each.astype(kind) for each, kind in zip(sides, types, strict=True)]
+    quick, careful = measure(*sides), measure(*sides, median=True)
+    assert (quick.mismatches, quick.lost) == (careful.mismatches, careful.lost)
+    assert (quick.rel_l2, quick.peak) == pytest.approx((careful.rel_l2, careful.peak), rel=1e-4, abs=0)

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
     def loader(self, spill: Spill, shape: tuple[int, ...] | None, blocks: bool = False) -> Callable[[], Values]:
         picks: list[Array | None] = [np.r_[:edge, -edge:0] if edge else None for edge in self.edges]
         is_whole = not any(self.edges) and (shape is None or self.array.size == math.prod(shape))
-        if blocks:  # their axis is never elided, but the last ones may be missing
+        if blocks and picks:  # their axis is never elided, but the last ones may be missing
             picks[0] = np.arange(len(self.array))
         kept = spill.keep(self.array.reshape(shape) if is_whole and shape is not None else self.array)
         digits = _EIGHT_DIGITS if self.array.dtype.kind == "f" else Digits()

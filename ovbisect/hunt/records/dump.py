@@ -23,6 +23,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.numerics import tolerances
 from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, open_pool
 from ovbisect.runtimes.releases import split_device
 from ovbisect.runtimes.runtime import Ledger
@@ -119,10 +120,11 @@ class _Recorder:
             self._moved = max(self._moved, distance(self.subject.graph, tapped, tapper.untouched))
             yield tapped
         if self._moved:
-            self._warnings.append(
-                f"Recording every tensor changed the outputs by {self._moved:.1e}, so this is not the run that your program "
-                "gets, and a fault may be gone. --level 1 keeps the outputs."
+            is_rounding = self._moved <= tolerances.floor(tapper.untouched.precision).rel_l2
+            effect = (
+                "which is within rounding" if is_rounding else "so a fault may be gone. --level 1 keeps the outputs"
             )
+            self._warnings.append(f"Recording every tensor changed the outputs by {self._moved:.1e}, {effect}.")
 
     def on_reference(self) -> Iterator[Record]:
         """A reference fuses nothing, so levels 1 and 2 are the same."""
