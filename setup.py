@@ -8,6 +8,7 @@ from setuptools import Extension, setup
 PASS_FILTER = Extension(
     "ovbisect.runtimes.workers._pass_filter",
     ["ovbisect/runtimes/workers/pass_filter.cpp"],
+    depends=["ovbisect/runtimes/workers/pass_details.h"],
     extra_compile_args=["-std=c++17", "-g0"],
     libraries=["dl"],
     py_limited_api=True,

@@ -14,6 +14,9 @@ from ovbisect.cli.accuracy import accuracy, versions
 from ovbisect.cli.demo import demo
 from ovbisect.cli.dumps import compare, dump
 from ovbisect.cli.gate import gate
+from ovbisect.cli.graph import graph
+from ovbisect.cli.passes import passes
+from ovbisect.cli.profile import doctor, profile
 from ovbisect.cli.show import show
 from ovbisect.errors import InputError, OvbisectError
 
@@ -21,7 +24,7 @@ _BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[accuracy, compare, demo, dump, gate, show, versions],
+    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, show, versions],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ovbisect.__version__, prog_name="ovbisect")

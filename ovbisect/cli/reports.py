@@ -58,20 +58,12 @@ class ReportFiles:
 
     def check(self, read: Iterable[str | Path | None]) -> None:
         """Refuse before the hunt, not after it. `read` are the files that the command reads."""
-        from ovbisect.files import check_writable
-
         places = [os.path.realpath(path) for path in self._paths.values() if path != Path(os.devnull)]
         if len(set(places)) < len(places):
             raise InputError("Two reports would go to one place. Give each format a file of its own.")
-        texts = [str(source) for source in read if source]
-        given = {each for text in texts for each in (text, *text.split(","), text.rpartition(":")[2])}
+        read = list(read)
         for name, path in self._paths.items():
-            if path != _STDOUT:
-                if _is_precious(path, name, given):
-                    raise InputError(
-                        f"The report would replace {path}, a model or an input. Give --{name} another file."
-                    )
-                check_writable(path)
+            check_place(path, name, read)
 
     def write(self, report: "Report | GateReport", is_final: bool = True) -> None:
         """Until a report is final, only the formats that are quick to write again are written, and only to files."""
@@ -84,6 +76,17 @@ class ReportFiles:
                     console.print_text(text.rstrip())
                 else:
                     write_atomically(path, text)
+
+
+def check_place(path: Path, option: str, read: Iterable[str | Path | None]) -> None:
+    from ovbisect.files import check_writable
+
+    texts = [str(source) for source in read if source]
+    given = {each for text in texts for each in (text, *text.split(","), text.rpartition(":")[2])}
+    if path != _STDOUT:
+        if _is_precious(path, option, given):
+            raise InputError(f"The report would replace {path}, a model or an input. Give --{option} another file.")
+        check_writable(path)
 
 
 def _is_precious(path: Path, name: str, read: Iterable[str]) -> bool:

@@ -1,4 +1,4 @@
-"""An execution graph that was saved as XML. `read_model` refuses those, so it is read as plain XML."""
+"""An execution graph, or a model in the middle of compilation. `read_model` refuses both, so they are read as XML."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +21,9 @@ class Kernel:
     inputs: tuple[tuple[int, int], ...] = ()
     """The places of the kernels that it reads, each with the number of the output."""
     shapes: tuple[str, ...] = ()
+    types: tuple[str, ...] = ()
+    fused: tuple[str, ...] | None = None
+    """Its layers, where the model was at hand to name them."""
 
     @property
     def kind(self) -> str:
@@ -34,6 +37,8 @@ class Kernel:
     @property
     def layers(self) -> list[str]:
         """Those of the model that were fused into it. Nothing escapes a comma, but its own name is known."""
+        if self.fused is not None:
+            return list(self.fused)
         listed = self.info.get("originalLayersNames", "")
         own = [self.name] if f"{listed},".startswith(f"{self.name},") else []
         return [*own, *filter(None, listed[len(self.name) * len(own) :].split(","))]
@@ -52,7 +57,7 @@ def is_exec_graph(path: Path) -> bool:
         return b"execTimeMcs" in file.read(2**16).replace(b"\0", b"")
 
 
-def read_exec_graph(path: Path) -> ExecGraph:
+def read_exec_graph(path: Path, any_ir: bool = False) -> ExecGraph:
     remedy = "Give what OV_CPU_EXEC_GRAPH_PATH or benchmark_app's -exec_graph_path wrote."
     try:
         (root,) = _within_depth(path)
@@ -61,7 +66,7 @@ def read_exec_graph(path: Path) -> ExecGraph:
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}. Check its path.") from error
     layers = root.findall("layers/layer")
-    if not any(layer.find("data[@execTimeMcs]") is not None for layer in layers):
+    if not any(any_ir or layer.find("data[@execTimeMcs]") is not None for layer in layers):
         raise InputError(f"{path} is not an execution graph. {remedy}")
     outputs = {
         (layer.get("id"), port.get("id")): (at, number)
@@ -101,4 +106,5 @@ def _kernel(layer: ElementTree.Element, sources: Mapping[tuple[str | None, str |
         {**({} if data is None else data.attrib), "layerType": layer.get("type", "")},
         tuple(sources[end] for end in ends if end in sources),
         tuple(f"[{shape}]" for shape in shapes),
+        tuple(port.get("precision", "").lower().replace("fp", "f") for port in layer.findall("output/port")),
     )

@@ -15,6 +15,11 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
+def is_json(path: Path) -> bool:
+    """Paddle's models are JSON too, and have their weights beside them."""
+    return path.suffix.lower() == ".json" and not path.with_suffix(".pdiparams").exists()
+
+
 def short_name(path: Path) -> str:
     """Every export has the same file name, so its folder tells it from others."""
     return f"{path.parent.name}/{path.name}" if path.name == _EXPORTED and path.parent.name else path.name
@@ -76,6 +81,8 @@ def constant_places(path: Path) -> dict[str, Place | None]:
 
 def unreadable(path: Path, reason: str) -> InputError:
     """Explain a failed `read_model`, whose own message is often just "Unable to read the model"."""
+    if is_json(path):
+        return InputError(f"{reason}." if str(path.name) in reason else f"{path} can't be read: {reason.rstrip('.')}.")
     if path.suffix.lower() == ".xml":
         try:
             return InputError(_ir_problem(path) or f"OpenVINO can't read {path}: {reason} Convert the model again.")

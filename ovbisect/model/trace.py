@@ -1,6 +1,7 @@
 """What OpenVINO's passes did to a model, from the pass filter's log."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -64,15 +65,23 @@ def short_name(name: str) -> str:
     return _NAMESPACE.sub("", name)
 
 
-def read_trace(log: Path) -> Trace:
+def op_name(cpp_type: str) -> str:
+    return re.sub(r".*::|>", "", cpp_type)
+
+
+def records_of(log: Path) -> Iterator[tuple[str, str, str]]:
     """Reads the log and deletes it. One that a crash cut short gives what it holds."""
     fields = log.read_bytes().decode(errors="replace").split("\0")[:-1] if log.exists() else []
     log.unlink(missing_ok=True)
+    return zip(fields[::3], fields[1::3], fields[2::3], strict=False)
+
+
+def read_trace(log: Path) -> Trace:
     passes, rewrites, vetoes, changes = [], [], [], []
     # For each pass that is running: its name, and whether anything ran inside it.
     running: list[tuple[str, bool]] = []
     ops: dict[str, dict[str, Term]] = {"B": {}, "A": {}}
-    for kind, full_name, node in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
+    for kind, full_name, node in records_of(log):
         name = short_name(full_name)
         in_snippets = any("snippets" in each.lower() for each in (full_name, *(outer for outer, _ in running)))
         if kind in "PR" and running:
@@ -91,7 +100,7 @@ def read_trace(log: Path) -> Trace:
         elif kind in ops:
             links, _, node_name = node.partition(":")
             address, *inputs = links.split()
-            ops[kind][address] = Term(re.sub(r".*::|>", "", full_name), node_name, tuple(inputs))
+            ops[kind][address] = Term(op_name(full_name), node_name, tuple(inputs))
         elif kind == "R":
             rewrites.append(Rewrite(name, node, in_snippets))
             if ops["A"]:

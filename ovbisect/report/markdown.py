@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ovbisect.gate_results import GateReport
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import entry_blocks, gate_headline, overview, worst_first
-from ovbisect.report.text import Block, Table, plain, readable
+from ovbisect.report.text import Block, Lines, Table, plain, readable
 from ovbisect.results import Report
 
 # An underscore inside a word is no markup. GitHub makes links of addresses, and pictures of :words:.
@@ -44,6 +44,8 @@ def _section(level: str, word: str, title: str, content: Iterable[Block]) -> str
 
 
 def _block(block: Block) -> str:
+    if isinstance(block, Lines):
+        return fenced("\n".join(map(readable, block.lines)))
     if isinstance(block, Table):
         head, *body = ([escaped(cell) for cell in row] for row in (block.headers, *block.cells))
         lines = (f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from ovbisect.gate_results import GateReport
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import entry_blocks, gate_headline, overview, worst_first
-from ovbisect.report.text import Block, Table, plain, readable
+from ovbisect.report.text import Block, Lines, Table, plain, readable
 from ovbisect.results import Report
 
 _LABEL_WIDTH = 20
@@ -35,12 +35,14 @@ def as_text(content: Iterable[Block], width: int = 100) -> str:
 
 
 def _text(block: Block, width: int) -> str:
+    if isinstance(block, Lines):
+        return "\n".join(map(readable, block.lines))
     if isinstance(block, Table):
         body = tabulate(block.cells, [plain(each) for each in block.headers], tablefmt="plain", disable_numparse=True)
         return "\n".join(filter(None, (plain(block.title), body, plain(block.footer))))
     wrapper = textwrap.TextWrapper(max(width, 60) - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False)
     return "\n".join(
-        f"{label if at == 0 else '':<{_LABEL_WIDTH}}{line}"
+        f"{plain(label) if at == 0 else '':<{_LABEL_WIDTH - 1}} {line}"
         for label, text in block
         for at, line in enumerate(wrapper.wrap(readable(text)))
     )

@@ -67,7 +67,14 @@ class Table:
         return f"({self.hidden} more: see --layers or --json)" if self.hidden else self.legend
 
 
-Block = list[Row] | Table
+@dataclass(frozen=True)
+class Lines:
+    """Text whose indentation matters."""
+
+    lines: Sequence[str]
+
+
+Block = list[Row] | Table | Lines
 """A part of a report, in no format yet."""
 
 
@@ -81,6 +88,10 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 def figure(value: float | None, form: str = ".1e") -> str:
     return "-" if value is None else "0" if value == 0 else format(value, form)
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1e3 * seconds:,.0f}" if abs(seconds) >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
 def percentage(value: float) -> str:

@@ -28,7 +28,7 @@ from ovbisect.runtimes.runtime import Ledger, Runtime
 ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
 SIMULATED = ("simulated:f16", "simulated:bf16")
 _MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
-_OF_A_RELEASE = ("openvino", "filtered", "converter")
+_OF_A_RELEASE = ("openvino", "filtered", "converter", "inspection", "tracing")
 _FOR_A_GPU = (
     "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
     "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
@@ -113,7 +113,10 @@ class Pool:
     @functools.cached_property
     def filter_problem(self) -> str | None:
         """Why the pass filter can't be used, or None once it has shown that it works."""
-        answer = self.worker("filtered").send("check_filter").get()
+        return self.check_filter("filtered")
+
+    def check_filter(self, role: str) -> str | None:
+        answer = self.worker(role).send("check_filter").get()
         return answer.reason if isinstance(answer, Unrunnable) else None
 
     @property

@@ -81,6 +81,10 @@ class Worker:
                 assert process.stdin is not None
                 process.stdin.close()
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
     def kill(self) -> None:
         """Unlike `close`, this is safe while another thread waits for an answer."""
         if process := self._process:

@@ -20,9 +20,7 @@ def browser():
 
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
-        (pytest.fail if os.environ.get("OVBISECT_TESTS_NEED_A_BROWSER") else pytest.skip)(
-            "there is no Chromium on PATH"
-        )
+        (pytest.fail if os.environ.get("OVBISECT_TESTS_NEED_PROGRAMS") else pytest.skip)("there is no Chromium on PATH")
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=["--disable-quic"])
 

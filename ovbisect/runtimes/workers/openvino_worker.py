@@ -18,6 +18,7 @@ from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cuts, pass_filter
 from ovbisect.runtimes.workers.openvino_calls import make_calls
+from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import convert_model, ops
 from ovbisect.runtimes.workers.openvino_repairs import with_marks_in_effect
@@ -40,7 +41,7 @@ class Actions:
         if key not in self._models:
             # An ONNX file that is converted goes through passes, which the source may ask to skip.
             with pass_filter.armed(trace, (Skip(*skip) for skip in source["skips"])):
-                model = convert_model(source["path"]) if source["convert"] else self._core.read_model(source["path"])
+                model = convert_model(source["path"]) if source["convert"] else read_model(self._core, source["path"])
             if source["shapes"]:
                 self._context.stage("build")
                 model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})

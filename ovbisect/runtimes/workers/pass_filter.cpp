@@ -11,14 +11,24 @@
 #include <link.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
+#include <map>
 #include <memory>
 #include <string>
 #include <typeinfo>
+#include <unordered_map>
 #include <vector>
 
 #define APPLY "_ZN2ov4pass11MatcherPass5applyESt10shared_ptrINS_4NodeEE"
+#define REGISTER_MATCHER \
+    "_ZN2ov4pass11MatcherPass16register_matcherERKSt10shared_ptrINS0_7pattern7MatcherEERKSt8functionIFbRS4_EE" \
+    "RKNS_8EnumMaskINS0_12PassPropertyEEE"
+#define MATCH_VALUE "_ZN2ov4pass7pattern7Matcher11match_valueERKNS_6OutputINS_4NodeEEES7_"
+#define DISABLE "_ZN2ov4pass10PassConfig7disableERKNS_16DiscreteTypeInfoE"
+#define ENABLE "_ZN2ov4pass10PassConfig6enableERKNS_16DiscreteTypeInfoE"
 #define RUN_PASS "_ZN2ov4pass7Manager8run_passERKSt10shared_ptrINS0_8PassBaseEERKS2_INS_5ModelEE"
 
 namespace {
@@ -39,6 +49,11 @@ struct ForeignString {
 bool (*real_apply)(Object*, Shared*);
 bool (*real_run_pass)(Object*, Shared*, Shared*);
 bool (*real_run_pass_with_flag)(Object*, Shared*, Shared*, bool);
+void (*real_register_matcher)(Object*, void*, void*, void*);
+bool (*real_match_value)(void*, void*, void*);
+// A pass's type is passed by address, and begins with its name.
+void (*real_disable)(void*, const char* const*);
+void (*real_enable)(void*, const char* const*);
 ForeignString (*name_of_pass)(const Object*);
 const ForeignString& (*name_of_node)(const Object*);
 std::vector<Shared> (*ordered_ops)(const Object*);
@@ -65,6 +80,10 @@ bool attach() {
     resolve(library, ordered_ops, "_ZNK2ov5Model15get_ordered_opsEv");
     resolve(library, input_count, "_ZNK2ov4Node14get_input_sizeEv");
     resolve(library, input_node, "_ZNK2ov4Node18get_input_node_ptrEm");
+    resolve(library, real_register_matcher, REGISTER_MATCHER);
+    resolve(library, real_match_value, MATCH_VALUE);
+    resolve(library, real_disable, DISABLE);
+    resolve(library, real_enable, ENABLE);
     resolve(library, real_run_pass, RUN_PASS);
     resolve(library, real_run_pass_with_flag, RUN_PASS "b");
     const bool has_names =
@@ -115,17 +134,24 @@ bool is_vetoed(const std::string& pass, const std::string& node) {
 
 std::string address(const Object* node) { return std::to_string(reinterpret_cast<size_t>(node)); }
 
+std::string type_of(const Object& node) {
+    char* type = abi::__cxa_demangle(typeid(node).name(), nullptr, nullptr, nullptr);
+    const std::string name = type ? type : "";
+    std::free(type);
+    return name;
+}
+
+#include "pass_details.h"
+
 // Logs each op's type, and then its address, those of its inputs, a colon and its name.
 // Holds no node once it returns: a node that is kept alive still counts as a consumer of its inputs.
 void record_ops(char kind) {
     if (!current_model || !ordered_ops || !input_count || !input_node) return;
     for (const Shared& node : ordered_ops(current_model)) {
         const Object& object = *node;
-        char* type = abi::__cxa_demangle(typeid(object).name(), nullptr, nullptr, nullptr);
         std::string links = address(&object);
         for (size_t at = 0; at < input_count(&object); ++at) links += ' ' + address(input_node(&object, at));
-        record(kind, type ? type : "", links + ':' + name_of_node(&object).text);
-        std::free(type);
+        record(kind, type_of(object), links + ':' + name_of_node(&object).text);
     }
 }
 
@@ -139,12 +165,12 @@ bool filter_pass(const Shared& pass, const Shared& model, Run run) {
         const Object* outer;
         bool changed;
         ~Scope() {
+            record(changed ? 'C' : 'E', name, details::end_pass(outer));
             current_model = outer;
-            record(changed ? 'C' : 'E', name);
         }
     } scope{name, current_model, false};
     current_model = model.get();
-    record('P', name);
+    record('P', name, details::begin_pass());
     return scope.changed = run();
 }
 
@@ -158,6 +184,7 @@ bool apply(Object* matcher, Shared* node) {
     if (!attached() || log_file < 0) return real_apply(matcher, node);
     // Copied first, since a rewrite hands the name on to the new node.
     const std::string root = name_of_node(node->get()).text;
+    if (details::level) return details::apply(matcher, node, root);
     bool is_watched = false;
     if (!skips.empty() || !watched.empty()) {
         const std::string pass = name_of_pass(matcher).text;
@@ -194,6 +221,38 @@ bool run_pass_with_flag(Object* manager, Shared* pass, Shared* model, bool flag)
     return filter_pass(*pass, *model, [&] { return real_run_pass_with_flag(manager, pass, model, flag); });
 }
 
+void register_matcher(Object*, void*, void*, void*) asm(REGISTER_MATCHER);
+void register_matcher(Object* pass, void* matcher, void* callback, void* properties) {
+    const bool is_logged = attached() && log_file >= 0 && details::level;
+    real_register_matcher(pass, matcher, callback, properties);
+    if (is_logged) record('M', name_of_pass(pass).text);
+}
+
+bool match_value(void*, void*, void*) asm(MATCH_VALUE);
+bool match_value(void* matcher, void* pattern, void* value) {
+    details::Match* const match = attached() ? details::match : nullptr;
+    if (!match) return real_match_value(matcher, pattern, value);
+    const bool is_root = !match->steps++;
+    const bool fits = real_match_value(matcher, pattern, value);
+    if (is_root) {  // what follows is the callback, which may match other things
+        match->is_whole = fits;
+        details::match = nullptr;
+    }
+    return fits;
+}
+
+void disable_pass(void*, const char* const*) asm(DISABLE);
+void disable_pass(void* config, const char* const* type) {
+    if (attached() && log_file >= 0 && details::level) record('O', *type);
+    real_disable(config, type);
+}
+
+void enable_pass(void*, const char* const*) asm(ENABLE);
+void enable_pass(void* config, const char* const* type) {
+    if (attached() && log_file >= 0 && details::level) record('I', *type);
+    real_enable(config, type);
+}
+
 // Whether OpenVINO, which must be loaded by now, has all the functions that logging needs.
 bool ovbisect_attach() { return attached(); }
 
@@ -202,7 +261,10 @@ void ovbisect_arm(int file, const char* watch) {
     log_file = file;
     watched = watch;
     skips.clear();
+    details::level = 0;
 }
+
+void ovbisect_detail(int level) { details::level = level; }
 
 void ovbisect_skip(const char* pass, const char* node) { skips.push_back({pass, node}); }
 

@@ -29,8 +29,11 @@ def preload() -> None:
 
 
 @contextlib.contextmanager
-def armed(log: str | None, skips: Iterable[Skip] = (), watch: str = "") -> Iterator[None]:
-    """Log every rewrite to the file `log`, and veto the skipped ones. Without a log, do nothing."""
+def armed(log: str | None, skips: Iterable[Skip] = (), watch: str = "", detail: int = 0) -> Iterator[None]:
+    """Log every rewrite to the file `log`, and veto the skipped ones. Without a log, do nothing.
+
+    A `detail` of 1 adds times, and 2 also the nodes that each rewrite changes.
+    """
     if log is None:
         yield
         return
@@ -38,6 +41,7 @@ def armed(log: str | None, skips: Iterable[Skip] = (), watch: str = "") -> Itera
         raise OSError("this OpenVINO build doesn't export the functions that it intercepts")
     with open(log, "ab") as file:
         library().ovbisect_arm(file.fileno(), watch.encode())
+        library().ovbisect_detail(detail)
         for name, node in skips:
             library().ovbisect_skip(name.encode(), node.encode())
         try:

@@ -1,0 +1,56 @@
+"""What `graph`, `passes`, `profile` and `doctor` share."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ovbisect.cli import console
+from ovbisect.cli.options import PATH, properties, shared, together
+from ovbisect.cli.reports import check_place
+
+if TYPE_CHECKING:
+    from ovbisect.hunt.options import Options
+    from ovbisect.report.text import Block
+
+JSON = click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write the result as JSON; - for stdout.")
+COMPILING = together(
+    click.option("-d", "--device", metavar="NAME", help="A device, of any release. Default: CPU."),
+    shared("precision", "config", "shape", "timeout", "verbose"),
+)
+RUNNING = shared("input", "data-shape", "seed", "prompt", "steps")
+
+
+@contextlib.contextmanager
+def options_of(given: dict[str, Any]) -> "Iterator[Options]":
+    from ovbisect.hunt.options import options_from
+
+    rest = {name: value for name, value in given.items() if name != "verbose"}
+    with console.progress_bar(not given["verbose"]) as progress:
+        log = console.log_line if given["verbose"] else None
+        yield options_from({**rest, "config": properties(given["config"]), "progress": progress, "log": log})
+
+
+def check_json(path: Path | None, read: Iterable[str | Path | None]) -> None:
+    if path is not None:
+        check_place(path, "json", read)
+
+
+def tell(blocks: "Iterable[Block]", path: Path | None, **fields: Any) -> None:
+    from ovbisect.files import write_atomically
+    from ovbisect.results import SCHEMA_VERSION
+
+    if path != Path("-"):
+        console.print_blocks(blocks)
+    if path is not None:
+        text = json.dumps(
+            {"schema_version": SCHEMA_VERSION, **fields}, indent=1, default=dataclasses.asdict, allow_nan=False
+        )
+        if path == Path("-"):
+            console.print_text(text)
+        else:
+            write_atomically(path, text + "\n")

@@ -1,0 +1,1 @@
+"""Looking inside the compiler: graphs, pass traces, profiles and the doctor."""

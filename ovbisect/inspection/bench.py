@@ -1,0 +1,112 @@
+"""A model and a device, ready to be compiled and run for a look at what happens."""
+
+import contextlib
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.hunt.options import Options
+from ovbisect.hunt.script import ScriptWriter
+from ovbisect.hunt.subject import Subject, open_subject
+from ovbisect.model.calls import Calls
+from ovbisect.model.exec_graph import ExecGraph, read_exec_graph
+from ovbisect.model.files import short_name
+from ovbisect.model.probe import Changes, Probe, Unrunnable
+from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
+from ovbisect.runtimes.process import Worker
+from ovbisect.runtimes.releases import split_device
+from ovbisect.runtimes.runtime import Ledger
+
+# A plugin names what it inserts after its neighbours, and so after their keys.
+_KEY_SUFFIX = re.compile(r"#\d+(?!\d)")
+
+
+@dataclass
+class Bench:
+    subject: Subject
+    engine: str
+    calls: Calls | None = None
+    """Those of the first sample, once some were seen to run."""
+
+    @property
+    def pool(self) -> Pool:
+        return self.subject.pool
+
+    @property
+    def model(self) -> str:
+        return short_name(self.subject.model.path)
+
+    @property
+    def device(self) -> str:
+        return self.pool.release.device(self.engine)
+
+    @cached_property
+    def _layers(self) -> dict[str, str]:
+        return {node.key: node.layer.name for node in self.subject.graph.nodes if not node.is_source}
+
+    @cached_property
+    def filter_problem(self) -> str | None:
+        return self.pool.check_filter("tracing")
+
+    def name(self, key: str) -> str:
+        """The user's name for what OpenVINO calls a node."""
+        return self._layers.get(key) or _KEY_SUFFIX.sub("", key)
+
+    def request(
+        self, calls: Calls, changes: Changes | None = None, watch: str = "", counts: bool = False
+    ) -> dict[str, Any]:
+        """What every action of the worker takes."""
+        subject = self.subject
+        ordered = calls.map(lambda call: {port: call[port] for port in subject.graph.inputs.values()})
+        skips = Changes(subject.skips).plus(changes or Changes())
+        properties = {**subject.options.properties, **({"PERF_COUNT": "YES"} if counts else {})}
+        probe = Probe((), ordered, properties=properties, changes=skips, watch=watch)
+        return {"source": subject.model.source, "engine": self.engine, "probe": probe.to_json()}
+
+    def worker(self) -> Worker:
+        return self.pool.worker("tracing" if self.subject.skips else "inspection")
+
+    def executed(self, counts: bool = False) -> ExecGraph:
+        """Compile and run. Other guesses at the inputs are tried while the device refuses them."""
+        path, options = self.pool.folder / f"{uuid.uuid4().hex}.xml", self.subject.options
+        more = {"trace": str(path.with_suffix(".trace"))} if self.subject.skips else {}
+        drafts = (script.calls.pick(script.runs[0]) for script in ScriptWriter(self.subject).drafts())
+        failures = []
+        for calls in [self.calls] if self.calls else drafts:
+            options.progress(f"Compiling for {self.device}", 0, 0)
+            request = self.request(calls, counts=counts)
+            answer = self.worker().send("compile", exec_graph=str(path), **more, **request).get()
+            if not isinstance(answer, Unrunnable):
+                self.calls = calls
+                return self.in_users_names(read_exec_graph(path))
+            failures.append(answer)
+            if (answer.stage, answer.how) != ("infer", "threw"):
+                raise self.failed(answer)
+        raise InputError(f"{self.device} {failures[0]} Give valid inputs with -i, or shapes with --data-shape.")
+
+    def in_users_names(self, graph: ExecGraph) -> ExecGraph:
+        """Commas in them would run together, so the lists of fused layers are kept apart."""
+        kernels = (replace(k, fused=tuple(dict.fromkeys(map(self.name, k.layers)))) for k in graph.kernels)
+        return replace(graph, kernels=tuple(kernels))
+
+    def failed(self, failure: Unrunnable) -> OvbisectError:
+        remedy = "`ovbisect passes` shows how far it got, and `ovbisect accuracy` finds the layer."
+        return OvbisectError(f"{self.device} {str(failure).rstrip('.')}. {remedy}")
+
+
+@contextlib.contextmanager
+def open_bench(path: Path, options: Options, needs_device: bool = True) -> Iterator[Bench]:
+    engine, label = split_device(options.devices[0] if options.devices else "CPU")
+    if engine in SIMULATED:
+        raise InputError(f"{engine} compiles nothing, so there is nothing to look at. Give a real device.")
+    with open_pool(options.timeout, Ledger(0, options.log)) as pool:
+        options.progress("Reading the model", 0, 0)
+        bench = Bench(open_subject(pool.of(label, options.announce), path, options), engine)
+        if needs_device:
+            bench.pool.check_settings(engine, options.properties)
+        yield bench

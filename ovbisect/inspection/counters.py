@@ -1,0 +1,69 @@
+"""Saved profiles: benchmark_app's CSV files, OV_CPU_AVERAGE_COUNTERS, and the log of OV_CPU_VERBOSE."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+
+from ovbisect.errors import InputError
+from ovbisect.files import read_lines
+from ovbisect.inspection.timings import Phase, Profile, Timed
+
+SUFFIXES = (".csv", ".log", ".txt")
+_NUMBER = r"\d[\d.]*(?:e[-+]?\d+)?"
+# Nothing is quoted, and a name may hold either separator. So a row is read from its status on.
+_ROW = re.compile(
+    rf'"?(.*?)"?([;,])(?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT)\2([^;,]*)\2([^;,]*)\2({_NUMBER})(?:\2.*)?'
+)
+_VERBOSE = re.compile(rf"ov_cpu_verbose,exec,\w+,(.*):(\w+):\w+,(\w+),(.*),({_NUMBER})ms")
+_OLD_VERBOSE = re.compile(rf"ov_cpu_verbose,exec,\w+,(.*):(\w+),(\w+),(.*),({_NUMBER})(?:ms)?")
+_PORTS = re.compile(r"(.*?),( ?(?:src:|dst:|# NOT)[^,]*)")
+_PHASES = {
+    "read model time (ms)": "read",
+    "compile model time (ms)": "compile",
+    "first inference time (ms)": "first inference",
+    "latency (ms)": "steady state",
+}
+_PRECISION = re.compile(r"(?:^|[_:])((?:b?f|fp|[iu])\d+)(?=$|:)", re.IGNORECASE)
+
+
+def read_profile(path: Path) -> Profile:
+    """A layer that is listed several times, for several requests or inferences, gets its mean."""
+    times: dict[tuple[str, str, str, str], list[float]] = defaultdict(list)
+    phases, is_open = [], False
+    for number, line in enumerate(map(str.strip, read_lines(path)), start=1):
+        try:
+            for *layer, seconds in _layer(line):
+                times[layer[0], layer[1], layer[2], layer[3]].append(float(seconds) / 1e3)
+            key, _, value = line.rstrip(";").partition(";")
+            phases += [Phase.of(_PHASES[key], [float(value) / 1e3])] if key in _PHASES else []
+            is_open = line.startswith("layerName;") or (is_open and not line.startswith("Total;"))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}. Give the file as it was written.") from error
+    if not times and not phases:
+        raise InputError(
+            f"{path} has no counters. Give a model, a report of benchmark_app's, or the output of OV_CPU_VERBOSE=1."
+        )
+    if is_open:
+        raise InputError(f"{path} is cut short: its last table has no line `Total`. Copy it again.")
+    layers = (Timed(name, op, kernel, precision, mean(each)) for (name, op, kernel, precision), each in times.items())
+    return Profile(path.name, tuple(phases), tuple(sorted(layers, key=lambda each: -each.seconds)))
+
+
+def _layer(line: str) -> Iterator[tuple[str, str, str, str, str]]:
+    """Its name, op, kernel, precision and milliseconds."""
+    if (row := _ROW.fullmatch(line)) and row[3] == "EXECUTED":
+        yield row[1], row[4], row[5], _precision(row[5]), row[6]
+    elif "ov_cpu_verbose," in line:
+        line = line[line.index("ov_cpu_verbose,") :]
+        # Fused ops are listed in the same form as the node, after its ports.
+        parts = _PORTS.match(line)
+        short = f"{parts[1]},{parts[2]},{line.rpartition(',')[2]}" if parts else line
+        if (match := _VERBOSE.fullmatch(short) or _OLD_VERBOSE.fullmatch(short)) is None:
+            raise ValueError("this line of OV_CPU_VERBOSE is cut short")
+        yield match[1], match[2], match[3], _precision(match[4]), match[5]
+
+
+def _precision(text: str) -> str:
+    return match[1].lower().replace("fp", "f") if (match := _PRECISION.search(text)) else ""

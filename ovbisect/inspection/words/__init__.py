@@ -1,0 +1,1 @@
+"""What each inspection says, as blocks of a report."""

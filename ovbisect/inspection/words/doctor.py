@@ -1,0 +1,36 @@
+from collections.abc import Mapping
+
+from ovbisect.inspection.doctor import Checkup, Device
+from ovbisect.report.text import Block, Row, Table
+
+_SETTINGS = {"KV_CACHE_PRECISION": "KV cache", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "dynamic quantisation's group size"}
+
+
+def of_checkup(checkup: Checkup) -> list[Block]:
+    problem = checkup.pass_filter_problem
+    rows = [
+        ("Pass filter", f"can't be used: {problem}" if problem else "works"),
+        ("Graphviz", "found" if checkup.has_graphviz else "not found, so `graph` writes DOT in the place of pictures"),
+        ("Debug build", _debugging(checkup.debug)),
+    ]
+    rows += [("--build-dir", _debugging(checkup.build_dir))] if checkup.build_dir else []
+    rows += [] if checkup.variables else [("Variables", "no OV_* or ONEDNN_* variable is set")]
+    return [
+        list(checkup.versions.items()),
+        [row for device in checkup.devices for row in _device(device)] or [("Devices", "none")],
+        rows,
+        Table([(each.name, each.text) for each in checkup.variables], ("variable", "")),
+    ]
+
+
+def _device(device: Device) -> list[Row]:
+    used = [asked if asked == real else f"{asked} runs as {real}" for asked, real in device.precisions.items()]
+    used += [f"{asked} is refused" for asked in ("f32", "f16", "bf16") if asked not in device.precisions]
+    defaults = [device.defaults.get("INFERENCE_PRECISION_HINT", "?")]
+    defaults += [f"{words} {device.defaults[key]}" for key, words in _SETTINGS.items() if key in device.defaults]
+    return [(device.name, device.full_name), ("  by default", "; ".join(defaults)), ("  on request", "; ".join(used))]
+
+
+def _debugging(found: Mapping[str, bool | str | None]) -> str:
+    words = {True: "yes", False: "no", None: "unknown"}
+    return "; ".join(f"{kind}: {value if isinstance(value, str) else words[value]}" for kind, value in found.items())
