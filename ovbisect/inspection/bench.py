@@ -4,7 +4,7 @@ import contextlib
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import split_device
 from ovbisect.runtimes.runtime import Ledger
 
+_INSERTED = ("reorder", "convert", "const", "input", "output", "result")
 # A plugin names what it inserts after its neighbours, and so after their keys.
 _KEY_SUFFIX = re.compile(r"#\d+(?!\d)")
 
@@ -32,6 +33,7 @@ class Bench:
     engine: str
     calls: Calls | None = None
     """Those of the first sample, once some were seen to run."""
+    _renamed: dict[str, str] = field(default_factory=dict)
 
     @property
     def pool(self) -> Pool:
@@ -55,7 +57,7 @@ class Bench:
 
     def name(self, key: str) -> str:
         """The user's name for what OpenVINO calls a node."""
-        return self._layers.get(key) or _KEY_SUFFIX.sub("", key)
+        return self._layers.get(key) or self._renamed.get(key) or _KEY_SUFFIX.sub("", key)
 
     def request(
         self, calls: Calls, changes: Changes | None = None, watch: str = "", counts: bool = False
@@ -91,6 +93,10 @@ class Bench:
 
     def in_users_names(self, graph: ExecGraph) -> ExecGraph:
         """Commas in them would run together, so the lists of fused layers are kept apart."""
+        for kernel in graph.kernels:  # a name that a pass made up means nothing to the user, and differs between runs
+            known = next(filter(None, map(self._layers.get, kernel.layers)), None)
+            if known and kernel.kind.lower() not in _INSERTED:
+                self._renamed[kernel.name] = known
         kernels = (replace(k, fused=tuple(dict.fromkeys(map(self.name, k.layers)))) for k in graph.kernels)
         return replace(graph, kernels=tuple(kernels))
 

@@ -15,6 +15,8 @@ from ovbisect.runtimes.process import Worker
 
 _PHASES = ("read", "compile", "first inference")
 _ROUNDS, _LEAST_RUNS, _LARGEST = 3, 3, 5
+# Counters have whole microseconds.
+_SAME_BY_CHANCE = 1e-4
 
 
 def measure(bench: Bench, seconds: float) -> Profile:
@@ -67,9 +69,7 @@ def _layers(bench: Bench, executed: ExecGraph, seconds: float) -> tuple[float, t
     times: Sequence[float] = _ask(bench, worker, "repeat", seconds=seconds, least=_LEAST_RUNS)["seconds"]
     kernels, found = {kernel.name: kernel for kernel in executed.kernels}, []
     for name, op, implementation, status, mean in _ask(bench, worker, "counters"):
-        warm = (mean * (len(times) + 1) - cold.get(name, mean)) / len(times)
-        # A kernel that works on shapes or constants alone may run just once.
-        warm = warm if warm > 0 and mean != cold.get(name) else mean if mean != cold.get(name) or mean < 1e-4 else 0.0
+        warm = _warm_mean(cold.get(name), mean, len(times))
         kernel = kernels.get(name) or kernels.get(re.sub(r"^[a-z_]+:", "", name))
         if status == "EXECUTED":
             info: Mapping[str, str] = kernel.info if kernel else {}
@@ -78,6 +78,13 @@ def _layers(bench: Bench, executed: ExecGraph, seconds: float) -> tuple[float, t
                 Timed(bench.name(name), *what, warm * len(bench.calls), tuple(kernel.layers) if kernel else ())
             )
     return statistics.mean(times), tuple(sorted(found, key=lambda each: -each.seconds))
+
+
+def _warm_mean(first: float | None, mean: float, later: int) -> float:
+    if first == mean and mean > _SAME_BY_CHANCE:  # it works on shapes or constants alone, and ran just once
+        return 0.0
+    warm = mean if first is None else (mean * (later + 1) - first) / later
+    return warm if warm > 0 else mean
 
 
 def _live_tensors(bench: Bench, executed: ExecGraph) -> tuple[int, str, dict[str, int]]:

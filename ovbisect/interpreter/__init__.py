@@ -13,4 +13,7 @@ from ovbisect.interpreter import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sampling,
+    selection,
+    signals,
 )

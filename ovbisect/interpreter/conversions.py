@@ -49,3 +49,14 @@ def fake_quantize(
     if np.all(low < high):
         return inside
     return np.where(x <= np.minimum(low, high), out_low, np.where(x > np.maximum(low, high), out_high, inside))
+
+
+@define("FakeConvert", flow=Flow.ELEMENTWISE, rounds=Rounds.ARGUMENT, steps=always)
+def fake_convert(node: Node, x: Array, scale: Array, shift: Array | float = 0.0) -> Array:
+    import ml_dtypes  # slow to import, and rarely needed
+
+    small = getattr(ml_dtypes, elements.SMALL_FLOATS[node.attributes["destination_type"]])
+    largest = float(ml_dtypes.finfo(small).max)
+    # OpenVINO goes through f16, and so rounds twice.
+    codes = np.clip(x * scale - shift, -largest, largest).astype(np.float16).astype(small)
+    return (codes.astype(np.float64) + shift) / scale

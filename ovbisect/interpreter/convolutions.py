@@ -63,3 +63,13 @@ def _transposed_pads(node: Node, at: int, axis: Axis, wanted: Array | None) -> t
         total = max(axis.reach + extra - size, 0)
         begin = total - total // 2 if mode == "same_upper" else total // 2  # unlike a forward convolution
     return -begin, size + begin - axis.reach
+
+
+@define("Col2Im", flow=Flow.MONOTONE, rounds=Rounds.SUM, terms=lambda node, inputs, result: inputs[2].prod())
+def col_to_image(node: Node, x: Array, sizes: Array, kernel: Array) -> Array:
+    axes = slide(node, ints(sizes), ints(kernel))
+    columns = x.reshape(*x.shape[:-2], -1, math.prod(ints(kernel)), *[axis.count for axis in axes])
+    full = np.zeros((*columns.shape[:-3], *[axis.reach for axis in axes]), x.dtype)
+    for at, (_, index) in enumerate(offsets(axes)):
+        full[index] += columns[..., at, :, :]
+    return padded(full, [(-a.begin, size + a.begin - a.reach) for a, size in zip(axes, ints(sizes), strict=True)])

@@ -1,11 +1,12 @@
 """Ops that pick or place elements by index."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ovbisect.interpreter.registry import Flow, Rounds, always, define
+from ovbisect.interpreter.registry import Flow, Rounds, define, ints
 from ovbisect.model.graph import Node
 from ovbisect.numerics.rounding import Array
 
@@ -108,35 +109,21 @@ def reversed_within(x: Array, lengths: Array) -> Array:
     return x[np.arange(len(x))[:, None], np.where(steps < ends, ends - 1 - steps, steps)]
 
 
-def _ranking(node: Node, x: Array) -> Array:
-    """Indices along the last axis, best first; among equals, the lowest first."""
-    if node.attributes["mode"] == "min":
-        return np.argsort(x, axis=-1, kind="stable")
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1]
+def _bag_terms(node: Node, inputs: Sequence[Array], result: Array) -> float:
+    return inputs[1].size
 
 
-# With sort=none the order of the result is open, so no reference can exist.
-@define("TopK", flow=Flow.MONOTONE, steps=always, supports=lambda node: node.attributes["sort"] != "none")
-def top_k(node: Node, x: Array, k: Array) -> tuple[Array, Array]:
-    axis = node.attributes["axis"]
-    rows = np.moveaxis(x, axis, -1)
-    best = _ranking(node, rows)[..., : k.item()]
-    if node.attributes["sort"] == "index":
-        best = np.sort(best, axis=-1)
-    return np.moveaxis(np.take_along_axis(rows, best, -1), -1, axis), np.moveaxis(best, -1, axis)
+@define("EmbeddingBagPacked", "EmbeddingBagPackedSum", flow=Flow.MIXES, rounds=Rounds.SUM, terms=_bag_terms)
+def packed_bags(node: Node, table: Array, indices: Array, weights: Array | None = None) -> Array:
+    rows = table[indices] if weights is None else (table[indices].T * weights.T).T
+    return rows.mean(1) if node.attributes.get("reduction") == "mean" else rows.sum(1)
 
 
-def top_k_ties(node: Node, x: Array, k: Array, doubt: Array) -> Array:
-    """The places of TopK's result where a neighbour in rank lies within `doubt` of the value chosen."""
-    axis, count = node.attributes["axis"], k.item()
-    rows = np.moveaxis(x, axis, -1)
-    order = _ranking(node, rows)
-    values = np.take_along_axis(rows, order, -1).astype(np.float64)
-    reach = np.take_along_axis(np.moveaxis(np.broadcast_to(doubt, x.shape), axis, -1), order, -1)
-    distance, overlap = np.abs(np.diff(values, axis=-1)), reach[..., 1:] + reach[..., :-1]
-    # Equal values have a defined order only if the sort is stable.
-    close = distance < overlap if node.attributes.get("stable") else distance <= overlap
-    edge = np.zeros((*close.shape[:-1], 1), bool)
-    ahead, behind = np.concatenate([close, edge], -1)[..., :count], np.concatenate([edge, close], -1)[..., :count]
-    tied = np.broadcast_to(ahead[..., -1:], ahead.shape) if node.attributes["sort"] == "index" else ahead | behind
-    return np.moveaxis(tied, -1, axis)
+@define("EmbeddingBagOffsets", "EmbeddingBagOffsetsSum", flow=Flow.MIXES, rounds=Rounds.SUM, terms=_bag_terms)
+def bags(
+    node: Node, table: Array, indices: Array, starts: Array, default: Array | None = None, weights: Array | None = None
+) -> Array:
+    rows = table[indices] if weights is None else (table[indices].T * weights).T
+    empty = np.zeros(table.shape[1:]) if default is None or default.item() < 0 else table[default.item()]
+    reduce = np.mean if node.attributes.get("reduction") == "mean" else np.sum
+    return np.array([reduce(bag, 0) if len(bag) else empty for bag in np.split(rows, ints(starts))[1:]])

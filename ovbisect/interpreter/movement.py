@@ -111,6 +111,13 @@ def slice_(node: Node, x: Array, start: Array, stop: Array, step: Array, axes: A
     return x[tuple(index)]
 
 
+@define("SliceScatter", flow=Flow.MONOTONE)
+def slice_scatter(node: Node, x: Array, updates: Array, *bounds: Array) -> Array:
+    result = x.copy()
+    slice_(node, result, *bounds)[...] = updates
+    return result
+
+
 @define("StridedSlice", flow=Flow.MOVES)
 def strided_slice(node: Node, x: Array, begin: Array, end: Array, stride: Array | None = None) -> Array:
     def masked(name: str, position: int) -> bool:
@@ -173,6 +180,23 @@ def space_to_depth(node: Node, x: Array) -> Array:
     depth = (*blocks, 1) if node.attributes["mode"] == "blocks_first" else (1, *blocks)
     shape = (batch, channels * block ** len(space), *[size // block for size in space])
     return x.transpose(0, *depth, *coarse).reshape(shape)
+
+
+@define("SpaceToBatch", flow=Flow.MOVES)
+def space_to_batch(node: Node, x: Array, blocks: Array, begin: Array, end: Array) -> Array:
+    x, sizes = padded(x, list(zip(ints(begin), ints(end), strict=True))), ints(blocks)[1:]
+    coarse = [size // block for size, block in zip(x.shape[1:], sizes, strict=True)]
+    split = x.reshape(len(x), *[part for pair in zip(coarse, sizes, strict=True) for part in pair])
+    return split.transpose(*range(2, split.ndim, 2), 0, *range(1, split.ndim, 2)).reshape(-1, *coarse)
+
+
+@define("BatchToSpace", flow=Flow.MOVES)
+def batch_to_space(node: Node, x: Array, blocks: Array, begin: Array, end: Array) -> Array:
+    sizes, rank = ints(blocks)[1:], x.ndim - 1
+    order = [axis for at in range(rank) for axis in (rank + 1 + at, at)]
+    spread = x.reshape(*sizes, -1, *x.shape[1:]).transpose(rank, *order)
+    whole = spread.reshape(-1, *[size * block for size, block in zip(x.shape[1:], sizes, strict=True)])
+    return padded(whole, [(-a, -b) for a, b in zip(ints(begin), ints(end), strict=True)])
 
 
 @define("ShuffleChannels", flow=Flow.MOVES)

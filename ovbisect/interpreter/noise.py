@@ -12,14 +12,15 @@ Each tensor is carried three ways through the segment, in one pass:
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ovbisect.interpreter import slack as slacks
+from ovbisect.interpreter.control import Control
 from ovbisect.interpreter.registry import Flow, Op, Rounds
-from ovbisect.interpreter.run import apply, constant, op_of
-from ovbisect.interpreter.walk import walk
+from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, op_of
+from ovbisect.interpreter.walk import through, walk
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics import tolerances
@@ -91,6 +92,8 @@ class Simulation:
         node = self.graph.nodes[index]
         if node.op == "Constant":
             return [self._constant(index)]
+        if node.bodies and not lacks(node):
+            return self._control(index, inputs)
         op, exact_inputs = op_of(node), [value.exact for value in inputs]
         options = {"rounded": False} if index in self.unrounded else {}
         results = apply(node, exact_inputs, **options)
@@ -117,6 +120,28 @@ class Simulation:
         if values[0].spread > _AMPLIFIES * inherited:
             self._amplifiers.append(index)
         return values
+
+    def _control(self, index: int, inputs: list[_Value]) -> list[_Value]:
+        """Noise and ties arise inside a body as they do outside."""
+        decisions: list[_Value] = []
+
+        def evaluate(body: Graph, values: Sequence[_Value]) -> list[_Value]:
+            inner = Simulation(body, self.precision)
+            inner._random = self._random
+            results = through(body, values, inner._step)
+            self._ties += [index] * bool(inner._ties)
+            self._amplifiers += [index] * bool(inner._amplifiers)
+            return results
+
+        def plain(value: _Value) -> Array:
+            if value.slack is not None and value.exact.size == 1 and value.exact.dtype.kind != "f":
+                decisions.append(value)
+            return value.exact
+
+        with as_unsupported(node := self.graph.nodes[index]):
+            results = Control(evaluate, _moved, plain, _Value).run(node, inputs)
+        # A tie in a condition could have led to another branch, or to more iterations.
+        return [replace(each, slack=np.full(each.exact.shape, np.inf)) for each in results] if decisions else results
 
     def _constant(self, index: int) -> _Value:
         exact = constant(self.graph, index)
@@ -155,9 +180,9 @@ class Simulation:
                 typical = np.median(shaken[:: max(1, shaken.size // _SAMPLE)]) if shaken.size else 0
                 least = np.maximum(typical, self._sigma(node) * np.abs(value.exact))
                 doubt = slacks.add(doubt, tolerances.NOISE_MARGIN * np.where(seen > 0, np.maximum(seen, least), 0))
-            if position == 0 and op.rounds is not Rounds.NEVER and value.exact.dtype.kind == "f":
+            if position == op.stepping_input and op.rounds is not Rounds.NEVER and value.exact.dtype.kind == "f":
                 # A quantiser rounds as it scales and shifts its input, before it steps.
-                offset = np.abs(inputs[1].exact) if node.op == "FakeQuantize" else 0
+                offset = np.abs(inputs[1].exact) if node.op == "FakeQuantize" else float(node.op == "GridSample")
                 doubt = slacks.add(doubt, self._sigma(node) * (np.abs(value.exact) + offset))
             doubts.append(doubt)
         return doubts
@@ -231,6 +256,17 @@ class Simulation:
 @functools.cache
 def _normal_stock() -> Array:
     return np.tile(np.random.default_rng(0).standard_normal(_STOCK), 2)
+
+
+def _moved(move: Callable[..., Array], *values: _Value) -> _Value:
+    is_noisy, has_slack = any(each.noisy for each in values), any(each.slack is not None for each in values)
+    slacks = (np.broadcast_to(0.0 if each.slack is None else each.slack, each.exact.shape) for each in values)
+    return _Value(
+        move(*(each.exact for each in values)),
+        [move(*(each.copy(which) for each in values)) for which in range(_COPIES * is_noisy)],
+        move(*slacks) if has_slack else None,
+        max(each.spread for each in values),
+    )
 
 
 def _are_exact(values: Sequence[_Value]) -> bool:

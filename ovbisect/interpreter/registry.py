@@ -51,6 +51,8 @@ class Op:
     rounds: Rounds
     steps: Callable[[Node], bool] = lambda node: False
     """Whether the output jumps at some inputs, so that rounding can decide a tie."""
+    stepping_input: int = 0
+    """The input that a kernel scales and shifts, and so rounds, before it steps."""
     terms: Callable[[Node, Sequence[Array], Array], float] = lambda node, inputs, result: 1
     """How many roundings pile up in one result."""
     supports: Callable[[Node], bool] = lambda node: True

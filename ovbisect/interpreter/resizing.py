@@ -58,7 +58,7 @@ def _resize_axis(node: Node, x: Array, axis: int, coordinates: Array, scale: flo
         return x.take(np.clip(_nearest(node.attributes["nearest_mode"], at, scale), 0, last).astype(np.int64), axis)
     if mode == "cubic":
         places = np.floor(at)[:, None] + np.arange(-1, 3)
-        weights = _cubic(np.abs(places - at[:, None]), node.attributes["cube_coeff"])
+        weights = cubic_kernel(np.abs(places - at[:, None]), node.attributes["cube_coeff"])
     else:
         squeeze = scale if mode == "linear" and antialias else 1.0
         radius = int(np.ceil(1 / squeeze))
@@ -81,7 +81,7 @@ def _nearest(mode: str, at: Array, scale: float) -> Array:
     }[mode]
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic_kernel(distance: Array, a: float) -> Array:
     """Keys' cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)

@@ -1,5 +1,6 @@
 """Running a Graph. Floats are widened to float64; integers stay exact in their own type."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,11 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ovbisect.interpreter import weights
-from ovbisect.interpreter.registry import OPS, Flow, Op, Unsupported
-from ovbisect.interpreter.walk import walk_calls
+from ovbisect.interpreter.control import CONTROL_OPS, Control
+from ovbisect.interpreter.registry import OPS, Flow, Op, Rounds, Unsupported, define
+from ovbisect.interpreter.walk import through, walk_calls
 from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
-from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.model.graph import RANDOM_OPS, STATE_OPS, Graph, Node, Port
 from ovbisect.numerics.rounding import FORMATS, Array, round_to, widened
 
 Feeds = Mapping[Port, Callable[[], Array]]
@@ -28,6 +30,10 @@ def lacks(node: Node) -> bool:
         return True
     if node.op == "Constant":
         return False
+    if node.op in CONTROL_OPS:
+        # Inside a body, random values can't be pinned and state can't be followed.
+        inner = (each for body in node.bodies for each in body.graph.nodes)
+        return not node.bodies or any(each.op in RANDOM_OPS | STATE_OPS or lacks(each) for each in inner)
     return node.op not in OPS or not 0 < node.version <= _NEWEST_OPSET or not OPS[node.op].supports(node)
 
 
@@ -37,7 +43,7 @@ def op_of(node: Node) -> Op:
     return OPS[node.op]
 
 
-def apply(node: Node, inputs: Sequence[Array], **options: bool) -> list[Array]:
+def apply(node: Node, inputs: Sequence[Array], **options: object) -> list[Array]:
     """One node's outputs."""
     op = op_of(node)
     if node.op == "Convert" and _fits(inputs[0], node.outputs[0].element):
@@ -46,12 +52,28 @@ def apply(node: Node, inputs: Sequence[Array], **options: bool) -> list[Array]:
         inputs = [widened(x) if x.dtype.kind == "f" else x for x in inputs]
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        try:
+        with as_unsupported(node):
             computed = op.compute(node, *inputs, **options)
-        except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, OverflowError) as error:
-            raise Unsupported(f"{node.op} at {node.layer.name}: {error}") from error
         results = computed if isinstance(computed, tuple) else (computed,)
         return [_typed(result, tensor.element) for result, tensor in zip(results, node.outputs, strict=True)]
+
+
+@contextlib.contextmanager
+def as_unsupported(node: Node) -> Iterator[None]:
+    """Inputs that an op can't take, as after a wrong shape, leave it without a reference."""
+    try:
+        yield
+    except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, OverflowError) as error:
+        raise Unsupported(f"{node.op} at {node.layer.name}: {error}") from error
+
+
+@define(*CONTROL_OPS, flow=Flow.MIXES, rounds=Rounds.SUM)
+def _control(node: Node, *inputs: Array, as_declared: bool = False, widest: str = "f64") -> tuple[Array, ...]:
+    def evaluate(body: Graph, values: Sequence[Array]) -> list[Array]:
+        step = Interpreter(body, as_declared=as_declared, widest=widest).step
+        return [weights.whole(value) for value in through(body, list[Array | Weight](values), step)]
+
+    return tuple(Control(evaluate).run(node, inputs))
 
 
 def _fits(values: Array, element: str) -> bool:
@@ -97,10 +119,10 @@ class Interpreter:
         def fed(call: int, port: Port) -> Array | Weight:
             return calls[call][port]()
 
-        found = walk_calls(self.graph, outputs, calls[0], fed, self._step, continues)
+        found = walk_calls(self.graph, outputs, calls[0], fed, self.step, continues)
         return ((call, port, weights.whole(value)) for call, port, value in found)
 
-    def _step(self, index: int, inputs: list[Array | Weight]) -> Sequence[Array | Weight]:
+    def step(self, index: int, inputs: list[Array | Weight]) -> Sequence[Array | Weight]:
         node, ports = self.graph.nodes[index], self.graph.ports(index)
         if node.op == "Constant":
             return [self._constant(index)]
@@ -114,7 +136,8 @@ class Interpreter:
                     return [later]
             elif (result := weights.in_parts(node, inputs, compute, self.most_bytes)) is not None:
                 return [self._finish(ports[0], result)]
-        results = apply(node, [weights.whole(value) for value in inputs])
+        manner = {"as_declared": self.as_declared, "widest": self.widest} if node.bodies else {}
+        results = apply(node, [weights.whole(value) for value in inputs], **manner)
         return [self._finish(port, value) for port, value in zip(ports, results, strict=True)]
 
     def _constant(self, index: int) -> Array | Weight:

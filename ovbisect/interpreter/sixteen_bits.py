@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ovbisect.interpreter.run import Feeds, apply, constant
-from ovbisect.interpreter.walk import walk_calls
+from ovbisect.interpreter.control import Control
+from ovbisect.interpreter.run import Feeds, apply, as_unsupported, constant
+from ovbisect.interpreter.walk import Step, through, walk_calls
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.rounding import Array, clamped, round_to
@@ -68,7 +69,15 @@ def run_in(
     marked: Collection[int],
 ) -> Iterator[tuple[int, Port, Array]]:
     """The nodes in `marked` compute in f32. So do those that are kept wide, but from operands in `precision`."""
+    step = _rounding_step(precision, graph, pins, marked)
+    return walk_calls(graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues)
+
+
+def _rounding_step(precision: str, graph: Graph, pins: Mapping[Port, Array], marked: Collection[int]) -> Step[Array]:
     wide = kept_wide(graph)
+
+    def evaluate(body: Graph, values: Sequence[Array]) -> list[Array]:
+        return through(body, values, _rounding_step(precision, body, {}, ()))
 
     def rounded(port: Port, value: Array, to: str) -> Array:
         if not elements.is_float(graph.tensor(port).element):
@@ -86,10 +95,11 @@ def run_in(
             rounded(port, value, to if index in marked or port.node in wide or port.node in graph.fixed else precision)
             for port, value in zip(node.inputs, inputs, strict=True)
         ]
-        results = apply(node, operands)
+        with as_unsupported(node):
+            results = Control(evaluate).run(node, operands) if node.bodies and to != "f32" else apply(node, operands)
         return [
             rounded(port, np.resize(pins[port], value.shape) if port in pins else value, to)
             for port, value in zip(graph.ports(index), results, strict=True)
         ]
 
-    return walk_calls(graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues)
+    return step

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ovbisect.interpreter.conversions import undefined_conversions
-from ovbisect.interpreter.indexing import top_k_ties
 from ovbisect.interpreter.registry import Flow, Op, Unsupported
+from ovbisect.interpreter.selection import top_k_ties
 from ovbisect.model.graph import Node
 from ovbisect.numerics.rounding import Array
 

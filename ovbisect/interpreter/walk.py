@@ -20,6 +20,13 @@ def walk(
     return ((port, value) for _, port, value in walk_calls(graph, outputs, cuts, lambda _, p: fed(p), step, [False]))
 
 
+def through(body: Graph, values: Sequence[Value], step: Step[Value]) -> list[Value]:
+    """From a graph's inputs to its outputs, both in order."""
+    given, outputs = dict(zip(body.inputs.values(), values, strict=True)), list(body.outputs.values())
+    found = dict(walk(body, outputs, given, given.__getitem__, step))
+    return [found[port] for port in outputs]
+
+
 def walk_calls(
     graph: Graph,
     outputs: Sequence[Port],

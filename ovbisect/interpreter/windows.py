@@ -29,7 +29,7 @@ class Axis:
 
 def slide(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Axis]:
     attributes, axes = node.attributes, []
-    mode, rounding = attributes["auto_pad"].lower(), attributes.get("rounding_type", "floor").lower()
+    mode, rounding = attributes.get("auto_pad", "explicit").lower(), attributes.get("rounding_type", "floor").lower()
     for at, (size, width) in enumerate(zip(sizes, kernel, strict=True)):
         stride, dilation = attributes["strides"][at], (attributes.get("dilations") or [1] * len(sizes))[at]
         span = (width - 1) * dilation + 1

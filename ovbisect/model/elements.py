@@ -17,15 +17,15 @@ NATIVE: dict[str, np.dtype[Any]] = {
 CARRIED = {**NATIVE, "bf16": np.dtype(np.float32)}
 
 _PACKED_BITS = {"u1": 1, "u2": 2, "u4": 4, "i4": 4, "nf4": 4, "f4e2m1": 4}
-_SMALL_FLOATS = {
+SMALL_FLOATS = {
     "f8e4m3": "float8_e4m3fn",
     "f8e5m2": "float8_e5m2",
     "f8e8m0": "float8_e8m0fnu",
     "f4e2m1": "float4_e2m1fn",
 }
-LOW_PRECISION = frozenset({"i8", "u8", *_PACKED_BITS, *_SMALL_FLOATS})
+LOW_PRECISION = frozenset({"i8", "u8", *_PACKED_BITS, *SMALL_FLOATS})
 DECODABLE = frozenset({*CARRIED, *LOW_PRECISION})
-_FLOATS = frozenset({"f16", "f32", "f64", "bf16", "nf4", *_SMALL_FLOATS})
+_FLOATS = frozenset({"f16", "f32", "f64", "bf16", "nf4", *SMALL_FLOATS})
 
 # The quantiles that define NormalFloat4.
 _NF4 = np.array(
@@ -61,10 +61,10 @@ def decode(raw: Array, element: str, shape: tuple[int, ...]) -> Array:
     if element == "bf16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
     codes = _unpack(raw, element)[: math.prod(shape)] if element in _PACKED_BITS else raw
-    if element in _SMALL_FLOATS:
+    if element in SMALL_FLOATS:
         import ml_dtypes  # slow to import, and rarely needed
 
-        codes = codes.view(getattr(ml_dtypes, _SMALL_FLOATS[element])).astype(np.float32)
+        codes = codes.view(getattr(ml_dtypes, SMALL_FLOATS[element])).astype(np.float32)
     elif element == "nf4":
         codes = _NF4[codes]
     elif element == "i4":

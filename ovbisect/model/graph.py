@@ -1,6 +1,6 @@
 """A model as plain data, exported by the worker that read the user's file."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,6 +65,18 @@ class Layer(NamedTuple):
     op: str
 
 
+class Body(NamedTuple):
+    """A graph inside an If, a Loop or a TensorIterator. Its links have the fields of OpenVINO's descriptions."""
+
+    graph: "Graph"
+    feeds: list[dict[str, int]]
+    results: list[dict[str, int]]
+    counter: int = -1
+    """The parameter that gets the number of the iteration."""
+    condition: int = -1
+    """The result that tells whether to go on."""
+
+
 @dataclass(frozen=True)
 class Node:
     op: str
@@ -77,6 +89,7 @@ class Node:
     """A Constant's data."""
     key: str = ""
     """What OpenVINO's passes and execution graph call it. Unlike its name, it is unique."""
+    bodies: tuple[Body, ...] = ()
 
     @property
     def is_source(self) -> bool:
@@ -106,6 +119,12 @@ class Graph:
 
     def ports(self, node: int) -> list[Port]:
         return [Port(node, output) for output in range(len(self.nodes[node].outputs))]
+
+    def with_bodies(self) -> Iterator["Graph"]:
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.graph.with_bodies()
 
     def constant(self, node: int) -> Array:
         value = self.nodes[node].value
@@ -196,6 +215,7 @@ class Graph:
     def to_json(self) -> dict[str, Any]:
         nodes = [
             [n.op, n.version, n.layer, n.inputs, n.outputs, n.attributes, n.value and n.value.to_json(), n.key]
+            + [(body.graph.to_json(), *body[1:]) for body in n.bodies]
             for n in self.nodes
         ]
         return {"nodes": nodes, "inputs": self.inputs, "outputs": self.outputs}
@@ -215,8 +235,9 @@ class Graph:
                 attributes,
                 value and Stored.from_json(value),
                 key,
+                tuple(Body(Graph.from_json(graph), *links) for graph, *links in bodies),
             )
-            for op, version, layer, inputs, outputs, attributes, value, key in fields["nodes"]
+            for op, version, layer, inputs, outputs, attributes, value, key, *bodies in fields["nodes"]
         ]
         inputs, outputs = ({name: Port(*port) for name, port in fields[key].items()} for key in ("inputs", "outputs"))
         return Graph(nodes, inputs, outputs)

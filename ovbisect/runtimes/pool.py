@@ -161,13 +161,16 @@ class Pool:
                     raise InputError(f"With OpenVINO {self.release.label}: {error}") if self.release.label else error
                 raise OvbisectError(f"OpenVINO {fields}. Check {path}, or try another OpenVINO release.")
             graph = self._graph(fields)
-            if size := sum(node.value.nbytes for node in graph.nodes if node.value and node.value.path == weights):
+            values = (node.value for each in graph.with_bodies() for node in each.nodes)
+            if size := sum(value.nbytes for value in values if value and value.path == weights):
 
                 def fetch() -> None:
                     self.check_disk(size, f"a copy of the weights of {path.name}")
                     _expect(worker.send("write_weights", source=source, weights=weights))
 
-                graph.fetch_weights = functools.cache(fetch)
+                once = functools.cache(fetch)
+                for each in graph.with_bodies():
+                    each.fetch_weights = once
             return Model(path, graph, source, read_trace(log) if log else None)
 
         return wait

@@ -17,12 +17,12 @@ from tests.helpers import COMMAND, accuracy_command, blamed, hunt, lone_ir, save
 from tests.hunt.checks import assert_reproduces
 
 
-def endless():
+def endless(op="Sin"):
     """A Loop that runs for hours, between two ordinary layers."""
     b = Builder()
     value = helper.make_tensor_value_info
     body = helper.make_graph(
-        [helper.make_node("Identity", ["go"], ["again"]), helper.make_node("Sin", ["old"], ["new"])],
+        [helper.make_node("Identity", ["go"], ["again"]), helper.make_node(op, ["old"], ["new"])],
         "body",
         [value("count", 7, []), value("go", 9, []), value("old", 1, [4096])],
         [value("again", 9, []), value("new", 1, [4096])],
@@ -32,7 +32,8 @@ def endless():
 
 
 def test_a_hang_is_reported_and_located(tmp_path):
-    run = accuracy_command(lone_ir(endless(), tmp_path), "--timeout", 2, "--json", "-", "--locate-only")
+    path = lone_ir(endless("RandomUniformLike"), tmp_path)  # the reference leaves this loop to the device
+    run = accuracy_command(path, "--timeout", 2, "--json", "-", "--locate-only")
     (finding,) = run.json["findings"]
     assert (run.status, finding["cause"], finding["nodes"]) == (1, "crash", ["loop"])
     assert "--timeout" in finding["text"]

@@ -16,6 +16,8 @@ from tests.acceptance.test_real_models import TOKENS
 from tests.gpu.conftest import sees_a_gpu
 from tests.helpers import blamed, command, hunt, on_onnxruntime, save
 from tests.hunt.checks import assert_located, assert_reproduces
+from tests.inspection.models import one_heavy_layer
+from tests.inspection.test_profile import assert_accounts_for_the_time
 
 pytestmark = pytest.mark.gpu
 PASS_FAULTS = [
@@ -171,3 +173,11 @@ def test_a_dump_is_judged_without_the_gpu_as_the_live_run_is(tmp_path, gpu_varia
     (found,) = command("compare", "gpu", "--model", path, "--json", "-").json["findings"]
     assert (found["device"], found["precision"]) == ("GPU", "f16")
     assert (tuple(found["nodes"]), found["segment"]) == (live.nodes, live.segment)
+
+
+def test_a_profile_on_the_gpu(tmp_path):
+    path = save(one_heavy_layer(), tmp_path / "model.onnx")
+    found = command("profile", path, "-d", "GPU", "--seconds", "0.3", "--json", "-").json
+    assert_accounts_for_the_time(found)
+    assert found["layers"][0]["precision"] == "f16"
+    assert sum(found["memory"]["device"].values()) > 0

@@ -143,13 +143,16 @@ def test_an_if_is_one_layer():
 
 
 def test_an_op_without_a_reference_is_never_a_silent_pass(tmp_path):
-    path = lone_ir(branching(), tmp_path)
+    b = Builder()
+    x, box = b.op("Tanh", "before", b.input("x", b.normal(1, 2, 6, 6))), [[0.0, 0.0, 0.0, 5.0, 5.0]]
+    model = b.model(b.op("Sigmoid", "after", b.op("MaxRoiPool", "pool", x, box, pooled_shape=[2, 2])))
+    path = lone_ir(model, tmp_path)
     report = hunt(path)
     assert (report.verdict, report.exit_code) == ("inconclusive", 3)
-    assert note(report, "unchecked").nodes == ("choice",)
+    assert note(report, "unchecked").nodes == ("pool",)
     assert report.coverage[0].nodes_checked == report.coverage[0].nodes - 1
     assert hunt(path, allow_unchecked=True).verdict == "pass"
-    assert hunt(path, reference_model=branching()).verdict == "pass"
+    assert hunt(path, reference_model=model).verdict == "pass"
 
 
 def test_numpy_stands_in_where_onnxruntime_cant_run():

@@ -97,7 +97,7 @@ def test_large_values_inside_what_plugins_fuse_are_no_overflow(block):
 
 def test_what_the_simulation_cannot_run_is_refused_and_not_blamed(tmp_path):
     with pytest.raises(ovbisect.InputError, match="lacks Loop"):
-        hunt(lone_ir(endless(), tmp_path), device=F16)
+        hunt(lone_ir(endless("RandomUniformLike"), tmp_path), device=F16)
 
 
 def test_a_missing_gpu_gets_what_to_install():

@@ -31,6 +31,8 @@ def c(value):
 X, IMAGE, UNIT = f(2, 3, 4), f(2, 4, 7, 6), np.tanh(f(2, 3, 4))
 INTEGERS, TRUTH = RANDOM.integers(-20, 20, (3, 4), np.int32), RANDOM.random((3, 4)) < 0.5
 DIVISORS = np.array([3, -3, 7, 1], np.int32)
+BOXES = np.sort(RANDOM.uniform(0, 9, (2, 12, 2, 2)), 2).reshape(2, 12, 4).astype(np.float32)
+DEFORMED = {"group": 2, "deformable_group": 2, "bilinear_interpolation_pad": True}
 ANY = (
     "absolute negative relu floor ceiling sign exp erf sigmoid sin cos atan sinh cosh tanh asinh softsign swish "
     "hsigmoid hswish softplus mish is_nan is_finite is_inf shape_of"
@@ -223,9 +225,98 @@ CASES = {
     "lstm_cell": (lambda x: o.lstm_cell(x, f(3, 5), f(3, 5), f(20, 4), f(20, 5), f(20), 5), X[0]),
     "gru_cell": (lambda x: o.gru_cell(x, f(3, 5), f(15, 4), f(15, 5), f(15), 5), X[0]),
     "rnn_cell": (lambda x: o.rnn_cell(x, f(3, 5), f(5, 4), f(5, 5), f(5), 5, ["relu"], [], []), X[0]),
+    **{
+        f"{name} {sizes}": (
+            lambda x, name=name, sizes=sizes: getattr(o, name)(x, i(2, -3), sizes and i(*sizes)),
+            f(2, 5, 6, 2),
+        )
+        for name in ("dft", "idft", "rdft", "irdft")
+        # The plugin's real transforms fail on a size of -1, and on one beyond the input's.
+        for sizes in ((None, (4, 3)) if "r" in name else (None, (4, -1), (9, 7)))
+    },
+    **{
+        f"stft {way}": (lambda x, way=way: o15.stft(x, f(5), c(np.int32(8)), c(np.int32(3)), way), f(2, 30))
+        for way in (False, True)
+    },
+    **{
+        f"istft {center} {length}": (
+            lambda x, center=center, length=length: ov.opset16.istft(
+                x,
+                2 + UNIT[0, :2].ravel(),
+                c(np.int32(8)),
+                c(np.int32(3)),
+                center,
+                center,
+                length and c(np.int32(length)),
+            ),
+            f(2, 5, 6, 2),
+        )
+        for center in (False, True)
+        for length in (None, 12, 30)
+    },
+    **{
+        f"grid_sample {mode} {padding} {aligned}": (
+            lambda x, attributes={"mode": mode, "padding_mode": padding, "align_corners": aligned}: o.grid_sample(
+                x, f(2, 5, 3, 2), attributes
+            ),
+            IMAGE,
+        )
+        for mode in ("bilinear", "bicubic", "nearest")
+        for padding in ("zeros", "border", "reflection")
+        for aligned in (False, True)
+    },
+    **{
+        f"roi_align {mode} {aligned} {ratio}": (
+            lambda x, rest=(ratio, 0.8, mode, aligned): o.roi_align(x, BOXES[0], np.arange(12) % 2, 2, 3, *rest),
+            IMAGE,
+        )
+        for mode in ("avg", "max")
+        for aligned in ("asymmetric", "half_pixel", "half_pixel_for_nn")
+        for ratio in (0, 2)
+    },
+    "deformable_convolution": (
+        lambda x: o.deformable_convolution(
+            x, f(2, 24, 4, 5), f(6, 2, 3, 2), mask=f(2, 12, 4, 5), **window(), **DEFORMED
+        ),
+        IMAGE,
+    ),
+    "col2im": (lambda x: o15.col2im(x, i(7, 6), i(3, 2), [2, 1], [1, 2], [1, 0], [2, 1]), f(2, 12, 20)),
+    **{
+        f"non_max_suppression {encoding} {descending}": (
+            lambda x, rest=(encoding, descending): o.non_max_suppression(
+                c(BOXES), x, c(i(4)), c(0.2), c(-0.5), c(0.0), *rest
+            ),
+            f(2, 3, 12),
+        )
+        for encoding in ("corner", "center")
+        for descending in (False, True)
+    },
+    "the best in no order": (lambda x: o.topk(x, np.int32(1), 1, "max", "none"), X),
+    "unique": (o.unique, INTEGERS // 4),
+    "unique in order of appearance": (lambda x: o.unique(x, sorted=False), INTEGERS // 4),
+    "unique rows": (lambda x: o.unique(x, c(i(0))), INTEGERS[[2, 0, 2, 1]]),
+    **{
+        f"bucketize {right}": (lambda x, right=right: o.bucketize(x, c(np.sort(INTEGERS[0])), "i32", right), INTEGERS)
+        for right in (False, True)
+    },
+    "search_sorted": (lambda x: o15.search_sorted(c(np.sort(INTEGERS)), x, True), INTEGERS),
+    "embedding_bag_packed": (lambda x: o15.embedding_bag_packed(x, i(0, 1, 1, 1).reshape(2, 2), reduction="mean"), X),
+    "embedding_bag_packed_sum": (lambda x: o.embedding_bag_packed_sum(x, i(0, 1, 1, 1).reshape(2, 2), f(2, 2)), X),
+    "embedding_bag_offsets": (lambda x: o15.embedding_bag_offsets(x, i(0, 1, 1), i(0, 2, 2), reduction="mean"), X),
+    "embedding_bag_offsets_sum": (
+        lambda x: o.embedding_bag_offsets_sum(x, c(i(0, 1, 1)), c(i(0, 2, 2)), c(np.int64(1)), c(f(3))),
+        X,
+    ),
+    "slice_scatter": (lambda x: o15.slice_scatter(x, f(2, 3, 2), i(3), i(0), i(-2), i(2)), X),
+    "space_to_batch": (lambda x: o.space_to_batch(x, i(1, 1, 2, 3), i(0, 0, 1, 2), i(0, 0, 0, 1)), IMAGE),
+    "batch_to_space": (lambda x: o.batch_to_space(x, i(1, 1, 2, 3), i(0, 0, 1, 2), i(0, 0, 0, 1)), f(12, 2, 3, 2)),
+    **{
+        f"fake_convert {to}": (lambda x, to=to: o.fake_convert(x, c(300.0), c(0.5), to), X)
+        for to in ("f8e4m3", "f8e5m2")
+    },
 }
-# These have tests of their own, with state and with pins.
-ELSEWHERE = {"Assign", "ReadValue", "RandomUniform", "Identity"}
+# These have tests of their own: with state, with pins and with bodies.
+ELSEWHERE = {"Assign", "ReadValue", "RandomUniform", "Identity", "If", "Loop", "TensorIterator"}
 
 
 def model_of(name):

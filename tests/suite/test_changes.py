@@ -142,7 +142,7 @@ def test_a_weight_inside_a_subgraph_is_caught(tmp_path, suffix):
         )
 
     build(1)
-    record(suite := suite_in(tmp_path, f'[[model]]\npath = "model{suffix}"\nallow_unchecked = true'))
+    record(suite := suite_in(tmp_path, f'[[model]]\npath = "model{suffix}"'))
     build(1.01)
     assert places(check(suite)) == [("model", ("choose",))]
 

@@ -144,7 +144,7 @@ class Actions(openvino_worker.Actions):
         for asked in ("f32", "f16", "bf16"):
             with contextlib.suppress(RuntimeError):
                 compiled = self._core.compile_model(model, engine, {_SETTINGS[0]: asked})
-                found[asked] = _some_settings(compiled).get(_SETTINGS[0], "")
+                found[asked] = _computed_in(compiled) or _some_settings(compiled).get(_SETTINGS[0], "")
         return {"defaults": _some_settings(self._core.compile_model(model, engine)), "precisions": found}
 
     def home(self) -> str:
@@ -157,6 +157,15 @@ def _some_settings(compiled: Any) -> dict[str, str]:
         with contextlib.suppress(RuntimeError):
             found[key] = property_text(compiled.get_property(key))
     return found
+
+
+def _computed_in(compiled: Any) -> str:
+    """A plugin may repeat the precision that it was asked for, and use another."""
+    for node in compiled.get_runtime_model().get_ops():
+        info = {key: value.astype(str) for key, value in node.get_rt_info().items()}
+        if info.get("layerType") in ("FullyConnected", "Gemm", "MatMul"):
+            return str(info.get("runtimePrecision", ""))
+    return ""
 
 
 def _reset_peak() -> None:

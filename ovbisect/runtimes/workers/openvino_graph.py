@@ -1,9 +1,11 @@
 """An ov.Model as a Graph."""
 
 import contextlib
+import itertools
 import re
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +15,18 @@ import numpy as np
 
 from ovbisect.model import elements
 from ovbisect.model.files import constant_places
-from ovbisect.model.graph import CHECKSUM, Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.graph import CHECKSUM, Body, Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.stored import INLINE_BYTES, Stored
 from ovbisect.numerics.rounding import Array
 
 # Passes name their new nodes like this, so such a name in a saved model can come up again.
 _GENERATED_NAME = re.compile(r"[A-Z][A-Za-z0-9]*_\d+")
 _ALIGNMENT = 64
-_BODIES = {"If": ("get_then_body", "get_else_body"), "Loop": ("get_function",), "TensorIterator": ("get_function",)}
+_BODIES = {"If": ("get_then_body", "get_else_body"), "Loop": ("get_function",), "TensorIterator": ("get_body",)}
+_LINK_FIELDS = (
+    *("input_index", "output_index", "body_parameter_index", "body_value_index", "iteration"),
+    *("axis", "start", "end", "stride", "part_size"),
+)
 
 
 class Loaded:
@@ -41,6 +47,10 @@ class Loaded:
         self.index_of = {key: index for index, key in enumerate(self.keys)}
         for op, key in zip(self._ops, self.keys, strict=True):
             op.set_friendly_name(key)
+        # Copies, so that the bodies keep their names.
+        self._inner = {
+            at: [Loaded(b.clone()) for b in bodies] for at, op in enumerate(self._ops) if (bodies := _bodies(op))
+        }
         nodes = [self._node(index, name) for index, name in enumerate(names)]
         inputs = _named(
             [(port, Port(self.index_of[port.get_node().get_friendly_name()])) for port in model.inputs], nodes
@@ -53,26 +63,37 @@ class Loaded:
 
     def described(self, weights: Path) -> Graph:
         """The Graph. Each big constant lies in the user's file, or else where `write_weights` will put it."""
-        nodes = list(self.graph.nodes)
-        for index, value in self._in_the_file.items():
-            nodes[index] = replace(nodes[index], value=value)
-        for index, offset, value in self._big_constants():
-            nodes[index] = replace(nodes[index], value=replace(value, path=str(weights), offset=offset))
-        return Graph(nodes, self.graph.inputs, self.graph.outputs)
+        return self._with_places(str(weights), iter(self._offsets()))
 
     def write_weights(self, weights: Path) -> None:
         with weights.open("wb") as file:
-            for index, offset, _ in self._big_constants():
+            for constant, offset in zip(self._big_constants(), self._offsets(), strict=False):
                 file.seek(offset)
-                file.write(_bytes_of(self._ops[index]).data)
+                file.write(_bytes_of(constant).data)
 
-    def _big_constants(self) -> list[tuple[int, int, Stored]]:
-        placed, offset = [], 0
+    def _with_places(self, weights: str, offsets: Iterator[int]) -> Graph:
+        nodes = list(self.graph.nodes)
+        for index, node in enumerate(nodes):
+            if index in self._in_the_file:
+                nodes[index] = replace(node, value=self._in_the_file[index])
+            elif node.value and node.value.nbytes > INLINE_BYTES:
+                nodes[index] = replace(node, value=replace(node.value, path=weights, offset=next(offsets)))
+            elif node.bodies:
+                inner = (each._with_places(weights, offsets) for each in self._inner[index])
+                bodies = (body._replace(graph=graph) for body, graph in zip(node.bodies, inner, strict=True))
+                nodes[index] = replace(node, bodies=tuple(bodies))
+        return Graph(nodes, self.graph.inputs, self.graph.outputs)
+
+    def _big_constants(self) -> Iterator[Any]:
         for index, node in enumerate(self.graph.nodes):
-            if node.value is not None and node.value.nbytes > INLINE_BYTES and index not in self._in_the_file:
-                placed.append((index, offset, node.value))
-                offset += -(-node.value.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return placed
+            if node.value and node.value.nbytes > INLINE_BYTES and index not in self._in_the_file:
+                yield self._ops[index]
+            for inner in self._inner.get(index, ()):
+                yield from inner._big_constants()
+
+    def _offsets(self) -> list[int]:
+        sizes = (-(-constant.get_byte_size() // _ALIGNMENT) * _ALIGNMENT for constant in self._big_constants())
+        return list(itertools.accumulate(sizes, initial=0))
 
     @cached_property
     def _in_the_file(self) -> dict[int, Stored]:
@@ -105,6 +126,7 @@ class Loaded:
             outputs,
             {} if info.name in ("Constant", "Parameter") else _attributes(op),
             key=self.keys[index],
+            bodies=tuple(_linked(op, at, inner.graph) for at, inner in enumerate(self._inner.get(index, ()))),
         )
         if info.name != "Constant" or outputs[0].element not in elements.DECODABLE:
             return node
@@ -143,8 +165,21 @@ def _tensor(output: Any) -> Tensor:
     return Tensor(output.get_element_type().get_type_name(), dimensions, tuple(sorted(output.get_names())))
 
 
+def _bodies(op: Any) -> list[Any]:
+    return [getattr(op, getter)() for getter in _BODIES.get(op.get_type_name(), ()) if hasattr(op, getter)]
+
+
+def _linked(op: Any, branch: int, graph: Graph) -> Body:
+    which = [branch] if op.get_type_name() == "If" else []
+    feeds, results = (
+        [{name: getattr(link, name) for name in _LINK_FIELDS if hasattr(link, name)} for link in links]
+        for links in (op.get_input_descriptions(*which), op.get_output_descriptions(*which))
+    )
+    return Body(graph, feeds, results, *(op.get_special_body_ports() if op.get_type_name() == "Loop" else ()))
+
+
 def _attributes(op: Any) -> dict[str, Any]:
-    if bodies := [getattr(op, getter)() for getter in _BODIES.get(op.get_type_name(), ()) if hasattr(op, getter)]:
+    if bodies := _bodies(op):
         return {CHECKSUM: _checksum(bodies)}
     try:
         found = op.get_attributes()

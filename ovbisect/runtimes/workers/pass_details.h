@@ -21,15 +21,19 @@ struct Known {
     std::weak_ptr<Object> node;  // so that no other node gets its address
     std::string type, name;
 };
-thread_local std::map<const Object*, std::unordered_map<const Object*, Known>> models;
+struct Seen {
+    std::unordered_map<const Object*, Known> nodes;
+    std::vector<const Object*> order;
+};
+thread_local std::map<const Object*, Seen> models;
 
-void compare_nodes(bool is_logged) {
-    if (level < nodes || !current_model || !ordered_ops) return;
-    const long long began = now();
-    auto& before = models[current_model];
+void find_changes(Seen& seen, const std::vector<Shared>& ops, bool is_logged) {
+    auto& before = seen.nodes;
     std::unordered_map<const Object*, Known> after;
     after.reserve(before.size());
-    for (const Shared& node : ordered_ops(current_model)) {
+    seen.order.clear();
+    for (const Shared& node : ops) {
+        seen.order.push_back(node.get());
         if (auto kept = before.extract(node.get())) {
             Known& known = after.insert(std::move(kept)).position->second;
             known.name = name_of_node(node.get()).text;
@@ -42,6 +46,18 @@ void compare_nodes(bool is_logged) {
         for (const auto& gone : before) record('X', gone.second.type, gone.second.name);
     }
     before.swap(after);
+}
+
+// Most rewrites only mark a node, and leave the order as it was. A pass's start reads the names anew.
+void compare_nodes(bool is_logged) {
+    if (level < nodes || !current_model || !ordered_ops) return;
+    const long long began = now();
+    Seen& seen = models[current_model];
+    const std::vector<Shared> ops = ordered_ops(current_model);
+    const auto is_same = [](const Shared& node, const Object* known) { return node.get() == known; };
+    if (!is_logged || !std::equal(ops.begin(), ops.end(), seen.order.begin(), seen.order.end(), is_same)) {
+        find_changes(seen, ops, is_logged);
+    }
     overhead += now() - began;
 }
 
