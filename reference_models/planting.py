@@ -19,7 +19,7 @@ def scale_node(model: onnx.ModelProto, name: str, factor: float) -> onnx.ModelPr
     """Scale the first output of a node, by a Mul called `name/planted`."""
     b = Builder()
     b.op("Mul", f"{name}/planted", "before", factor)
-    return _insert_after(model, name, b)
+    return insert_after(model, name, b)
 
 
 def scale_constant(model: onnx.ModelProto, name: str, factor: float) -> onnx.ModelProto:
@@ -52,16 +52,17 @@ def hide(fault: Fault, model: onnx.ModelProto, after: str, prefix: str = "hidden
             axes = next(tensor for tensor in b.constants if tensor.name == node.input[1])
             node.attribute.append(onnx.helper.make_attribute("axes", numpy_helper.to_array(axes).tolist()))
             del node.input[1]
-        node.name = prefix + node.name
-        node.output[:] = [prefix + name for name in node.output]
-        node.input[:] = [name if name in ("", "before") else prefix + name for name in node.input]
-    for tensor in b.constants:
-        tensor.name = prefix + tensor.name
-    return _insert_after(model, after, b)
+    return insert_after(model, after, b, prefix)
 
 
-def _insert_after(model: onnx.ModelProto, name: str, part: Builder) -> onnx.ModelProto:
+def insert_after(model: onnx.ModelProto, name: str, part: Builder, prefix: str = "") -> onnx.ModelProto:
     """`part` reads the tensor "before", and its last node takes over the name of that node's output."""
+    for node in part.nodes:
+        node.name = prefix + node.name
+        node.output[:] = [prefix + each for each in node.output]
+        node.input[:] = [each if each in ("", "before") else prefix + each for each in node.input]
+    for constant in part.constants:
+        constant.name = prefix + constant.name
     changed = onnx.ModelProto.FromString(model.SerializeToString())
     nodes = list(changed.graph.node)
     at = next(at for at, node in enumerate(nodes) if node.name == name)

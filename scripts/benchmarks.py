@@ -21,6 +21,7 @@ from reference_models import healthy, large, planting, public
 from reference_models.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
+_POLYGRAPHY = str(Path(sys.executable).with_name("polygraphy"))
 _POLL_SECONDS = 0.01
 _QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -65,17 +66,57 @@ def _hunt(*arguments: object, status: int = 0) -> Job:
     return _ovbisect("accuracy", "-d", "CPU", "--precision", "f32", *arguments, status=status)
 
 
-def minilm(folder: Path) -> dict[str, Job]:
-    """MiniLM at 2x64, against onnxruntime."""
-    model, inputs = public.download("minilm"), folder / "inputs.npz"
+def _faulty_minilm(folder: Path) -> tuple[Path, Path]:
+    """The model and its inputs."""
     ids = np.random.default_rng(0).integers(0, 30522, (2, 64))
+    faulty, inputs, after = folder / "faulty.onnx", folder / "inputs.npz", "/encoder/layer.2/output/LayerNorm/Add_1"
     np.savez(inputs, input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
-    faulty, after = folder / "faulty.onnx", "/encoder/layer.2/output/LayerNorm/Add_1"
-    onnx.save(planting.hide(FAULTS["mul_conv_spatial_scale"], onnx.load(model), after), faulty)
+    onnx.save(planting.hide(FAULTS["mul_conv_spatial_scale"], onnx.load(public.download("minilm")), after), faulty)
+    return faulty, inputs
+
+
+def minilm(folder: Path) -> dict[str, Job]:
+    """MiniLM at 2x64 with a real pass fault hidden in it, against onnxruntime."""
+    faulty, inputs = _faulty_minilm(folder)
     return {
-        "plain run": _script("plain_run.py", model, inputs),
-        "--locate-only": _hunt(model, "-i", inputs, "--locate-only"),
-        "a hidden fault, to its repair": _hunt(faulty, "-i", inputs, "--out", folder / "out", status=1),
+        "plain run": _script("plain_run.py", faulty, inputs),
+        "--locate-only": _hunt(faulty, "-i", inputs, "--locate-only", status=1),
+        "the whole hunt, to its repair": _hunt(faulty, "-i", inputs, "--out", folder / "out", status=1),
+    }
+
+
+def reduce(folder: Path) -> dict[str, Job]:
+    """The same fault, located by ovbisect and by Polygraphy, which is handed the tensors at its cuts."""
+    from polygraphy.json import save_json
+
+    faulty, inputs = _faulty_minilm(folder)
+    dump = "dump", faulty, "-d", "onnxruntime", "--level", 2, "-i", inputs, "-o", folder / "dump"
+    subprocess.run(_ovbisect(*dump).command, check=True, **_QUIET)
+    np.savez(tensors := folder / "tensors.npz", **{i.title: i.load().array for i in open_dump(folder / "dump").items})  # type: ignore[arg-type]
+    save_json([dict(np.load(inputs))], str(folder / "inputs.json"))
+    cut, shapes = folder / "cut.onnx", [f"{name}:[2,64]" for name in np.load(inputs)]
+    search = (
+        "debug",
+        "reduce",
+        faulty,
+        "--mode",
+        "bisect",
+        "-o",
+        folder / "reduced.onnx",
+        "--intermediate-artifact",
+        cut,
+    )
+    given = "--load-inputs", folder / "inputs.json", "--model-input-shapes", *shapes
+    check = (
+        "--save-debug-replay",
+        folder / "replay.json",
+        "--check",
+        *_script("polygraphy_check.py", cut, tensors).command,
+    )
+    return {
+        "--locate-only": _hunt(faulty, "-i", inputs, "--locate-only", status=1),
+        "plain run": _script("plain_run.py", faulty, inputs),
+        "polygraphy debug reduce": Job([_POLYGRAPHY, *map(str, (*search, *given, *check))], 0),
     }
 
 
@@ -128,7 +169,7 @@ def dumps(folder: Path) -> dict[str, Job]:
         results = RunResults()
         results[device] = [IterationResult({name: tensors[name] for name in sides["onnxruntime"]})]
         results.save(folder / f"{device}.json")
-    polygraphy = [str(Path(sys.executable).with_name("polygraphy")), "run", "--load-outputs"]
+    polygraphy = [_POLYGRAPHY, "run", "--load-outputs"]
     return {
         "ovbisect compare": _ovbisect("compare", *(folder / device for device in sides)),
         # At its default limits, Polygraphy fails some healthy tensors.
@@ -136,8 +177,8 @@ def dumps(folder: Path) -> dict[str, Job]:
     }
 
 
-SUITES = {suite.__name__: suite for suite in (minilm, llm, nodes, activations, dumps)}
-_ROUNDS = {"llm": 3, "nodes": 3, "activations": 1}
+SUITES = {suite.__name__: suite for suite in (minilm, reduce, llm, nodes, activations, dumps)}
+_ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1}
 
 
 @click.command()
