@@ -1,8 +1,5 @@
 """The errors that reach users. Each message gives the cause and the remedy."""
 
-import difflib
-from collections.abc import Iterable
-
 
 class OvbisectError(Exception):
     """The run could not reach a verdict. The command exits with 3."""
@@ -10,24 +7,3 @@ class OvbisectError(Exception):
 
 class InputError(OvbisectError):
     """A file or an option is wrong. The command exits with 2."""
-
-
-def choices(wrong: str, known: Iterable[str], most: int = 12, nearest: bool = False) -> str:
-    """A sentence that points from a wrong name to the right ones. `nearest` lists the most similar first."""
-    names = list(known)
-    if nearest:
-        names.sort(key=lambda name: -difflib.SequenceMatcher(None, wrong.lower(), name.lower()).ratio())
-    by_lower = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(wrong.lower(), by_lower, n=1)
-    listed = ", ".join(names[:most]) + (", ..." if len(names) > most else "")
-    hint = f"Did you mean {by_lower[close[0]]}? " if close else ""
-    return f"{hint}Choose from: {listed or 'none'}."
-
-
-def in_units(size: float) -> str:
-    """A number of bytes, as in 1.5 GiB."""
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"

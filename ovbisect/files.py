@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ovbisect.errors import InputError, in_units
+from ovbisect.errors import InputError
+from ovbisect.words import in_units
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LONGEST_LINE = 2**28

@@ -9,7 +9,8 @@ import click
 from ovbisect.cli import console
 from ovbisect.cli.options import PATH, properties, shared, together
 from ovbisect.cli.reports import REPORTS, ReportFiles
-from ovbisect.errors import InputError, in_units
+from ovbisect.errors import InputError
+from ovbisect.words import in_units
 
 if TYPE_CHECKING:
     from ovbisect.dumps.record import Hints
@@ -79,7 +80,8 @@ def dump(model: Path, folder: Path, level: int, names: Sequence[str], ops: Seque
     """Record a run of MODEL, as a manifest and one .npy file for each tensor."""
     from ovbisect.hunt.options import options_from
     from ovbisect.hunt.records.dump import Selection, record
-    from ovbisect.report.text import counted, plain
+    from ovbisect.report.text import plain
+    from ovbisect.words import counted
 
     verbose, options["config"] = options.pop("verbose"), properties(options["config"])
     with console.progress_bar(not verbose) as progress:

@@ -7,7 +7,8 @@ import click
 
 from ovbisect.cli.inspecting import COMPILING, JSON, check_json, options_of, tell
 from ovbisect.cli.options import PATH, shared
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
+from ovbisect.words import choices
 
 
 @click.command()

@@ -9,7 +9,8 @@ import click
 from ovbisect.cli import console
 from ovbisect.cli.dumps import READING, take_hints
 from ovbisect.cli.options import PATH
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
+from ovbisect.words import choices
 
 if TYPE_CHECKING:
     from ovbisect.dumps.record import Dump, Item

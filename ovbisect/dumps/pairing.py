@@ -13,8 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.dumps.record import Dump, Item, Mangling, Name
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.files import read_json, read_text
+from ovbisect.words import choices
 
 _TABLES = {
     "": {},

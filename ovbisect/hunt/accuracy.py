@@ -28,9 +28,10 @@ from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
 from ovbisect.results import Cost, Note, Report
-from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
+from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.runtimes.releases import split_device
-from ovbisect.runtimes.runtime import Ledger, Runtime
+from ovbisect.runtimes.runtime import SIMULATED, Ledger, Runtime
+from ovbisect.runtimes.settings import check_settings
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _subjects(pool: Pool, path: Path, options: Options) -> list[tuple[Subject, l
         devices = list(given) or present or ["CPU"]
         for device in devices:
             if device not in SIMULATED:
-                own.check_settings(device, options.properties)
+                check_settings(own, device, options.properties)
         found.append((subject, devices))
     return found
 

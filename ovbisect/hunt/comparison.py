@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from ovbisect.hunt.device import DeviceHunt
-from ovbisect.hunt.explain.passes import listed
 from ovbisect.hunt.outputs import errors_between, outputs_of, worst
 from ovbisect.hunt.sample import Outcome
 from ovbisect.model.probe import Record
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.results import Finding
+from ovbisect.words import listed
 
 Hunts = Sequence[tuple[DeviceHunt, Outcome]]
 

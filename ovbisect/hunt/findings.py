@@ -20,7 +20,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Probe
 from ovbisect.results import Cause
-from ovbisect.runtimes.pool import ONNXRUNTIME, SIMULATED
+from ovbisect.runtimes.pool import ONNXRUNTIME
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome
 
@@ -49,7 +49,7 @@ class Findings:
 
     def add_device_faults(self, judge: Judge, checked: Sequence[Checked]) -> None:
         options, faulty = self.subject.options, self._faulty(checked)
-        if faulty and not options.locate_only and self.target.engine not in SIMULATED:
+        if faulty and not options.locate_only and not self.target.is_simulated:
             self.subject.pool.warm_up_filter(self.subject.model)
         for done, (number, each) in enumerate(faulty):
             options.progress("Shrinking and explaining", done, len(faulty))

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.shapes import Shapes
 from ovbisect.model.probe import property_text
 from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 from ovbisect.results import Finding
 from ovbisect.runtimes.machine import free_memory
+from ovbisect.words import choices
 
 STRATEGIES = ("auto", "sweep", "bisect")
 PRECISIONS = ("f32", "f16", "bf16")
@@ -107,6 +108,11 @@ class Options:
 
     def with_losses_as_limits(self) -> "Options":
         return replace(self, max_error=self.limits().most_loss)
+
+    @property
+    def device(self) -> str:
+        """For the commands that take one."""
+        return self.devices[0] if self.devices else "CPU"
 
     def announce(self, doing: str) -> None:
         self.progress(doing, 0, 0)

@@ -18,6 +18,7 @@ from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.runtimes.runtime import Runtime
+from ovbisect.words import counted
 
 _GRAVITY = {"not exercised": 0, "healthy": 1, "unchecked": 2, "faulty": 3}
 
@@ -150,7 +151,7 @@ def _gravity(judgement: Judgement) -> tuple[int, bool, float]:
 
 def _compute(reference: Reference, ports: Sequence[Port], tensors: Calls) -> dict[Port, Calls | Unrunnable]:
     """One segment that can't run, as after a wrong shape, must not cost the others their check."""
-    answer = reference.compute_calls(ports, tensors, f"replay of {len(ports)} segment{'s' * (len(ports) > 1)}")
+    answer = reference.compute_calls(ports, tensors, f"replay of {counted(len(ports), 'segment')}")
     if not isinstance(answer, Unrunnable):
         return {port: answer.only([port]) for port in ports}
     if len(ports) == 1 or answer.how == "hung":

@@ -36,6 +36,7 @@ from ovbisect.model.segments import Segment, segment_at
 from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Layer, Note, ReuseCheck
 from ovbisect.runtimes.runtime import Runtime
+from ovbisect.words import counted
 
 
 @dataclass
@@ -68,7 +69,7 @@ class SampleHunt:
     _without_features: Outputs | None = None
 
     def run(self) -> Outcome:
-        subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
+        subject, graph, outcome = self.subject, self.subject.graph, self.outcome
         findings = Findings(subject, self.target, self.calls, self.known)
         swept: list[tuple[Reference, list[Checked]]] = []
         for reference, expected in zip(self.references, self.expected, strict=True):
@@ -100,6 +101,14 @@ class SampleHunt:
             self._sweep.taps,
         )
 
+        self._tell_gaps(swept)
+        if not any(each.is_faulty for _, checked in swept for each in checked) or not (outcome.faults or self.known):
+            self._account(swept)
+        return outcome
+
+    def _tell_gaps(self, swept: summary.Swept) -> None:
+        """What went unchecked, or was not checked as it runs."""
+        subject, graph, device, outcome = self.subject, self.subject.graph, self.target.name, self.outcome
         unchecked = summary.unchecked_notes(graph, device, swept)
         outcome.notes += unchecked
         if unchecked and not subject.options.allow_unchecked:
@@ -110,16 +119,13 @@ class SampleHunt:
                 else "had no independent reference. Give the ONNX with --reference-model, or accept that with "
                 "--allow-unchecked."
             )
-            outcome.doubts.append(f"On {device}, {count} node{'s' * (count > 1)} {why}")
+            outcome.doubts.append(f"On {device}, {counted(count, 'node')} {why}")
         if split := self._sweep.tapper.split:
             text = "Taps split some fusions and left the outputs unchanged. Those layers were checked unfused."
             outcome.notes.append(Note("scope", text, summary.names(graph, itertools.chain(*split)), device))
         if self._sweep.over_limit:
             text = f"One segment alone needs about {self._sweep.over_limit / 2**20:,.1f} MiB, more than --memory-limit."
             outcome.notes.append(Note("scope", text, (), device))
-        if not any(each.is_faulty for _, checked in swept for each in checked) or not (outcome.faults or self.known):
-            self._account(swept)
-        return outcome
 
     @cached_property
     def _actual(self) -> Outputs:

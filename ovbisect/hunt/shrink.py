@@ -15,6 +15,7 @@ from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Probe
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, minimise
+from ovbisect.words import counted
 
 # How far a segment is grown, in layers, when its fault needs the neighbours.
 GROWTH = (1, 3, 9)
@@ -54,7 +55,7 @@ class Shrinker:
         if (probe := self.region.cut(layers)) is None:
             return Outcome.UNRUNNABLE
         case = self.case_of(probe)
-        trial = case.attempt(self.target, f"a cut of {len(layers)} layer{'s' * (len(layers) > 1)}")
+        trial = case.attempt(self.target, f"a cut of {counted(len(layers), 'layer')}")
         if trial.outcome is Outcome.BAD:
             self._bad[layers] = Small(self.target, case, trial, tuple(self.region.nodes_of(layers)))
         return trial.outcome

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model.graph import Graph
 from ovbisect.model.trace import Skip, Trace, short_name
 from ovbisect.runtimes.pool import Pool
+from ovbisect.words import choices
 
 
 def parse_skips(pool: Pool, graph: Graph, given: Sequence[str]) -> tuple[Skip, ...]:

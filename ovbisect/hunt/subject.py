@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.hunt import pins as pinning
 from ovbisect.hunt.compression import share_rounding
 from ovbisect.hunt.options import Options
@@ -20,9 +20,11 @@ from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
 from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Skip
 from ovbisect.results import Loss, Note
-from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, Model, Pool
+from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, Model, Pool
 from ovbisect.runtimes.releases import split_device
-from ovbisect.runtimes.runtime import Runtime
+from ovbisect.runtimes.runtime import SIMULATED, Runtime
+from ovbisect.runtimes.settings import check_settings
+from ovbisect.words import choices
 
 
 @dataclass
@@ -131,7 +133,7 @@ def _reference_device(pool: Pool, options: Options, name: str) -> _Device:
     engine, label = split_device(name)
     pool = pool.of(label, options.announce)
     try:
-        pool.check_settings(engine, {})
+        check_settings(pool, engine, {})
     except InputError as error:
         raise InputError(
             f"There is no reference {name}. {choices(name, [ONNXRUNTIME, NUMPY, *pool.devices])}"

@@ -14,6 +14,7 @@ from ovbisect.model.graph import Graph
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.results import Coverage, Excuse, Layer, Note, NoteKind
+from ovbisect.words import counted
 
 Swept = Sequence[tuple[Reference, Sequence[Checked]]]
 
@@ -138,7 +139,7 @@ def excuse_notes(graph: Graph, device: str, reference: Reference, checked: Seque
     told = {"reference": reference.runtime.name, "second": second and second.runtime.name}
     for excuse, (kind, text) in _EXCUSES.items():
         if excused := [each.judgement for each in checked if each.judgement.excuse == excuse and _is_notable(each)]:
-            count = "1 segment" if len(excused) == 1 else f"{len(excused)} segments"
+            count = counted(len(excused), "segment")
             nodes = names(graph, {index for each in excused for index in each.nodes})
             error = f"{max(map(_size, excused)):.1e}"
             notes.append(Note(kind, text.format(count=count, error=error, **told), nodes, device))

@@ -17,10 +17,11 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.exec_graph import ExecGraph, read_exec_graph
 from ovbisect.model.files import short_name
 from ovbisect.model.probe import Changes, Probe, Unrunnable
-from ovbisect.runtimes.pool import SIMULATED, Pool, open_pool
+from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import split_device
-from ovbisect.runtimes.runtime import Ledger
+from ovbisect.runtimes.runtime import SIMULATED, Ledger
+from ovbisect.runtimes.settings import check_settings
 
 _INSERTED = ("reorder", "convert", "const", "input", "output", "result")
 # A plugin names what it inserts after its neighbours, and so after their keys.
@@ -107,12 +108,12 @@ class Bench:
 
 @contextlib.contextmanager
 def open_bench(path: Path, options: Options, needs_device: bool = True) -> Iterator[Bench]:
-    engine, label = split_device(options.devices[0] if options.devices else "CPU")
+    engine, label = split_device(options.device)
     if engine in SIMULATED:
         raise InputError(f"{engine} compiles nothing, so there is nothing to look at. Give a real device.")
     with open_pool(options.timeout, Ledger(0, options.log)) as pool:
         options.progress("Reading the model", 0, 0)
         bench = Bench(open_subject(pool.of(label, options.announce), path, options), engine)
         if needs_device:
-            bench.pool.check_settings(engine, options.properties)
+            check_settings(bench.pool, engine, options.properties)
         yield bench

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovbisect.errors import InputError, OvbisectError, choices, in_units
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.files import write_atomically
 from ovbisect.inspection import view
 from ovbisect.inspection.bench import Bench
@@ -20,6 +20,7 @@ from ovbisect.model.exec_graph import read_exec_graph
 from ovbisect.model.probe import Probe, Unrunnable, cut_name
 from ovbisect.model.stored import Stored
 from ovbisect.model.trace import short_name
+from ovbisect.words import choices, in_units
 
 READ, EXECUTED = "read", "executed"
 

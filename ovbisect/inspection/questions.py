@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.inspection.bench import Bench
 from ovbisect.inspection.passes import trace_passes
 from ovbisect.inspection.steps import Declined, Passes, Placed
 from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Rewrite, Skip, Trace, short_name
+from ovbisect.words import choices
 
 # Each is one more compile.
 _MOST_RIVALS = 40

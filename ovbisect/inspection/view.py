@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model.exec_graph import ExecGraph, Kernel
 from ovbisect.model.graph import CHECKSUM, Graph
 from ovbisect.model.inputs.shapes import show
+from ovbisect.words import choices
 
 _CONSTANTS = ("Constant", "Const")
 _PREPARING = ("Transpose", "Reshape", "Convert", "Reorder")

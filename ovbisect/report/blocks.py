@@ -9,18 +9,9 @@ from ovbisect.numerics.statistics import Statistics
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
 from ovbisect.report.releases import bisection_rows, where_it_changed
-from ovbisect.report.text import (
-    Block,
-    Row,
-    Table,
-    counted,
-    figure,
-    percentage,
-    plain,
-    shortened,
-    values_at_worst,
-)
+from ovbisect.report.text import Block, Row, Table, figure, percentage, plain, shortened, values_at_worst
 from ovbisect.results import Coverage, Output, Report
+from ovbisect.words import counted
 
 _FULL_FINDINGS, _ROWS, _STEPS = 2, 8, 9
 
@@ -198,7 +189,7 @@ def _reuse(report: Report) -> list[Row]:
 def _covered(coverage: Coverage, named: bool, in_pairs: bool) -> str:
     text = f"{coverage.device} against {coverage.reference}: " if named else ""
     text += f"{coverage.nodes_checked:,} of {coverage.nodes:,} nodes, "
-    text += f"in {coverage.segments:,} segment{'s' * (coverage.segments != 1)}"
+    text += f"in {counted(coverage.segments, 'segment')}"
     text = f"{coverage.nodes_checked:,} of {counted(coverage.segments, 'pair')}" if in_pairs else text
     counts = {
         "not exercised": coverage.not_exercised,

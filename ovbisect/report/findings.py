@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ovbisect.report.text import Row, Table, figure, shortened, with_op
 from ovbisect.results import Finding, Report, TriedRemedy
+from ovbisect.words import counted
 
 _LISTED_FINDINGS = 12
 
@@ -65,7 +66,7 @@ def _remedies(finding: Finding) -> list[Row]:
     rows.append(("Also heals it alone", "; ".join(each for each in healing if each.split()[-1] not in told)))
     if finding.reproducer:
         count = len(finding.nodes) + len(finding.context)
-        sizes = [f"{count} node{'s' * (count > 1)}"] * finding.reproduced
+        sizes = [counted(count, "node")] * finding.reproduced
         sizes += [f"{finding.reproducer_calls} calls"] * ((finding.reproducer_calls or 1) > 1)
         size = f" ({', '.join(sizes)})" if sizes else ""
         rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}, with issue.md beside it"))

@@ -9,8 +9,9 @@ from ovbisect.gate_results import THE_BASELINE, EntryResult, GateReport, Known
 from ovbisect.model.files import short_name
 from ovbisect.report.blocks import blocks
 from ovbisect.report.findings import place
-from ovbisect.report.text import Block, Row, Table, counted, figure, plain, shortened, with_op
+from ovbisect.report.text import Block, Row, Table, figure, plain, shortened, with_op
 from ovbisect.results import Finding, Report, verdict_of
+from ovbisect.words import counted
 
 _ROWS, _SHORT = 30, 40
 _GRAVITY = ("diverged", "inconclusive", "pass")

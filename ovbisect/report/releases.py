@@ -1,7 +1,8 @@
 """A bisection over releases in words."""
 
-from ovbisect.report.text import Row, counted
+from ovbisect.report.text import Row
 from ovbisect.results import Bisection
+from ovbisect.words import counted
 
 
 def where_it_changed(bisection: Bisection) -> str:

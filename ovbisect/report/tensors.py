@@ -13,7 +13,8 @@ from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.metrics import norm
 from ovbisect.numerics.rounding import Array, widened
 from ovbisect.numerics.statistics import Statistics
-from ovbisect.report.text import Row, Table, counted, figure, percentage, values_at_worst
+from ovbisect.report.text import Row, Table, figure, percentage, values_at_worst
+from ovbisect.words import counted
 
 Index = tuple[int | slice, ...]
 _PART = re.compile(r"(-?\d{1,18})|(-?\d{0,18}):(-?\d{0,18})(?::(-?[1-9]\d{0,17})?)?", re.ASCII)

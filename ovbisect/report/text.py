@@ -82,10 +82,6 @@ def readable(text: str) -> str:
     return plain(with_module_paths(text))
 
 
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
 def figure(value: float | None, form: str = ".1e") -> str:
     return "-" if value is None else "0" if value == 0 else format(value, form)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ovbisect.errors import InputError, OvbisectError, choices, in_units
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model import files
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Dimension, Graph, Port
@@ -23,16 +23,12 @@ from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.process import DISK_IS_FULL, Answer, Worker, end_script, start_script
 from ovbisect.runtimes.releases import INSTALLED, NotInstallable, Release, find_release, version_of
-from ovbisect.runtimes.runtime import Ledger, Runtime
+from ovbisect.runtimes.runtime import SIMULATED, Ledger, Runtime
+from ovbisect.words import in_units
 
 ONNXRUNTIME, NUMPY, ONNX_REFERENCE, CONVERTER = "onnxruntime", "numpy", "onnx.reference", "convert_model"
-SIMULATED = ("simulated:f16", "simulated:bf16")
 _MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
 _OF_A_RELEASE = ("openvino", "filtered", "converter", "inspection", "tracing")
-_FOR_A_GPU = (
-    "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
-    "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
-)
 
 
 @dataclass(frozen=True)
@@ -198,26 +194,6 @@ class Pool:
     def devices(self) -> dict[str, dict[str, Any]]:
         """Each device present, with its full name and its properties."""
         return dict(_expect(self.worker("openvino").send("devices")))
-
-    def check_settings(self, device: str, properties: Mapping[str, str]) -> None:
-        """Refuse an unknown device or property now: later it would look like a crash."""
-        if device not in self.devices and (failure := self._refusal(device, {})):
-            missing = f"OpenVINO has no device {device} here."
-            if device.startswith("GPU") and not any(name.startswith("GPU") for name in self.devices):
-                raise InputError(f"{missing} {_FOR_A_GPU}")
-            if device.partition(":")[0] in ("AUTO", "HETERO", "MULTI", "BATCH"):
-                missing += f" {failure.reason}"
-            raise InputError(f"{missing} {choices(device, [*self.devices, *SIMULATED])}")
-        known = self.devices.get(device, {}).get("properties", [])
-        for key, value in properties.items():
-            if failure := self._refusal(device, {key: value}):
-                if key in known or "nsupported property" not in failure.reason:
-                    raise InputError(f"{device} refuses {key}={value}: {failure.reason} Give another value.")
-                raise InputError(f"{device} has no property {key}. {choices(key, known, most=40)}")
-
-    def _refusal(self, device: str, properties: Mapping[str, str]) -> Unrunnable | None:
-        answer = self.worker("openvino").send("try_settings", device=device, properties=properties).get()
-        return answer if isinstance(answer, Unrunnable) else None
 
     def sizes(self, model: Model, inputs: Tensors) -> dict[Port, int]:
         """The element counts that follow from the inputs' shapes, on a fresh state, for all but the constants.

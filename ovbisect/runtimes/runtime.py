@@ -15,6 +15,7 @@ from ovbisect.model.trace import read_trace
 from ovbisect.runtimes.process import Worker
 
 Result = Record | Unrunnable
+SIMULATED = ("simulated:f16", "simulated:bf16")
 
 
 class Ends(NamedTuple):
@@ -74,6 +75,10 @@ class Runtime:
     """If its results change from run to run: how often a probe must be right before it counts as right."""
     device: str = ""
     """The engine with its release, as the user names it."""
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.engine in SIMULATED
 
     def start(self, probe: Probe, purpose: str, keep: bool = True, again: bool = False) -> Callable[[], Result]:
         """Begin a probe, and return a function that waits for its result. `again` runs one that ran before."""

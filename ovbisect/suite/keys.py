@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.files import read_text
+from ovbisect.words import choices
 
 if sys.version_info >= (3, 11):
     import tomllib

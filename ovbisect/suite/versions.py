@@ -18,7 +18,7 @@ from ovbisect.search import Outcome, first_bad
 def bisect_releases(path: Path, options: Options, good: str, bad: str, listed: Sequence[str] = ()) -> Report:
     """The hunt on the bad side of the boundary, with the search that led there."""
     began, good, bad = time.perf_counter(), in_full(good), in_full(bad)
-    engine, label = split_device(options.devices[0] if options.devices else "CPU")
+    engine, label = split_device(options.device)
     if label or len(options.devices) > 1 or engine.startswith("simulated"):
         raise InputError("Give -d one real device, without a release: --good and --bad name the releases.")
     find_model(path)

@@ -10,9 +10,10 @@ from types import ModuleType
 from ovbisect.dumps.manifest import MANIFEST
 from ovbisect.dumps.readers import cldnn, gpu, ieb, npy, ort_console, ort_nodes, ours, polygraphy, proto, safetensors
 from ovbisect.dumps.record import Dump, Hints
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.files import read_lines
 from ovbisect.model.inputs.given import natural_order
+from ovbisect.words import choices
 
 _OF_FILES = {"ieb": ieb, "gpu": gpu, "npy": npy, "safetensors": safetensors, "proto": proto, "polygraphy": polygraphy}
 _OF_LOGS = {"ort-nodes": ort_nodes, "cldnn": cldnn, "ort-console": ort_console}

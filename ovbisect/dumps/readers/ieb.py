@@ -13,11 +13,12 @@ import numpy as np
 
 from ovbisect.dumps import text
 from ovbisect.dumps.record import Digits, Dump, Hints, Item, Name, Role, Unreadable, Values
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.arrays import checked_shape
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import round_to
+from ovbisect.words import choices
 
 _MAGIC = b"IEB0"
 _START = struct.Struct("<4s2BBB7IB3x")

@@ -9,9 +9,10 @@ import msgspec
 from ovbisect.dumps.readers.npy import as_numbers, element_of
 from ovbisect.dumps.record import Dump, Hints, Item, Name, Role
 from ovbisect.dumps.text import Spill
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.files import read_json
 from ovbisect.model import arrays
+from ovbisect.words import choices
 
 HINT = "Give the file that `polygraphy run` writes with --save-outputs or --save-inputs."
 

@@ -8,12 +8,13 @@ from ovbisect.hunt.explain import edges
 from ovbisect.hunt.explain.history import TRIES, History
 from ovbisect.hunt.explain.lab import Cure, Lab
 from ovbisect.hunt.explain.narrowing import narrowing
-from ovbisect.hunt.explain.passes import PassSearch, listed
+from ovbisect.hunt.explain.passes import PassSearch
 from ovbisect.hunt.explain.settings import SETTINGS, Setting, try_settings
 from ovbisect.hunt.explain.snapshots import search_snapshots
 from ovbisect.hunt.taps import split_fusions
 from ovbisect.results import Cause, Experiment, Rewrite
-from ovbisect.runtimes.pool import ONNXRUNTIME, SIMULATED
+from ovbisect.runtimes.pool import ONNXRUNTIME
+from ovbisect.words import listed
 
 WRONG_GRAPH = (
     "OpenVINO's graph of this part is already wrong: run in float64, it gives what the device gives, "
@@ -60,7 +61,7 @@ class Explainer:
         if checked.judgement.graph_agrees:
             label = judge.reference.label
             return Explanation("unknown", f"the float64 interpreter sides with the target, so {label} may be wrong")
-        if self.lab.small.target.engine in SIMULATED:
+        if self.lab.small.target.is_simulated:
             return self._by_experiment()
         history, small = History(self.lab), self.lab.small
         if evidence := history.chance():
@@ -134,7 +135,7 @@ class Explainer:
         return Explanation(cause, setting.meaning + self._unsearched, [setting.cure]) if setting else None
 
     def _transformation(self) -> Explanation | None:
-        if self.lab.small.target.engine in SIMULATED:
+        if self.lab.small.target.is_simulated:
             return None
         if self.lab.pool.filter_problem:
             guilty, self._doubt, previous = search_snapshots(self.lab)

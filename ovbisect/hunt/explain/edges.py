@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ovbisect.hunt.explain.lab import Cure, Lab, Remedy
-from ovbisect.hunt.explain.passes import listed
 from ovbisect.model import elements
 from ovbisect.model.graph import STATE_OPS, Port
 from ovbisect.model.probe import Barrier, Changes
 from ovbisect.search import Outcome, minimise
+from ovbisect.words import listed
 
 Edge = TypeVar("Edge", Barrier, Port)
 # In order of how many patterns they broke when tried.

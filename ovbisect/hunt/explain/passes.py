@@ -11,6 +11,7 @@ from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Skip, Trace
 from ovbisect.results import Rewrite
 from ovbisect.search import Outcome, cures
+from ovbisect.words import listed
 
 # A fault that only more skips than these heal lies in none of those passes.
 _MOST_PASSES = 3
@@ -19,10 +20,6 @@ _FALLBACK = "Reference"
 
 def skipping(names: Sequence[str], node: str = "") -> Remedy:
     return Remedy(changes=Changes(skips=tuple(Skip(name, node) for name in names)))
-
-
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 @dataclass

@@ -11,7 +11,6 @@ from ovbisect.hunt.features import cache_precision
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.results import Cause, Experiment
-from ovbisect.runtimes.pool import SIMULATED
 from ovbisect.search import Outcome
 
 IN_F32 = Remedy({"INFERENCE_PRECISION_HINT": "f32"})
@@ -126,7 +125,7 @@ def try_settings(lab: Lab, settings: Iterable[Setting]) -> list[tuple[Setting, E
         (setting, Experiment(setting.name, _result(lab, setting), setting.words))
         for setting in settings
         if not setting.devices or target.engine.startswith(setting.devices)
-        if setting.concerns(target.graph) and (target.engine not in SIMULATED or setting.remedy == IN_F32)
+        if setting.concerns(target.graph) and (not target.is_simulated or setting.remedy == IN_F32)
         if before is None or setting.follows(before)
     ]
 

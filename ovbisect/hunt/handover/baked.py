@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import OvbisectError
-from ovbisect.hunt.explain.passes import listed
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.handover.repair import REPAIRED, keeps_ends
 from ovbisect.hunt.options import Options
@@ -16,6 +15,7 @@ from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.probe import Probe
 from ovbisect.model.trace import Skip
 from ovbisect.runtimes.pool import CONVERTER, Model
+from ovbisect.words import listed
 
 Rehunt = Callable[[Path, Options, Sequence[Skip]], Outcome]
 """Hunts in another model on the same device, with these passes skipped."""

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from ovbisect.hunt.case import InPlace
 from ovbisect.hunt.explain.lab import Remedy
-from ovbisect.hunt.explain.passes import listed
 from ovbisect.hunt.explain.settings import IN_F32
 from ovbisect.hunt.fault import Fault
 from ovbisect.hunt.handover.recheck import Recheck
@@ -18,9 +17,9 @@ from ovbisect.hunt.region import grown
 from ovbisect.model import elements
 from ovbisect.model.probe import Changes, Probe, Record
 from ovbisect.results import TriedRemedy
-from ovbisect.runtimes.pool import SIMULATED
 from ovbisect.runtimes.runtime import Result
 from ovbisect.search import Outcome, minimise
+from ovbisect.words import counted, listed
 
 # Each is a compile of the whole model.
 _MOST_TRIES = 24
@@ -91,7 +90,7 @@ class PrecisionCure:
         self._tries += 1
         if self._tries > _MOST_TRIES:
             return False
-        remedy, purpose = _keeping(nodes), f"with {len(nodes)} node{'s' * (len(nodes) > 1)} in f32"
+        remedy, purpose = _keeping(nodes), f"with {counted(len(nodes), 'node')} in f32"
         if self._outputs_decide:
             assert self._limit is not None
             return self._limit.assess(self._run(remedy, self._whole, purpose)).heals
@@ -137,8 +136,8 @@ class PrecisionCure:
             again = check_repair(recheck, remedy, path)
             record, healed = again.untouched, [fault for fault in self.faults if not again.problem_for(fault)]
         names = [layer.name for layer in graph.layers(kept)]
-        count = f"{len(names)} node{'s' * (len(names) > 1)}"
-        where = "in the simulation" if recheck.target.engine in SIMULATED else f"on {recheck.target.device}"
+        count = counted(len(names), "node")
+        where = "in the simulation" if recheck.target.is_simulated else f"on {recheck.target.device}"
         doubt = "; fewer may do" if self._tries > _MOST_TRIES else ""
         for fault in healed:
             fault.repaired = path

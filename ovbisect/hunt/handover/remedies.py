@@ -10,7 +10,7 @@ from ovbisect.hunt.handover.precision import PrecisionCure
 from ovbisect.hunt.handover.recheck import Recheck, Rechecked
 from ovbisect.hunt.handover.repair import REPAIRED, check_repair
 from ovbisect.hunt.handover.reproducer import Reproducers
-from ovbisect.runtimes.pool import SIMULATED
+from ovbisect.report.text import figure
 
 # How many of a fault's cures get a check on the whole model.
 _MOST_TRIED = 4
@@ -21,7 +21,7 @@ _LEAST_CALLS = 16
 def hand_over(recheck: Recheck, faults: Sequence[Fault]) -> None:
     """Give each fault its reproducer, its confirmation and its workaround."""
     reproducers = Reproducers(recheck.subject.pool, recheck.target)
-    for fault in faults if recheck.target.engine not in SIMULATED else ():
+    for fault in faults if not recheck.target.is_simulated else ():
         reproducers.start(fault)
     last = max((len(recheck.calls) if fault.checked is None else fault.checked.call for fault in faults), default=0)
     Remedies(recheck.until(max(last, _LEAST_CALLS - 1))).apply(
@@ -115,18 +115,14 @@ class Remedies:
         before, own = self.recheck.error_of(self.recheck.untouched), result.own_error(fault)
         effects = ["the model runs"] if fault.finding.cause == "crash" else []
         if own is not None and fault.finding.own_error is not None:
-            effects.append(f"its own error falls to {_figure(own)}")
+            effects.append(f"its own error falls to {figure(own, '.0e')}")
         if result.error is not None:
             jointly = " with all such remedies" if remedies > 1 else ""
             if self.recheck.has_nans(self.recheck.untouched) and not self.recheck.has_nans(result.untouched):
-                effects.append(f"the outputs are finite, with an error of {_figure(result.error)}{jointly}")
+                effects.append(f"the outputs are finite, with an error of {figure(result.error, '.0e')}{jointly}")
             elif before is not None and before > 2 * result.error:
-                effects.append(f"the output error falls from {before:.0e} to {_figure(result.error)}{jointly}")
+                effects.append(f"the output error falls from {before:.0e} to {figure(result.error, '.0e')}{jointly}")
             else:
-                effects.append(f"the output error is {_figure(result.error)}{jointly}")
-        where = "in the simulation " if self.recheck.target.engine in SIMULATED else ""
+                effects.append(f"the output error is {figure(result.error, '.0e')}{jointly}")
+        where = "in the simulation " if self.recheck.target.is_simulated else ""
         return f"{where}with {cure.words}, {' and '.join(effects)}"
-
-
-def _figure(error: float) -> str:
-    return f"{error:.0e}" if error else "0"

@@ -14,6 +14,7 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.spread import spread_of
 from ovbisect.results import Cost, Coverage, Finding, Layer, Note, Output, Report, verdict_of
+from ovbisect.words import counted
 
 
 def compare_sides(first: Side, second: Side, options: Options, names: Mapping[str, str]) -> Report:
@@ -85,7 +86,7 @@ class _Account:
         if is_ordered or not later:
             shown, text = (
                 [pair],
-                "the dumps first differ here" + f", and in {later:,} later tensor{'s' * (later > 1)}" * bool(later),
+                "the dumps first differ here" + f", and in {counted(later, 'later tensor')}" * bool(later),
             )
             text += ". --model tells whether this layer is wrong, or only amplifies an earlier difference"
         else:

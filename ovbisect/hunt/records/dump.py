@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovbisect.dumps.manifest import Listed, Manifest, Writer, check_new
 from ovbisect.dumps.record import Item
-from ovbisect.errors import InputError, OvbisectError, choices
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt import taps
 from ovbisect.hunt.assemble import environment_of
 from ovbisect.hunt.observe import Observer
@@ -24,9 +24,11 @@ from ovbisect.model.files import short_name
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.numerics import tolerances
-from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, SIMULATED, open_pool
+from ovbisect.runtimes.pool import NUMPY, ONNXRUNTIME, open_pool
 from ovbisect.runtimes.releases import split_device
-from ovbisect.runtimes.runtime import Ledger
+from ovbisect.runtimes.runtime import SIMULATED, Ledger
+from ovbisect.runtimes.settings import check_settings
+from ovbisect.words import choices
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Selection:
 
 def record(path: Path, options: Options, selection: Selection, folder: Path) -> Manifest:
     check_new(folder)
-    device = options.devices[0] if options.devices else "CPU"
+    device = options.device
     is_reference = device.lower() in (ONNXRUNTIME, NUMPY)
     if is_reference and (options.properties or options.skip_pass):
         raise InputError(f"{device} has no precision, properties or passes. Leave those options out.")
@@ -50,7 +52,7 @@ def record(path: Path, options: Options, selection: Selection, folder: Path) -> 
             pool.of(label, options.announce), path, replace(options, reference=engine if is_reference else None)
         )
         if not is_reference and engine not in SIMULATED:
-            subject.pool.check_settings(engine, options.properties)
+            check_settings(subject.pool, engine, options.properties)
         recorder = _Recorder(subject, engine, selection, folder)
         try:
             return recorder.write(recorder.on_reference() if is_reference else recorder.on_device())

@@ -2,7 +2,8 @@ from collections import Counter
 
 from ovbisect.inspection.diff import Diff
 from ovbisect.inspection.view import View
-from ovbisect.report.text import Block, Table, counted
+from ovbisect.report.text import Block, Table
+from ovbisect.words import counted
 
 _MOST_DIFFERENCES = 60
 

@@ -3,7 +3,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ovbisect.inspection.questions import Why
 from ovbisect.inspection.steps import Attempt, Passes, Placed, Rewritten, Step, Touched
-from ovbisect.report.text import Block, Lines, Row, Table, counted, milliseconds, percentage, shortened
+from ovbisect.report.text import Block, Lines, Row, Table, milliseconds, percentage, shortened
+from ovbisect.words import counted
 
 _SLOWEST = _MOST_LISTED = 15
 _MOST_ATTEMPTS = 200

@@ -1,9 +1,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ovbisect.errors import in_units
 from ovbisect.inspection.timings import Matched, Memory, Profile, Timed
-from ovbisect.report.text import Block, Row, Table, counted, milliseconds, percentage, shortened
+from ovbisect.report.text import Block, Row, Table, milliseconds, percentage, shortened
+from ovbisect.words import counted, in_units
 
 _ROWS = 10
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs import formats
 from ovbisect.model.inputs.shapes import fits, input_named, show
 from ovbisect.numerics.rounding import Array
+from ovbisect.words import choices
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _ONNX_INPUT = re.compile(r"input_(\d+)\.pb")

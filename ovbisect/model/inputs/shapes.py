@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ovbisect.errors import InputError, choices
+from ovbisect.errors import InputError
 from ovbisect.model.graph import Dimension, Graph
+from ovbisect.words import choices
 
 Shapes = str | Mapping[str, Sequence[int]]
 _ENTRY = re.compile(r"\s*(.*?)\s*\[([^\[\]]*)\]\s*(?:,|$)")
