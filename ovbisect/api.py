@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ovbisect.errors import InputError
-from ovbisect.hunt.accuracy import hunt
 from ovbisect.hunt.options import DEFAULT_TIMEOUT, options_from
+from ovbisect.hunt.start import hunt
 from ovbisect.results import Report
 
 if TYPE_CHECKING:

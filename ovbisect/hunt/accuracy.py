@@ -1,8 +1,7 @@
 """A whole run: every device, and the verdict."""
 
-import contextlib
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,17 +19,15 @@ from ovbisect.hunt.reuse import Reuse
 from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.skips import refuse_idle_skips
 from ovbisect.hunt.subject import Subject, open_subject
-from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
 from ovbisect.hunt.taps import Unsteady
 from ovbisect.interpreter.run import lacks
-from ovbisect.model.files import find_model
 from ovbisect.model.graph import Layer
 from ovbisect.model.probe import Record
 from ovbisect.model.trace import Skip
 from ovbisect.results import Cost, Note, Report
-from ovbisect.runtimes.pool import Pool, open_pool
+from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import split_device
-from ovbisect.runtimes.runtime import SIMULATED, Ledger, Runtime
+from ovbisect.runtimes.runtime import SIMULATED, Runtime
 from ovbisect.runtimes.settings import check_settings
 
 
@@ -42,28 +39,19 @@ class Run:
     first: DeviceHunt
 
 
-def hunt(path: Path, options: Options) -> Report:
-    with hunting(path, options) as run:
-        return run.report
-
-
-@contextlib.contextmanager
-def hunting(path: Path, options: Options) -> Iterator[Run]:
-    began = time.perf_counter()
+def hunt_in(pool: Pool, path: Path, options: Options, began: float) -> Run:
     check_folder(options.out)
-    ledger = Ledger(options.memory_limit // COPIES_OF_A_TENSOR, options.log)
-    with open_pool(options.timeout, ledger) as pool:
-        done: list[tuple[DeviceHunt, Outcome]] = []
-        for subject, devices in _subjects(pool, path, options):
-            observer = Observer(subject)
-            done += [each for device in devices for each in _hunt_device(subject, observer, device)]
-            is_explained = any(fault.explanation for _, outcome in done for fault in outcome.faults)
-            if is_explained and subject.pool.has_tried_filter and (problem := subject.pool.filter_problem):
-                text = f"The pass filter can't be used: {problem}. Only a group of passes can be named."
-                subject.notes.append(Note("scope", text))
-        report = assemble(done, Cost(ledger.compiles, ledger.probes, time.perf_counter() - began))
-        faults = [fault for _, outcome in done for fault in outcome.faults]
-        yield Run(publish(report, faults, options.out), done[0][0])
+    done: list[tuple[DeviceHunt, Outcome]] = []
+    for subject, devices in _subjects(pool, path, options):
+        observer = Observer(subject)
+        done += [each for device in devices for each in _hunt_device(subject, observer, device)]
+        is_explained = any(fault.explanation for _, outcome in done for fault in outcome.faults)
+        if is_explained and subject.pool.has_tried_filter and (problem := subject.pool.filter_problem):
+            text = f"The pass filter can't be used: {problem}. Only a group of passes can be named."
+            subject.notes.append(Note("scope", text))
+    report = assemble(done, Cost(pool.ledger.compiles, pool.ledger.probes, time.perf_counter() - began))
+    faults = [fault for _, outcome in done for fault in outcome.faults]
+    return Run(publish(report, faults, options.out), done[0][0])
 
 
 def _subjects(pool: Pool, path: Path, options: Options) -> list[tuple[Subject, list[str]]]:
@@ -71,7 +59,6 @@ def _subjects(pool: Pool, path: Path, options: Options) -> list[tuple[Subject, l
     engines: dict[str, dict[str, None]] = {}
     for engine, label in map(split_device, options.devices):
         engines.setdefault(label, {})[engine] = None
-    find_model(path)  # before any install
     found = []
     for label, given in (engines or {"": {}}).items():
         own = pool.of(label, options.announce)

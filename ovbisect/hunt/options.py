@@ -23,6 +23,8 @@ STRATEGIES = ("auto", "sweep", "bisect")
 PRECISIONS = ("f32", "f16", "bf16")
 DEFAULT_TIMEOUT = 600.0
 MOST_SAMPLES = 1000
+# A tapped tensor is held by the device, in its file, and by the reference at up to twice the width.
+COPIES_OF_A_TENSOR = 4
 _SHARE_OF_FREE_MEMORY = 0.25
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
@@ -113,6 +115,11 @@ class Options:
     def device(self) -> str:
         """For the commands that take one."""
         return self.devices[0] if self.devices else "CPU"
+
+    @property
+    def tensor_budget(self) -> int:
+        """The bytes of tensors that fit the memory limit together."""
+        return self.memory_limit // COPIES_OF_A_TENSOR
 
     def announce(self, doing: str) -> None:
         self.progress(doing, 0, 0)

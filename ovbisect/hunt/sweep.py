@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.hunt.judge import Judge
-from ovbisect.hunt.options import Options
+from ovbisect.hunt.options import COPIES_OF_A_TENSOR, Options
 from ovbisect.hunt.reference import Reference
 from ovbisect.hunt.replay import Checked, needs, replay
 from ovbisect.hunt.subject import Subject
@@ -20,8 +20,6 @@ from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.statistics import Statistics, describe
 
-# A tapped tensor is held by the device, in its file, and by the reference at up to twice the width.
-COPIES_OF_A_TENSOR = 4
 _ON_DISK = 2
 # Sizing a segment's noise holds about so many times its result: several copies of each step, in 64 bits.
 _TO_WEIGH = 22
@@ -31,7 +29,7 @@ def in_windows(ports: Sequence[Port], sizes: Mapping[Port, int], options: Option
     """Runs of tensors whose bytes fit the memory limit together."""
     window, held = list[Port](), 0
     for port in ports:
-        if window and held + sizes.get(port, 0) > options.memory_limit // COPIES_OF_A_TENSOR:
+        if window and held + sizes.get(port, 0) > options.tensor_budget:
             yield window
             window, held = [], 0
         window.append(port)
@@ -121,7 +119,7 @@ class Sweep:
     def _next_window(
         self, reference: Reference, plan: list[Segment], cuts: set[Port]
     ) -> tuple[list[Segment], set[Port]]:
-        budget, available = self.subject.options.memory_limit // COPIES_OF_A_TENSOR, self.taps
+        budget, available = self.subject.options.tensor_budget, self.taps
         if sum(self.sizes[port] for port in available) <= budget:
             return plan, available
         taps: set[Port] = set()
@@ -154,9 +152,7 @@ class Sweep:
         largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
         sizes = subject.pool.sizes(subject.model, largest_call)
         counts = {port: sizes[port] * len(calls) for port in ports if port in sizes}
-        is_rough = (
-            len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.memory_limit // COPIES_OF_A_TENSOR
-        )
+        is_rough = len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget
         if unknown := tuple(port for port in ports if is_rough or port not in counts):
             result = self.tapper.target.run(Probe(unknown, calls, whole=True, shapes_only=True), "the taps' shapes")
             if isinstance(result, Record):

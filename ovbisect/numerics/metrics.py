@@ -91,7 +91,9 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
     masked = masks(wide, precision)
     special = masked | ~np.isfinite(wide) | ~np.isfinite(got)
     agree = (got == wide) | (np.isnan(got) & np.isnan(wide))
-    agree |= masked & (got <= -min(HUGE, FORMATS[precision].largest / 2))
+    # Plugins clamp -Inf as they narrow to 16 bits. In f32 they have no reason to.
+    replaceable = masked & np.isfinite(wide) if precision == "f32" else masked
+    agree |= replaceable & (got <= -min(HUGE, FORMATS[precision].largest / 2))
     gap[special] = 0
     wide = np.where(special, 0, wide)
     return Aligned(gap, wide, ~special & ~_sentinels(np.abs(wide)), special & ~agree)

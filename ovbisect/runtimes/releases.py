@@ -3,7 +3,6 @@
 uv does all that uses the network, so its settings for mirrors and credentials apply.
 """
 
-import importlib.metadata
 import os
 import re
 import shutil
@@ -75,6 +74,8 @@ def split_device(name: str) -> tuple[str, str]:
 
 
 def installed_version() -> str:
+    import importlib.metadata  # too slow to load for every run
+
     try:
         return importlib.metadata.version("openvino")
     except importlib.metadata.PackageNotFoundError:  # a build on PYTHONPATH

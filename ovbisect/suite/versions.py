@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.hunt.accuracy import hunt
 from ovbisect.hunt.options import Options
+from ovbisect.hunt.start import hunt
 from ovbisect.model.files import find_model
 from ovbisect.report.findings import place
 from ovbisect.results import Bisection, Cost, Finding, Report, TriedRelease

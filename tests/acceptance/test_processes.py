@@ -75,7 +75,7 @@ def test_a_target_that_dies_is_reported_and_located(deadly):
 
 @pytest.mark.slow
 def test_a_hang_in_a_later_call_is_placed_at_that_call(tmp_path):
-    model = endless()
+    model = endless("RandomUniformLike")
     loop = next(node for node in model.graph.node if node.name == "loop")
     loop.input[0] = "rounds"
     model.graph.input.append(helper.make_tensor_value_info("rounds", 7, []))

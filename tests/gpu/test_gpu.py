@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 PASS_FAULTS = [
     name for name, each in FAULTS.items() if each.causes == ("transformation",) and not (each.fixed or each.borderline)
 ]
-IN_CI = {"mul_conv_spatial_scale": "f16", "softmax_fusion_keepdims0": "f16", "stride_hoisted_past_padding": "f32"}
+IN_CI = {"mul_conv_spatial_scale": "f16", "stride_hoisted_past_padding": "f32"}
 PLAIN_RUN = """
 import sys, numpy, openvino
 compiled = openvino.compile_model(sys.argv[1], "GPU", {"INFERENCE_PRECISION_HINT": sys.argv[2]})
@@ -63,6 +63,7 @@ def test_a_healthy_model_passes(name):
 
 
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_minilm_passes(download):
     assert_passes_in_both_precisions(download("minilm"))
 
@@ -126,6 +127,7 @@ def test_a_fault_that_the_devices_share_leaves_the_reference_alone(tmp_path):
     assert (report.odd_one_out, [finding.device for finding in report.findings]) == ("onnxruntime", ["CPU", "GPU"])
 
 
+@pytest.mark.exhaustive
 def test_a_long_softmax_in_f16_gets_a_reproducer_and_a_repair(tmp_path):
     model, inputs = long_softmax().build()
     path, expected = wrong_on_gpu(model, inputs, tmp_path)

@@ -163,6 +163,17 @@ def test_the_worst_sample_is_hunted():
     assert (report.sample, blamed(report)) == (1, [("narrowing", ("to_millis",))])
 
 
+@pytest.mark.parametrize(
+    ("op", "values", "cause"),
+    [("LogSoftmax", np.array([0, -np.inf, -1]), "narrowing"), ("ReduceMax", np.zeros((2, 0), np.float32), "kernel")],
+)
+def test_the_lowest_float_is_not_minus_infinity(op, values, cause):
+    b = Builder()
+    model = b.model(b.op(op, "op", b.input("x", values)))
+    needs_fault(model, b.inputs)
+    assert blamed(hunt(model, inputs=b.inputs)) == [(cause, ("op",))]
+
+
 def test_f64_that_needs_its_digits_is_narrowing():
     b = Builder()
     x = b.input("x", 1 + 1e-10 * b.random.standard_normal(16))

@@ -53,6 +53,7 @@ def test_int4_weights_are_ranked():
 
 
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, tmp_path):
     download("resnet-weights")
     original = save(public.resnet50(), tmp_path / "float.onnx")

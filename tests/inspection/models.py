@@ -11,10 +11,10 @@ def gelu():
 
 
 def one_heavy_layer():
-    """`heavy` has 25 times the work of any other layer."""
+    """`heavy` has 121 times the work of any other layer."""
     b = Builder()
     x = b.input("x", b.normal(1, 32, 64, 64))
-    for name, size in {"before": 1, "heavy": 5, "after": 1}.items():
+    for name, size in {"before": 1, "heavy": 11, "after": 1}.items():
         x = b.op("Conv", name, x, b.normal(32, 32, size, size, scale=0.05), pads=[size // 2] * 4)
         x = b.op("Relu", f"{name}_relu", x)
     return b.model(x)

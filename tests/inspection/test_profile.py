@@ -33,7 +33,7 @@ def test_a_profile_against_another_setting(tmp_path):
     path, against = save(one_heavy_layer(), tmp_path / "model.onnx"), ("--against", "INFERENCE_NUM_THREADS=1")
     found = command("profile", path, "--precision", "f32", "--seconds", "0.4", *against, "--json", "-").json
     assert_accounts_for_the_time(found["against"])
-    assert found["memory"]["weights"] == 4 * 32 * 32 * 27
+    assert found["memory"]["weights"] == 4 * 32 * 32 * 123
     assert max(found["memory"]["largest_live"].values()) == 4 * 32 * 64 * 64
     both = {each["name"] for each in found["matched"] if each["first"] and each["second"]}
     assert {"before", "heavy", "after"} <= both

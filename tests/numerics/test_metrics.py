@@ -42,6 +42,8 @@ def test_two_masks_may_overflow_and_a_16_bit_device_may_clamp_one():
     assert measure(np.array([-np.inf, 1]), np.array([-6.8e38, 1])).is_zero
     assert measure(np.array([-65504.0, 1]), np.array([-3.4e38, 1]), "f16").is_zero
     assert measure(np.array([-65504.0, 1]), np.array([-3.4e38, 1]), "f32").mismatches == 1
+    assert measure(np.array([-3.39e38, 1]), np.array([-np.inf, 1]), "bf16").is_zero
+    assert measure(np.array([-3.4e38, 1]), np.array([-np.inf, 1]), "f32").mismatches == 1
 
 
 def test_one_bad_element_is_not_diluted():

@@ -12,9 +12,10 @@ from ovbisect.interpreter.run import run
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
-from ovbisect.numerics.rounding import Array, round_to
+from ovbisect.numerics.rounding import FORMATS, Array, round_to
 
 _NARROW = {"i64": np.int32, "u64": np.int32, "u32": np.int32}
+_LARGEST = FORMATS["f32"].largest
 
 
 def narrowing(judge: Judge, checked: Checked) -> str | None:
@@ -35,8 +36,11 @@ def narrowing(judge: Judge, checked: Checked) -> str | None:
         element = graph.tensor(port).element
         if element in _NARROW and array.size and (beyond := _beyond_32_bits(array)) is not None:
             return f"the device computes {element} in 32 bits, and {graph.nodes[port.node].layer.name} needs {beyond}"
-    if any(graph.tensor(port).element == "f64" for port in ports) and _f32_loses_as_much(judge, checked):
+    doubles = [array for port, array in values.items() if graph.tensor(port).element == "f64"]
+    if doubles and _f32_loses_as_much(judge, checked):
         return "the device computes f64 in 32 bits, and the float64 interpreter loses as much when it rounds to them"
+    if any((np.abs(array) > _LARGEST).any() for array in doubles) and _clamping_explains(judge, checked):
+        return f"the device computes f64 in 32 bits, and clamps Inf and other large values to {_LARGEST:.1e}"
     return None
 
 
@@ -70,3 +74,12 @@ def _f32_loses_as_much(judge: Judge, checked: Checked) -> bool:
     ((_, narrow_result),) = run(judge.graph, [segment.output], narrow, as_declared=True, widest="f32")
     lost = measure(narrow_result, wide_result)
     return error is not None and not tolerances.floor("f32").admits(lost) and lost.size * 10 >= error.size
+
+
+def _clamping_explains(judge: Judge, checked: Checked) -> bool:
+    def clamped(port: Port, values: Array) -> Array:
+        return np.clip(values, -_LARGEST, _LARGEST) if judge.graph.tensor(port).element == "f64" else values
+
+    port, given = checked.segment.output, judge.given(checked.segment, checked.tensors)
+    ((_, result),) = run(judge.graph, [port], {p: partial(clamped, p, tensor.load()) for p, tensor in given.items()})
+    return tolerances.floor("f32").admits(measure(checked.tensors[port].load(), clamped(port, result)))

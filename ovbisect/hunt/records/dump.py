@@ -18,7 +18,7 @@ from ovbisect.hunt.records.names import file_hash, graph_hash, tensors_of
 from ovbisect.hunt.room import check_room
 from ovbisect.hunt.script import Script, ScriptWriter
 from ovbisect.hunt.subject import Subject, open_subject
-from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR, Sweep, in_windows
+from ovbisect.hunt.sweep import Sweep, in_windows
 from ovbisect.model.calls import Calls
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Port
@@ -46,7 +46,7 @@ def record(path: Path, options: Options, selection: Selection, folder: Path) -> 
     if is_reference and (options.properties or options.skip_pass):
         raise InputError(f"{device} has no precision, properties or passes. Leave those options out.")
     engine, label = (device.lower(), "") if is_reference else split_device(device)
-    with open_pool(options.timeout, Ledger(options.memory_limit // COPIES_OF_A_TENSOR, options.log)) as pool:
+    with open_pool(options.timeout, Ledger(options.tensor_budget, options.log)) as pool:
         options.progress("Reading the model", 0, 0)
         subject = open_subject(
             pool.of(label, options.announce), path, replace(options, reference=engine if is_reference else None)

@@ -20,7 +20,6 @@ from ovbisect.hunt.sample import Outcome
 from ovbisect.hunt.script import Line, Script
 from ovbisect.hunt.subject import Subject, open_subject
 from ovbisect.hunt.summary import names as layer_names
-from ovbisect.hunt.sweep import COPIES_OF_A_TENSOR
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.inputs.given import Reader
@@ -38,7 +37,7 @@ def judge_sides(sides: Sequence[Side], model: Path, options: Options, names: Map
     """`names` maps the first dump's names to the model's."""
     if options.reference not in (None, ONNXRUNTIME, NUMPY):
         raise InputError("With dumps, the reference is onnxruntime or numpy. To compare with a device, dump that too.")
-    began, ledger = time.perf_counter(), Ledger(options.memory_limit // COPIES_OF_A_TENSOR, options.log)
+    began, ledger = time.perf_counter(), Ledger(options.tensor_budget, options.log)
     with open_pool(options.timeout, ledger) as pool:
         replays = [_Replay(pool, side, model, options, names if side is sides[0] else {}) for side in sides]
         inputs = [each.placing.inputs() for each in replays]
