@@ -91,8 +91,8 @@ def on_onnxruntime(model, inputs):
 
 def is_wrong(model, inputs, earlier=None, rtol=1e-4):
     for ours, theirs in zip(on_openvino(model, inputs, earlier), on_onnxruntime(model, inputs), strict=True):
-        limit = rtol * np.abs(theirs).max() if theirs.dtype.kind == "f" else 0
-        if ours.shape != theirs.shape or not np.abs(ours.astype(float) - theirs).max() <= limit:
+        limit = rtol * np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if theirs.dtype.kind == "f" else 0
+        if ours.shape != theirs.shape or not np.allclose(ours.astype(float), theirs, 0, limit):
             return True
     return False
 

@@ -1,5 +1,6 @@
 """The `ovbisect` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ from ovbisect.cli.show import show
 from ovbisect.errors import InputError, OvbisectError
 
 _BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
+# Imports and graphs are many objects and no garbage. The default is 700 or 2,000.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 @click.group(
@@ -43,7 +46,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a name from a model may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(_run(arguments))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    status = _run(arguments)
+    gc.freeze()  # or Python would search every object once more as it exits
+    sys.exit(status)
 
 
 def _run(arguments: Sequence[str] | None) -> int:

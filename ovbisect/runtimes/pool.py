@@ -263,6 +263,8 @@ class Pool:
 
     def close(self) -> None:
         for worker in self._workers.values():
+            worker.kill()  # so that they end side by side
+        for worker in self._workers.values():
             worker.close()
         for script in self._scripts:
             end_script(script)

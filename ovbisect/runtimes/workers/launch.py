@@ -5,6 +5,7 @@ current folder holds, and even under a Python in which ovbisect isn't installed.
 that this Python lacks may be lent by the parent's, if that is of the same version.
 """
 
+import gc
 import importlib
 import importlib.util
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 
 def main() -> None:
+    gc.disable()  # imports make no garbage; `serve` turns it on after them
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     sys.path += sys.argv[4:] if sys.argv[3:4] == [sys.implementation.cache_tag] else []

@@ -1,6 +1,8 @@
 """The worker's end of the protocol: read a request, announce its stages, answer."""
 
+import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -19,6 +21,7 @@ from ovbisect.model.probe import Stage
 # Native errors wrap their cause in the places of source files.
 _SOURCE_PLACE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|\S+\.(cc|h):\d+ \S.*?\) (const )?")
 _LONGEST_REASON = 600
+_IDLE_SECONDS = 0.02
 _CONVERTER = "openvino.tools.ovc"
 
 
@@ -52,8 +55,10 @@ def serve(role: str, folder: Path) -> None:
         # The parent quotes this last line. An orderly exit would abort on the listener's lock, and bury it.
         print(f"it can't start: {type(error).__name__}: {' '.join(str(error).split())}", flush=True)
         os._exit(1)
+    gc.freeze()
+    gc.enable()
     while True:
-        request = json.loads(requests.get())
+        request = json.loads(_next(requests))
         try:
             result = getattr(actions, request.pop("action"))(**request)
         except Exception as error:
@@ -64,13 +69,15 @@ def serve(role: str, folder: Path) -> None:
             say(error=reason, lacks_api=isinstance(error, AttributeError))
         else:
             say(result=result)
-        _give_back_memory()
 
 
-def _give_back_memory() -> None:
-    """glibc keeps what big tensors freed, and an idle worker would hold it for the rest of the hunt."""
+def _next(requests: "queue.Queue[bytes]") -> bytes:
+    """glibc keeps what big tensors freed. A busy worker needs it again, and an idle one would hold it for nothing."""
+    with contextlib.suppress(queue.Empty):
+        return requests.get(timeout=_IDLE_SECONDS)
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+    return requests.get()
 
 
 def _listen(stream: IO[bytes], requests: "queue.Queue[bytes]", folder: Path) -> None:
