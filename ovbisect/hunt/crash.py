@@ -12,7 +12,7 @@ from ovbisect.hunt.shrink import GROWTH, Shrinker, Small
 from ovbisect.hunt.subject import Subject
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls
-from ovbisect.model.graph import STATE_OPS
+from ovbisect.model.graph import STATE_OPS, Graph, Port
 from ovbisect.model.probe import Probe, Record, Unrunnable
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, first_bad
@@ -32,15 +32,19 @@ def crashing_calls(target: Runtime, calls: Calls, failure: Unrunnable) -> range:
     return since_reset if since_reset.start and test(since_reset) is Outcome.BAD else range(stop)
 
 
-def locate_crash(subject: Subject, target: Runtime, judge: Judge, calls: Calls, failure: Unrunnable) -> Small | None:
-    graph, reference = subject.graph, judge.reference
-    ends = {
+def cuts_for(graph: Graph, reference: Reference) -> set[Port]:
+    """Every tensor at which the model can end, for when there is no execution graph to choose by."""
+    return set(graph.outputs.values()) | {
         port
         for port, users in graph.consumers.items()
         if port.node not in graph.fixed and reference.pairs(port) and graph.tensor(port).element in elements.CARRIED
         if not graph.nodes[port.node].is_source and graph.nodes[port.node].op not in STATE_OPS and users
     }
-    prefixes = Prefixes(graph, in_prefix_order(graph, ends | set(graph.outputs.values())))
+
+
+def locate_crash(subject: Subject, target: Runtime, judge: Judge, calls: Calls, failure: Unrunnable) -> Small | None:
+    graph, reference = subject.graph, judge.reference
+    prefixes = Prefixes(graph, in_prefix_order(graph, cuts_for(graph, reference)))
 
     def test(count: int) -> Outcome:
         subject.options.progress("Bisecting the crash", 0, 0)

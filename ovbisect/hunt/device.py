@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ovbisect.hunt.broken import locate_break
 from ovbisect.hunt.case import Crash
 from ovbisect.hunt.crash import crashing_calls, locate_crash
 from ovbisect.hunt.explain.causes import Explainer
@@ -196,6 +197,8 @@ class DeviceHunt:
         subject, target, graph = self.subject, self.seen.target, self.subject.graph
         needed = crashing_calls(target, self.seen.script.calls.pick(run), failure)
         self.hunted = run[needed.start : needed.stop]
+        if self.seen.is_broken and (faults := locate_break(subject, target, self.calls)):
+            return Outcome(faults)
         calls, judge = self.calls, Judge(subject.pool, graph, self.seen.references[0], subject.pins)
         small = locate_crash(subject, target, judge, calls, failure)
         slow = "; if the model is only slow, raise --timeout" if failure.how == "hung" else ""

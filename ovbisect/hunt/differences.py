@@ -30,6 +30,8 @@ class Differences:
     judge: Judge
     """Judges against the other file."""
     calls: Calls
+    premise: str = "the device computes its own file correctly"
+    """Why the device is not to blame."""
 
     def without_device_losses(self, checked: Sequence[Checked], on_its_own_file: Sequence[Checked]) -> list[Checked]:
         """Where the device was excused for a lossy feature, its tensors say nothing of the files. Compare those."""
@@ -68,7 +70,7 @@ class Differences:
                 segment = segment_at(graph, last.segment.output, outer)
                 spans.append((segment, needs(reference, segment, outer) - {segment.output}))
         edges = sorted({port for _, ports in spans for port in ports} - set(self.calls.last))
-        values = self._own_values(edges, self.calls) if spans else None
+        values = self.own_values(edges, self.calls) if spans else None
         cleared: dict[Port, Judgement] = {}
         for segment, ports in spans if values is not None else ():
             assert values is not None
@@ -94,25 +96,21 @@ class Differences:
             if port == segment.output or set(graph.consumers[port]).intersection(segment.nodes)
             if graph.tensor(port).element in elements.CARRIED
         ]
-        values = self._own_values(inner, checked.calls)
+        values = self.own_values(inner, checked.calls)
         fine = values and self._compare([segment_at(graph, port, values.last) for port in inner], values)
         return [each for each in fine or () if each.is_faulty] or whole
 
     def cause(self, difference: Checked) -> tuple[Cause, str]:
         other = self.judge.reference.other_file
         assert other is not None
+        name = files.short_name(other)
+        differs = f"{self.premise}, and {name} differs here"
         if files.is_onnx(other) and self.subject.onnx is None:
             if self.subject.options.locate_only:
-                return (
-                    "unknown",
-                    f"the device computes its own file correctly, and {files.short_name(other)} differs here",
-                )
+                return "unknown", differs
             if self._conversion_gives_this(difference):
-                return (
-                    "conversion",
-                    f"convert_model turns {files.short_name(other)} into a graph that differs from it here",
-                )
-        return "model", f"the device computes its own file correctly, and {files.short_name(other)} differs here"
+                return "conversion", f"convert_model turns {name} into a graph that differs from it here"
+        return "model", differs
 
     def _conversion_gives_this(self, difference: Checked) -> bool:
         fresh, port = self._converted_again, difference.segment.output
@@ -135,7 +133,7 @@ class Differences:
             return None
         return share_rounding(subject.pool, subject.graph, fresh.with_pins(subject.pins))
 
-    def _own_values(self, ports: Sequence[Port], calls: Calls) -> Calls | None:
+    def own_values(self, ports: Sequence[Port], calls: Calls) -> Calls | None:
         own = self.subject.own
         if not all(map(own.pairs, ports)):
             return None

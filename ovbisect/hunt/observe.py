@@ -30,6 +30,12 @@ class Observation:
     wobble: float = 0.0
     """For an unsteady target: how far its outputs were seen to move from run to run."""
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether the file is at fault: nothing runs it, and the other file shows that the inputs are valid."""
+        other_runs = self.references[-1].other_file is not None and not isinstance(self.expected[-1], Unrunnable)
+        return other_runs and _both_refuse(self) and not self.references[0].lacking
+
 
 class Observer:
     """Holds the calls of a run, so that every device gets the same ones."""
@@ -60,6 +66,9 @@ class Observer:
             self._script = script
             self._subject.notes += self._notes_on(script)
             return seen
+        if broken := next((seen for seen in tried.values() if seen.is_broken), None):
+            self._script = broken.script
+            return broken
         first = next(iter(tried.values()))
         shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in first.script.lines[0].inputs)
         raise InputError(

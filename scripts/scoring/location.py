@@ -18,7 +18,8 @@ from reference_models.seeded import KINDS, Site
 from scripts.scoring.real import resnet
 from scripts.scoring.score import Score, Setting, hunted
 
-_OF_EACH_KIND = 12
+# A hunt in Piper takes five times as long as one in MiniLM.
+_OF_EACH_KIND = {"MiniLM": 16, "ResNet-50": 12, "Piper": 6}
 # A change is beyond rounding from 300 unit roundoffs of f32, or from four times that in one element.
 _ROUNDING, _IN_ONE_ELEMENT = 300 * 2.0**-24, 4
 _IDS = np.random.default_rng(0).integers(1, 100, (2, 16))
@@ -101,7 +102,7 @@ def _first_not_close(model: onnx.ModelProto, expected: Mapping[str, Array], inpu
     return next((name for name, a, b in pairs if a.shape != b.shape or not np.allclose(a, b)), None)
 
 
-def _try(planted: Planted) -> Outcome:
+def attempt(planted: Planted) -> Outcome:
     name, original, kind, seed, folder = planted
     random, inputs, (_, healthy) = np.random.default_rng(seed), _INPUTS[name], _healthy(name, original)
     sites = _sites(name, original, kind)
@@ -123,15 +124,16 @@ def _try(planted: Planted) -> Outcome:
     )
 
 
-def plan(folder: Path) -> list[Planted]:
-    paths = {"MiniLM": public.download("minilm"), "ResNet-50": resnet(folder), "Piper": public.download("piper")}
+def plan(paths: Mapping[str, Path], folder: Path) -> list[Planted]:
     pairs = [(name, path, kind) for name, path in paths.items() for kind in KINDS if _sites(name, path, kind)]
-    repeated = itertools.chain.from_iterable([pair] * _OF_EACH_KIND for pair in pairs)
+    repeated = itertools.chain.from_iterable([pair] * _OF_EACH_KIND[pair[0]] for pair in pairs)
     return [Planted(*pair, seed, folder) for seed, pair in enumerate(repeated)]
 
 
 def location(setting: Setting) -> Iterator[Score]:
-    outcomes = setting.map(_try, setting.sample(plan(setting.folder)))
+    folder = setting.folder
+    paths = {"MiniLM": public.download("minilm"), "ResNet-50": resnet(folder), "Piper": public.download("piper")}
+    outcomes = setting.map(attempt, setting.sample(plan(paths, folder)))
     counted = [each for each in outcomes if each.beyond_rounding]
     sizes, missed = [each.nodes for each in counted if each.nodes], [each.words for each in counted if not each.nodes]
     yield Score("Seeded faults that change their node beyond rounding", len(counted), len(outcomes))

@@ -7,6 +7,7 @@ import onnx
 import openvino as ov
 import pytest
 
+from ovbisect import InputError
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
@@ -139,3 +140,35 @@ def test_weights_that_f16_cannot_hold_are_no_pass(tmp_path):
     target = ov.Model([ov.opset13.matmul(x, ov.opset13.convert(halves, "f32"), False, False)], [x])
     (finding,) = hunt(target, reference_model=source).findings
     assert "f16" in finding.text
+
+
+def counts_up(scale=2.0, width=6):
+    """Its Reshape runs only if the largest input times the scale is 24."""
+    b = Builder()
+    x = b.input("x", np.linspace(0, 12, 24, dtype=np.float32).reshape(4, 6), ["n", 6])
+    count = b.op("Cast", "count", b.op("ReduceMax", "largest", b.op("Mul", "scale", x, scale), keepdims=0), to=7)
+    shape = b.op("Concat", "shape", b.op("Slice", "rows", b.op("Shape", "size", x), [0], [1]), [width], axis=0)
+    return b.model(b.op("Reshape", "fold", b.op("Range", "steps", 0, count, 1), shape)), b.inputs
+
+
+@pytest.mark.parametrize(
+    ("change", "place", "as_ir"), [({"scale": 2.1}, "scale", False), ({"width": 7}, "shape", True)]
+)
+def test_a_file_that_nothing_can_run_is_blamed_where_it_differs(change, place, as_ir):
+    (broken, inputs), (original, _) = counts_up(**change), counts_up()
+    broken, original = (read(model) if as_ir else model for model in (broken, original))
+    with pytest.raises(InputError, match="Neither side can run"):
+        hunt(broken, reference_model=broken, inputs=inputs)
+    report = hunt(broken, reference_model=original, inputs=inputs)
+    assert blamed(report) == [("model", (place,))]
+    assert "neither CPU nor" in report.findings[0].text
+
+
+def test_a_layer_that_fails_in_one_file_only_is_blamed():
+    def folded(width):
+        b = Builder()
+        first = b.op("Tanh", "first", b.input("x", b.normal(12), ["n"]))
+        return b.model(b.op("Tanh", "last", b.op("Reshape", "fold", first, [-1, width])))
+
+    report = hunt(folded(5), reference_model=folded(4), inputs={"x": np.arange(12, dtype=np.float32)})
+    assert blamed(report) == [("model", ("fold",))]
