@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,9 +108,10 @@ def _libraries(worker: Worker) -> list[Path]:
     import psutil
 
     folders = {Path(_ask(worker, "home"), "libs")}
-    with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no such list
-        loaded = (Path(each.path) for each in psutil.Process(worker.pid).memory_maps())
-        folders |= {path.parent for path in loaded if re.match(r"(lib)?openvino.*\.(so|dll)", path.name)}
+    if sys.platform != "darwin":  # which has no such list
+        with contextlib.suppress(psutil.Error):
+            loaded = (Path(each.path) for each in psutil.Process(worker.pid).memory_maps())
+            folders |= {path.parent for path in loaded if re.match(r"(lib)?openvino.*\.(so|dll)", path.name)}
     return sorted(
         {p.resolve() for folder in folders for p in folder.glob("*openvino*") if re.search(r"\.(so|dll|dylib)", p.name)}
     )
