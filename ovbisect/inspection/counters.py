@@ -1,5 +1,6 @@
 """Saved profiles: benchmark_app's CSV files, OV_CPU_AVERAGE_COUNTERS, and the log of OV_CPU_VERBOSE."""
 
+import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,10 +13,9 @@ from ovbisect.inspection.timings import Phase, Profile, Timed
 
 SUFFIXES = (".csv", ".log", ".txt")
 _NUMBER = r"\d[\d.]*(?:e[-+]?\d+)?"
-# Nothing is quoted, and a name may hold either separator. So a row is read from its status on.
-_ROW = re.compile(
-    rf'"?(.*?)"?([;,])(?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT)\2([^;,]*)\2([^;,]*)\2({_NUMBER})(?:\2.*)?'
-)
+# benchmark_app quotes nothing, and a name may hold a separator. So a row is read from its status on.
+_ROW = re.compile(r'"?(.*?)"?([;,\t]) ?"?(?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT)"?\2(.*)')
+_EDGE = re.compile(r'"?(layerName|Total)"?[;\t]')
 _VERBOSE = re.compile(rf"ov_cpu_verbose,exec,\w+,(.*):(\w+):\w+,(\w+),(.*),({_NUMBER})ms")
 _OLD_VERBOSE = re.compile(rf"ov_cpu_verbose,exec,\w+,(.*):(\w+),(\w+),(.*),({_NUMBER})(?:ms)?")
 _PORTS = re.compile(r"(.*?),( ?(?:src:|dst:|# NOT)[^,]*)")
@@ -34,12 +34,12 @@ def read_profile(path: Path) -> Profile:
     phases, is_open = [], False
     for number, line in enumerate(map(str.strip, read_lines(path)), start=1):
         try:
-            for *layer, seconds in _layer(line):
-                times[layer[0], layer[1], layer[2], layer[3]].append(float(seconds) / 1e3)
+            for *layer, milliseconds in _layer(line):
+                times[layer[0], layer[1], layer[2], layer[3]].append(_seconds(milliseconds))
             key, _, value = line.rstrip(";").partition(";")
-            phases += [Phase.of(_PHASES[key], [float(value) / 1e3])] if key in _PHASES else []
-            is_open = line.startswith("layerName;") or (is_open and not line.startswith("Total;"))
-        except ValueError as error:
+            phases += [Phase.of(_PHASES[key], [_seconds(value)])] if key in _PHASES else []
+            is_open = edge[1] == "layerName" if (edge := _EDGE.match(line)) else is_open
+        except (ValueError, csv.Error) as error:
             raise InputError(f"{path}, line {number}: {error}. Give the file as it was written.") from error
     if not times and not phases:
         raise InputError(
@@ -54,7 +54,8 @@ def read_profile(path: Path) -> Profile:
 def _layer(line: str) -> Iterator[tuple[str, str, str, str, str]]:
     """Its name, op, kernel, precision and milliseconds."""
     if (row := _ROW.fullmatch(line)) and row[3] == "EXECUTED":
-        yield row[1], row[4], row[5], _precision(row[5]), row[6]
+        op, kernel, milliseconds, *_ = next(csv.reader([row[4]], delimiter=row[2], skipinitialspace=True))
+        yield row[1], op, kernel, _precision(kernel), milliseconds
     elif "ov_cpu_verbose," in line:
         line = line[line.index("ov_cpu_verbose,") :]
         # Fused ops are listed in the same form as the node, after its ports.
@@ -63,6 +64,13 @@ def _layer(line: str) -> Iterator[tuple[str, str, str, str, str]]:
         if (match := _VERBOSE.fullmatch(short) or _OLD_VERBOSE.fullmatch(short)) is None:
             raise ValueError("this line of OV_CPU_VERBOSE is cut short")
         yield match[1], match[2], match[3], _precision(match[4]), match[5]
+
+
+def _seconds(milliseconds: str) -> float:
+    """A spreadsheet may have saved it with a decimal comma."""
+    if not re.fullmatch(_NUMBER, number := milliseconds.strip().lower().replace(",", ".")):
+        raise ValueError(f"{milliseconds!r} is no time")
+    return float(number) / 1e3
 
 
 def _precision(text: str) -> str:

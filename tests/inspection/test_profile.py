@@ -58,7 +58,27 @@ def test_saved_counters(text, encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [(table("", 1)[:-14], "cut short"), (VERBOSE[:80], "line 1"), ("a,b\n1,2", "no counters")]
+    "row",
+    [
+        "a;EXECUTED;Add;jit_f32;0,5;0,5",
+        "a\tEXECUTED\tAdd\tjit_f32\t5.0E-01\t0",
+        '"a","EXECUTED","Add","jit_f32","0,5","0"',
+        "a; EXECUTED; Add; jit_f32; 0.5; 0",
+    ],
+)
+def test_counters_that_a_spreadsheet_saved(row, tmp_path):
+    (path := tmp_path / "counters.csv").write_text(row)
+    assert read_profile(path).layers == (Timed("a", "Add", "jit_f32", "f32", 0.0005),)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (table("", "2 ms"), "line 2: '2 ms' is no time"),
+        (table("", 1)[:-14], "cut short"),
+        (VERBOSE[:80], "line 1"),
+        ("a,b\n1,2", "no counters"),
+    ],
 )
 def test_damaged_counters(text, cause, tmp_path):
     (path := tmp_path / "counters.csv").write_text(text)
