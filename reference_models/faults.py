@@ -263,9 +263,11 @@ def state_assigned_constant() -> Any:
     """
     import openvino as ov
 
-    ops, info = ov.opset13, ov.op.util.VariableInfo()
+    from ovbisect.runtimes.workers.openvino_names import api
+
+    ops, info = api.opset13, api.op.util.VariableInfo()
     info.variable_id, info.data_shape, info.data_type = "started", ov.PartialShape([1]), ov.Type.f32
-    variable = ov.op.util.Variable(info)
+    variable = api.op.util.Variable(info)
     x = ops.parameter([2, 4], np.float32, name="x")
     started = ops.read_value(ops.constant(np.zeros(1, np.float32)), variable, name="started")
     assign = ops.assign(ops.constant(np.ones(1, np.float32), name="started_const"), variable)

@@ -81,17 +81,19 @@ def insert_after(model: onnx.ModelProto, name: str, part: Builder, prefix: str =
 
 def scale_weight(model: Any, name: str, factor: float) -> Any:
     """In an ov.Model, scale the weights of the product `name`."""
-    import openvino as ov
+    from ovbisect.runtimes.workers.openvino_names import api
 
     changed = model.clone()
     product = _node(changed, name)
-    product.input(1).replace_source_output(ov.opset13.multiply(product.input_value(1), np.float32(factor)).output(0))
+    product.input(1).replace_source_output(api.opset13.multiply(product.input_value(1), np.float32(factor)).output(0))
     return changed
 
 
 def hide_in_ir(fault: Fault, model: Any, after: str) -> Any:
     """`hide`, for an ov.Model."""
     import openvino as ov
+
+    from ovbisect.runtimes.workers.openvino_names import api
 
     changed, host = model.clone(), Builder()
     tensor = _node(changed, after).output(0)
@@ -101,7 +103,7 @@ def hide_in_ir(fault: Fault, model: Any, after: str) -> Any:
     for reader in part.input(0).get_target_inputs():
         reader.replace_source_output(tensor)
     # The part's own shape is dynamic, and later layers need theirs.
-    result = ov.opset13.reshape(part.get_results()[0].input_value(0), ov.opset13.shape_of(tensor), False)
+    result = api.opset13.reshape(part.get_results()[0].input_value(0), api.opset13.shape_of(tensor), False)
     for reader in readers:
         reader.replace_source_output(result.output(0))
     changed.validate_nodes_and_infer_types()

@@ -69,10 +69,10 @@ def quantised_by_nncf(path: Path, shape: tuple[int, ...]) -> Any:
 
 def with_a_bad_scale(model: Any, layer: str, factor: float) -> Any:
     """A copy of a model that NNCF quantised, with the scale of one layer's weights multiplied."""
-    import openvino as ov
+    from ovbisect.runtimes.workers.openvino_names import api
 
     changed = model.clone()
     scaled = next(op for op in changed.get_ops() if op.get_friendly_name() == layer).input_value(1).get_node()
     scale = scaled.input_value(1).get_node().get_data()
-    scaled.input(1).replace_source_output(ov.opset13.constant((scale * factor).astype(scale.dtype)).output(0))
+    scaled.input(1).replace_source_output(api.opset13.constant((scale * factor).astype(scale.dtype)).output(0))
     return changed

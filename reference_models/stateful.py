@@ -8,18 +8,19 @@ import numpy as np
 import openvino as ov
 
 from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.workers.openvino_names import api
 
 Weights = Literal["f32", "f16", "u8", "u4"]
 WORDS = 2304
 _WIDTH, _HEADS, _SHARED_HEADS, _GROUP = 64, 4, 2, 32
 _HEAD = _WIDTH // _HEADS
-ops = ov.opset13
+ops = api.opset13
 
 
 def variable(name: str, shape: list[int]) -> Any:
-    info = ov.op.util.VariableInfo()
+    info = api.op.util.VariableInfo()
     info.variable_id, info.data_shape, info.data_type = name, ov.PartialShape(shape), ov.Type.f32
-    return ov.op.util.Variable(info)
+    return api.op.util.Variable(info)
 
 
 def streaming_rnn(gain: float = 0.5) -> Any:
@@ -116,7 +117,9 @@ def _in_groups(values: Array, element: str) -> Any:
     scale = (np.ptp(groups, axis=-1, keepdims=True) / top).astype(np.float16)
     zero = np.clip(np.rint(-groups.min(axis=-1, keepdims=True) / scale), 0, top)
     codes, zeros = (
-        ops.convert(ov.op.Constant(getattr(ov.Type, element), ov.Shape(x.shape), x.astype(int).ravel().tolist()), "f16")
+        ops.convert(
+            api.op.Constant(getattr(ov.Type, element), ov.Shape(x.shape), x.astype(int).ravel().tolist()), "f16"
+        )
         for x in (np.clip(np.rint(groups / scale) + zero, 0, top), zero)
     )
     return ops.multiply(ops.subtract(codes, zeros), ops.constant(scale))

@@ -103,6 +103,11 @@ def needs_fault(model, inputs, earlier=None):
         pytest.skip(f"OpenVINO {ov.get_version()} doesn't have this fault on this CPU")
 
 
+def needs_release(first, why):
+    if [int(part) for part in ov.get_version().split(".")[:2]] < [int(part) for part in first.split(".")]:
+        pytest.skip(f"OpenVINO {why} from {first} on")
+
+
 def kinds(report):
     return {note.kind for note in report.notes}
 

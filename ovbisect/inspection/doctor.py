@@ -39,6 +39,9 @@ _NEEDS = {
     r"OV_CPU_(SUMMARY_PERF|MEMORY_STATISTICS_PATH|DEBUG_LOG.*|SNIPPETS_SEGFAULT_DETECTOR)": _DEBUG_CAPS,
     r"OV_(GPU_.*|VERBOSE|HELP|DEBUG_CONFIG|LOAD_DUMP_RAW_BINARY)": _DEBUG_CAPS,
 }
+_IN_EVERY_BUILD = ("OV_ENABLE_PROFILE_PASS", "OV_ENABLE_SERIALIZE_TRACING", "OV_ENABLE_VISUALIZE_TRACING")
+# A compiler may keep only the first 16 bytes of a text together, and put the rest into instructions.
+_KEPT_TOGETHER = 16
 _ISA = ("OV_CPU_MAX_ISA", "ONEDNN_MAX_CPU_ISA")
 
 
@@ -83,7 +86,10 @@ def check_up(release: str = "", build_dir: Path | None = None) -> Checkup:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     versions |= {"python": platform.python_version(), "platform": platform.platform()}
-    debug = {kind: _holds([p for p in libraries if part in p.name], mark) for kind, (part, mark, _) in _BUILDS.items()}
+    debug = {
+        kind: _holds([p for p in libraries if part in p.name], mark[:_KEPT_TOGETHER])
+        for kind, (part, mark, _) in _BUILDS.items()
+    }
     variables = [
         _variable(name, libraries, debug) for name in sorted(os.environ) if name.startswith(("OV_", "ONEDNN_"))
     ]
@@ -134,7 +140,8 @@ def _variable(name: str, libraries: Sequence[Path], debug: Mapping[str, bool | N
     """A library that reads a variable holds its name. oneDNN and the GPU's options add the prefix as they run."""
     flag = next((flag for pattern, flag in _NEEDS.items() if re.fullmatch(pattern, name)), None)
     is_option = flag == _DEBUG_CAPS and debug["GPU debug capabilities"] and not name.startswith("OV_CPU_")
-    is_read = _holds(libraries, name.removeprefix("OV_" if is_option else "ONEDNN_") + "\0")
+    text = name.removeprefix("OV_" if is_option else "ONEDNN_") + "\0"
+    is_read = _holds(libraries, text[:_KEPT_TOGETHER] if flag or name in _IN_EVERY_BUILD else text)
     if is_read is None:
         return Variable(name, None, "unknown: OpenVINO's libraries were not found")
     if not is_read:

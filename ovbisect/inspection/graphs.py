@@ -71,7 +71,7 @@ def _snapshot(bench: Bench, given: str) -> tuple[Path, str]:
     files = sorted((int(match[1]), path) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))
     place = [each for each in steps if each.name == step.name].index(step)
     if place >= len(files):
-        raise OvbisectError(f"OpenVINO saved no graph after {name}. That takes 2025.0 or later, and a pass that ends.")
+        raise OvbisectError(f"OpenVINO saved no graph after {name}. Name an earlier pass: this one may not have ended.")
     words = name if step.name == name else f"{step.name}, the group that holds {name}"
     return files[place][1], words + f" (run {runs.index(step) + 1} of {len(runs)})" * (len(runs) > 1)
 

@@ -14,6 +14,8 @@ _MOST_DEPTH = 200
 _STARTED = re.compile(r"PassManager started:\s*(.*)")
 _TIMED = re.compile(r"(PassManager finished:| {20})\s*(\S.*?)\s*(?<!\d)(\d{1,12})ms ([+-])")
 _RECORD = re.compile(r"t;(.*);([^;]*);(\d{1,20});([01])|m;(.*);(\d{1,20});([01])")
+# The managers of the pipelines themselves, which no pass runs.
+_OUTERMOST = re.compile(r"(Plugin|CPU|GPU|Frontend):(?!:)")
 _BEGINS = re.compile(r"\{\s+\[(.*?)\] START: trying to start pattern matching with (.*)")
 _ENDS = re.compile(r"\}\s+\[(.*?)\] END: (.*)")
 _MISMATCH = re.compile(r"DIDN'T MATCH|DOESN'T MATCH|PREDICATE FAILED|NONE OF .* MATCHED|MISMATCH")
@@ -82,7 +84,7 @@ def _from_records(lines: Iterable[str]) -> list[_Node]:
         room = int(nanoseconds) / 1e9
         # What ran inside it came just before, and can't have taken longer.
         while done and done[-1][0].is_manager != is_manager and (not is_manager or done[-1][1] == name):
-            if (room := room - (done[-1][0].step.seconds or 0)) < -1e-6:
+            if (room := room - (done[-1][0].step.seconds or 0)) < -1e-6 or _OUTERMOST.match(done[-1][0].step.name):
                 break
             node.inner.insert(0, done.pop()[0])
         done.append((node, "" if is_manager else match[2]))

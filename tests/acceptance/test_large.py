@@ -14,6 +14,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.pairing import identity
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.runtimes.runtime import Ledger
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import healthy, large, stateful
 from reference_models.builder import Builder
 from tests.helpers import accuracy_command, hunt, save
@@ -58,7 +59,7 @@ def test_the_weights_of_an_ir_are_mapped_from_its_own_file(tmp_path):
 
 
 def test_constants_that_share_a_name_keep_their_own_values(tmp_path):
-    ops, random = ov.opset13, np.random.default_rng(0)
+    ops, random = api.opset13, np.random.default_rng(0)
     x = y = ops.parameter([2, 32], np.float32)
     for name in ("first", "other"):
         weights = random.standard_normal((32, 32), "f")

@@ -9,6 +9,7 @@ import onnx
 import openvino as ov
 import pytest
 
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, healthy, planting, stateful
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES, long_softmax
@@ -138,7 +139,7 @@ def test_a_long_softmax_in_f16_gets_a_reproducer_and_a_repair(tmp_path):
 
 
 def test_attention_that_does_not_compile_gets_a_reproducer_and_a_setting(tmp_path):
-    ops = ov.opset13
+    ops = api.opset13
     query, key, value = (ops.parameter([1, 2, 16, 64], np.float32, name=name) for name in "qkv")
     attention = ops.scaled_dot_product_attention(ops.tanh(query), key, value, name="attention")
     ov.save_model(ov.Model([ops.sigmoid(attention)], [query, key, value]), path := tmp_path / "model.xml")

@@ -5,6 +5,7 @@ import openvino as ov
 import pytest
 
 from ovbisect import InputError
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import planting, stateful
 from reference_models.faults import FAULTS
 from tests.helpers import F32, accuracy_command, hunt, kinds
@@ -103,8 +104,8 @@ def test_a_low_memory_limit_and_the_simulation_carry_the_state(export):
 def test_options_that_do_not_fit_the_model_are_refused(export, tmp_path):
     with pytest.raises(InputError, match="--prompt needs a language model"):
         hunt(stateful.streaming_rnn(), prompt="w1")
-    x = ov.opset13.parameter([2], np.float32)
+    x = api.opset13.parameter([2], np.float32)
     with pytest.raises(InputError, match="--steps is for a model with state"):
-        hunt(ov.Model([ov.opset13.relu(x)], [x]), steps=2)
+        hunt(ov.Model([api.opset13.relu(x)], [x]), steps=2)
     with pytest.raises(InputError, match="Leave out -i"):
         hunt(export, prompt="w1", inputs={"input_ids": [[1]]})

@@ -10,6 +10,7 @@ from onnx import helper
 
 from ovbisect.hunt.taps import split_fusions
 from ovbisect.model.probe import Executed
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, healthy
 from reference_models.builder import Builder
 from tests.helpers import converted, hunt, kinds, lone_ir, note, on_onnxruntime, on_openvino, read, save
@@ -217,9 +218,9 @@ def test_empty_tensors_count_as_not_exercised():
 
 
 def test_a_model_in_f16_is_judged_at_that_precision():
-    x = ov.opset13.parameter([8, 32], np.float16)
-    y = ov.opset13.softmax(
-        ov.opset13.matmul(x, np.random.default_rng(0).normal(size=(32, 32)).astype(np.float16), False, False), 1
+    x = api.opset13.parameter([8, 32], np.float16)
+    y = api.opset13.softmax(
+        api.opset13.matmul(x, np.random.default_rng(0).normal(size=(32, 32)).astype(np.float16), False, False), 1
     )
     report = hunt(ov.Model([y], [x]))
     assert (report.verdict, kinds(report) >= {"loss"}) == ("pass", True)

@@ -9,6 +9,7 @@ import openvino as ov
 import pytest
 
 from ovbisect.hunt.subject import Subject
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, healthy, stateful
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
@@ -16,7 +17,7 @@ from tests.helpers import F32, blamed, hunt, kinds, needs_fault, read
 from tests.hunt.checks import assert_reproduces
 
 PAD = FAULTS["pad_stale_value_second_call"]
-ops = ov.opset13
+ops = api.opset13
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import openvino as ov
 import pytest
 from onnxruntime import quantization
 
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import healthy, planting, public
 from tests.helpers import F32, hunt, note, read, save
 
@@ -77,7 +78,7 @@ def test_saturation_in_a_kernel_that_is_named_after_its_bias_blames_no_pass(tmp_
 
 
 def test_dynamic_quantisation_is_a_loss_where_the_device_does_it():
-    ops, random = ov.opset13, np.random.default_rng(0)
+    ops, random = api.opset13, np.random.default_rng(0)
     x = ops.parameter([4, 128], np.float32, name="x")
     codes = ops.convert(ops.constant(random.integers(0, 256, (64, 128), np.uint8)), "f32")
     weights = ops.multiply(ops.subtract(codes, np.full((64, 1), 128, "f")), np.full((64, 1), 1e-3, "f"))

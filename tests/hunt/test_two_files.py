@@ -8,6 +8,7 @@ import openvino as ov
 import pytest
 
 from ovbisect import InputError
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
@@ -135,9 +136,9 @@ def test_weights_that_f16_cannot_hold_are_no_pass(tmp_path):
     b = Builder()
     model = b.model(b.op("MatMul", "dense", b.input("x", b.normal(4, 32)), b.normal(32, 32, scale=4e-8)))
     source = save(model, tmp_path / "model.onnx")
-    x = ov.opset13.parameter([4, 32], np.float32, name="x")
-    halves = ov.opset13.constant(onnx.numpy_helper.to_array(model.graph.initializer[0]).astype(np.float16))
-    target = ov.Model([ov.opset13.matmul(x, ov.opset13.convert(halves, "f32"), False, False)], [x])
+    x = api.opset13.parameter([4, 32], np.float32, name="x")
+    halves = api.opset13.constant(onnx.numpy_helper.to_array(model.graph.initializer[0]).astype(np.float16))
+    target = ov.Model([api.opset13.matmul(x, api.opset13.convert(halves, "f32"), False, False)], [x])
     (finding,) = hunt(target, reference_model=source).findings
     assert "f16" in finding.text
 

@@ -12,6 +12,7 @@ from ovbisect.inspection import questions
 from ovbisect.inspection.bench import open_bench
 from ovbisect.inspection.pass_logs import read_pass_log
 from ovbisect.inspection.passes import trace_passes
+from ovbisect.runtimes.workers.openvino_names import api
 from tests.helpers import command, save
 from tests.inspection.models import gelu
 
@@ -73,9 +74,9 @@ def test_the_command_tells_what_happened_to_a_layer_and_what_was_slow(path):
 
 
 def test_a_failed_compile_gives_the_trace_so_far(tmp_path):
-    x = ov.opset13.parameter([2, 4], np.float32)
-    unknown = ov.opset13.reshape(
-        ov.opset13.divide(x, np.float32(2)), shape := ov.opset13.parameter([-1], np.int64), False
+    x = api.opset13.parameter([2, 4], np.float32)
+    unknown = api.opset13.reshape(
+        api.opset13.divide(x, np.float32(2)), shape := api.opset13.parameter([-1], np.int64), False
     )
     ov.save_model(ov.Model([unknown], [x, shape]), tmp_path / "model.xml", False)  # no plugin takes an unknown rank
     run = command("passes", tmp_path / "model.xml")
@@ -104,6 +105,12 @@ def test_both_forms_of_a_pass_profile_give_the_same_tree(path, tmp_path):
     assert len(first) == sum(line.startswith(("t;", "m;")) for line in records.read_text().splitlines())
     assert (4, "MOC") in first
     assert (4, "MOC") in second
+
+
+def test_a_slow_pass_does_not_swallow_the_pipeline_before_it(tmp_path):
+    (log := tmp_path / "records.txt").write_text("m;CPU:First;10;0\nt;Slow;CPU:Second;900;0\nm;CPU:Second;950;0\n")
+    steps = [(step.depth, step.name) for step in read_pass_log(log).steps]
+    assert steps == [(0, "CPU:First"), (0, "CPU:Second"), (1, "Slow")]
 
 
 def test_a_matcher_log_gives_the_innermost_reason(tmp_path):

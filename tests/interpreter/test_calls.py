@@ -8,10 +8,11 @@ import pytest
 
 from ovbisect.interpreter.run import Interpreter
 from ovbisect.model.stored import Stored
+from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, stateful
 from tests.helpers import graph_of
 
-ops = ov.opset13
+ops = api.opset13
 
 
 def outputs(interpreter, inputs, continues):
@@ -55,7 +56,7 @@ def test_a_product_with_a_big_packed_weight_is_made_in_parts(tmp_path, transpose
     codes, scale = random.integers(0, 16, (2048, 32, 32)), random.random((2048, 32, 1)).astype(np.float32)
     tensor = ov.Tensor(ov.Type.u4, ov.Shape(codes.shape))
     tensor.data[:] = codes.ravel()[0::2] | codes.ravel()[1::2] << 4
-    weight = ops.reshape(ops.multiply(ops.convert(ov.op.Constant(tensor), "f32"), scale), [2048, 1024], False)
+    weight = ops.reshape(ops.multiply(ops.convert(api.op.Constant(tensor), "f32"), scale), [2048, 1024], False)
     values = random.standard_normal((3, 1024 if transposed else 2048))
     x, exact = ops.parameter(values.shape, np.float32), (codes * scale.astype(float)).reshape(2048, 1024)
     graph = graph_of(ov.Model([ops.matmul(x, weight, False, transposed)], [x]), tmp_path)

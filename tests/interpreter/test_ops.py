@@ -3,16 +3,16 @@
 import numpy as np
 import openvino as ov
 import pytest
-from openvino.utils.node_factory import NodeFactory
 
 from ovbisect.interpreter.noise import Simulation
 from ovbisect.interpreter.registry import OPS
 from ovbisect.interpreter.run import lacks, run
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
-from tests.helpers import graph_of, on_openvino
+from ovbisect.runtimes.workers.openvino_names import api
+from tests.helpers import graph_of, needs_release, on_openvino
 
-o, o15 = ov.opset13, ov.opset15
+o, o15 = api.opset13, api.opset15
 RANDOM = np.random.default_rng(0)
 
 
@@ -132,7 +132,10 @@ CASES = {
         ),
         IMAGE,
     ),
-    "reverse": (lambda x: NodeFactory("opset1").create("Reverse", [x, c(i(0, 2))], {"mode": "index"}), X),
+    "reverse": (
+        lambda x: api.opset1.ops._get_node_factory_opset1().create("Reverse", [x, c(i(0, 2))], {"mode": "index"}),
+        X,
+    ),
     "roll": (lambda x: o.roll(x, i(1, -2), i(0, 2)), X),
     "range": (lambda x: o.range(c(np.int32(9)), x, c(np.int32(-2)), "i32"), np.array(2, np.int32)),
     "range of floats": (lambda x: o.range(c(0.5), x, c(0.75), "f32"), np.array(4, np.float32)),
@@ -240,7 +243,7 @@ CASES = {
     },
     **{
         f"istft {center} {length}": (
-            lambda x, center=center, length=length: ov.opset16.istft(
+            lambda x, center=center, length=length: api.opset16.istft(
                 x,
                 2 + UNIT[0, :2].ravel(),
                 c(np.int32(8)),
@@ -327,6 +330,8 @@ def model_of(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_the_cpu_plugin(name, tmp_path):
+    if name.startswith("istft"):
+        needs_release("2025.1", "has ISTFT")
     model, values = model_of(name)
     graph = graph_of(model, tmp_path)
     feeds = {graph.inputs["x"]: lambda: values}
@@ -339,6 +344,7 @@ def test_op_agrees_with_the_cpu_plugin(name, tmp_path):
 
 
 def test_every_op_has_a_case():
+    needs_release("2025.1", "has ISTFT")
     tested = {op.get_type_name() for name in CASES for op in model_of(name)[0].get_ops()}
     assert set(OPS) - tested <= ELSEWHERE
 
@@ -381,7 +387,7 @@ def test_packed_constants_decode_as_openvino_does(element, tmp_path):
     tensor.data.view(np.uint8).reshape(-1)[:] = RANDOM.integers(0, 120, tensor.byte_size) + 128 * (
         np.arange(tensor.byte_size) % 2
     )
-    node = o.convert(ov.op.Constant(tensor), "f32")
+    node = o.convert(api.op.Constant(tensor), "f32")
     expected = ov.Tensor(ov.Type.f32, [3, 16])
     assert node.evaluate(ov.TensorVector([expected]), ov.TensorVector([tensor]))
     np.testing.assert_array_equal(result_of(node, tmp_path), expected.data)

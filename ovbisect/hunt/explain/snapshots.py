@@ -51,10 +51,19 @@ def search_snapshots(lab: Lab) -> Evidence:
 def _first_wrong(lab: Lab, steps: list[tuple[str, Path]], ends: Ends) -> Evidence:
     # Position 0 is the model as it was read, and the last is what the device computes.
     good, bad = first_bad(len(steps) + 1, lambda at: _interpreted(lab, *steps[at - 1], ends), patience=len(steps))
+    if bad == 1 and not _is_right_as_read(lab):
+        return Evidence(doubt="the graph is not right when it is saved before any pass")
     if bad == good + 1:
         found = Evidence(steps[bad - 1][0]) if bad <= len(steps) else Evidence()
         return found._replace(previous=steps[good - 1][0]) if good else found
     return Evidence(doubt=f"the graph is right until {steps[good][0]}, whose snapshot can't be interpreted")
+
+
+def _is_right_as_read(lab: Lab) -> bool:
+    """Otherwise the first group would get the blame for the frontend's fault, or for what saving loses."""
+    path = lab.pool.new_folder() / "unchanged.xml"
+    ends = lab.small.target.save(lab.small.case.probe, path)
+    return ends is not None and _interpreted(lab, "reading", path, ends) is Outcome.GOOD
 
 
 def _distinct(folder: Path) -> list[tuple[str, Path]]:

@@ -124,11 +124,12 @@ _define("Split", 1)(lambda node, x, axis: ops.split(x, axis, node["num_splits"])
 
 @_define("Divide", 0, 1)
 def _divide(node: Fields, a: Any, b: Any) -> Any:
-    quotient = ops.divide(*_operands(node, a, b), _broadcasting(node))
-    if a.get_element_type().is_real() or node.get("pythondiv", node.get("m_pythondiv", True)):
-        return quotient
+    if a.get_element_type().is_real():
+        return ops.divide(*_operands(node, a, b), _broadcasting(node))
+    # Releases differ in how they round a quotient of integers, so this one is made exact.
+    remainder = ops.floor_mod if node.get("pythondiv", node.get("m_pythondiv", True)) else ops.mod
     a, b = _operands(node, a, b)
-    return ops.divide(ops.subtract(a, ops.mod(a, b)), b)  # towards zero
+    return ops.divide(ops.subtract(a, remainder(a, b)), b)
 
 
 @_define("Reshape")

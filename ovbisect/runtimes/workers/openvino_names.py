@@ -6,9 +6,9 @@ from typing import Any
 import openvino as ov
 
 # Before 2025.0 these were only in `openvino.runtime`, which 2026.0 removed.
-_home = ov if hasattr(ov, "opset13") else ov.runtime
-ops = _home.opset13
-Constant = _home.op.Constant
+api = ov if hasattr(ov, "opset13") else ov.runtime
+ops = api.opset13
+Constant = api.op.Constant
 
 
 def convert_model(path: str | Path) -> Any:
