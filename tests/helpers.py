@@ -108,6 +108,12 @@ def needs_release(first, why):
         pytest.skip(f"OpenVINO {why} from {first} on")
 
 
+def only_some(values, kept, others=pytest.mark.exhaustive):
+    """Parameters of which all but `kept` have a mark."""
+    assert set(kept) <= set(values)
+    return [pytest.param(value, marks=() if value in kept else others) for value in values]
+
+
 def kinds(report):
     return {note.kind for note in report.notes}
 

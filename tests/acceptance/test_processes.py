@@ -31,6 +31,7 @@ def endless(op="Sin"):
     return b.model(b.op("Add", "after", "x", b.op("Reshape", "flat", "loop_out", [4096])))
 
 
+@pytest.mark.slow
 def test_a_hang_is_reported_and_located(tmp_path):
     path = lone_ir(endless("RandomUniformLike"), tmp_path)  # the reference leaves this loop to the device
     run = accuracy_command(path, "--timeout", 2, "--json", "-", "--locate-only")

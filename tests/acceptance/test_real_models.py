@@ -9,7 +9,7 @@ import pytest
 
 from reference_models import planting, public
 from reference_models.faults import FAULTS
-from tests.helpers import accuracy_command, blamed, converted, hunt, kinds, needs_fault, note, save
+from tests.helpers import accuracy_command, blamed, converted, hunt, kinds, needs_fault, note, only_some, save
 from tests.hunt.checks import assert_explained, assert_located
 from tests.hunt.test_faults import HIDDEN
 
@@ -62,7 +62,7 @@ def test_resnet_as_onnx_and_with_f16_weights(resnet, tmp_path):
     assert_passes(converted(resnet, tmp_path, compress=True), "Note: loss", "f16")
 
 
-@pytest.mark.parametrize("as_ir", [False, True])
+@pytest.mark.parametrize("as_ir", only_some([False, True], [True]))
 def test_piper_with_its_random_ops_pinned(download, tmp_path, as_ir):
     path = download("piper")
     if as_ir:
@@ -76,6 +76,7 @@ def test_piper_with_its_random_ops_pinned(download, tmp_path, as_ir):
     assert report.outputs[0].statistics.shape[-1] > 20 * 256
 
 
+@pytest.mark.exhaustive
 def test_kokoro_amplifies_rounding_and_passes(download):
     # A voice of realistic size keeps the speech short.
     voice = {"style": 0.1 * np.random.default_rng(0).standard_normal((1, 256)), "speed": np.ones(1)}
@@ -84,7 +85,7 @@ def test_kokoro_amplifies_rounding_and_passes(download):
     assert (report.verdict, bool(note(report, "sensitive").nodes)) == ("pass", True)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", only_some(range(10), range(3)))
 def test_minilm_int8_passes_with_a_note_where_it_differs(download, seed):
     report = hunt(download("minilm-int8"), seed=seed)
     assert report.verdict == "pass"
@@ -113,7 +114,7 @@ def test_a_thousandth_in_a_weight_scale_of_minilm_int8(download):
     assert blamed(hunt(planted, reference_model=download("minilm-int8"))) == [("model", (node,))]
 
 
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("name", only_some(HIDDEN, HIDDEN[::2]))
 def test_a_fault_hidden_inside_minilm(minilm, name):
     model = planting.hide(FAULTS[name], minilm, "/encoder/layer.2/output/LayerNorm/Add_1")
     needs_fault(model, TOKENS)

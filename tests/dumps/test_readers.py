@@ -78,6 +78,7 @@ def test_a_file_that_is_cut_anywhere_is_refused_or_gives_only_true_values(tmp_pa
     assert refused > (20 if kind in files.LOGS else len(content) - 3)
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(kind=st.sampled_from(list(FILES)), data=st.data())
 def test_a_damaged_file_is_read_or_refused(tmp_path_factory, kind, data):

@@ -15,7 +15,7 @@ from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES, long_softmax
 from tests.acceptance.test_real_models import TOKENS
 from tests.gpu.conftest import sees_a_gpu
-from tests.helpers import blamed, command, hunt, on_onnxruntime, save
+from tests.helpers import blamed, command, hunt, on_onnxruntime, only_some, save
 from tests.hunt.checks import assert_located, assert_reproduces
 from tests.inspection.models import one_heavy_layer
 from tests.inspection.test_profile import assert_accounts_for_the_time
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 PASS_FAULTS = [
     name for name, each in FAULTS.items() if each.causes == ("transformation",) and not (each.fixed or each.borderline)
 ]
-IN_CI = {"mul_conv_spatial_scale": "f16", "stride_hoisted_past_padding": "f32"}
+IN_CI = {"mul_conv_spatial_scale": "f16"}
 PLAIN_RUN = """
 import sys, numpy, openvino
 compiled = openvino.compile_model(sys.argv[1], "GPU", {"INFERENCE_PRECISION_HINT": sys.argv[2]})
@@ -56,7 +56,7 @@ def assert_passes_in_both_precisions(model):
     assert report.cost.compiles == 5
 
 
-@pytest.mark.parametrize("name", healthy.HEALTHY)
+@pytest.mark.parametrize("name", only_some(healthy.HEALTHY, ["transformer"]))
 def test_a_healthy_model_passes(name):
     assert_passes_in_both_precisions(
         healthy.transformer(1, mask_value=-1e9) if name == "transformer" else healthy.HEALTHY[name]()
@@ -138,6 +138,7 @@ def test_a_long_softmax_in_f16_gets_a_reproducer_and_a_repair(tmp_path):
     assert_reproduces(finding)
 
 
+@pytest.mark.exhaustive
 def test_attention_that_does_not_compile_gets_a_reproducer_and_a_setting(tmp_path):
     ops = api.opset13
     query, key, value = (ops.parameter([1, 2, 16, 64], np.float32, name=name) for name in "qkv")

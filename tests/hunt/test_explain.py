@@ -28,6 +28,7 @@ def test_the_guilty_rewrite_is_shown_before_and_after():
     assert "output error falls" in finding.confirmation
 
 
+@pytest.mark.slow
 def test_a_pass_that_redoes_the_harm_is_named_with_the_first():
     model, inputs = case("div_to_reciprocal_floor")
     (finding,) = hunt(model, inputs=inputs, atol=1e-3).findings
@@ -45,6 +46,7 @@ def two_scaled_convolutions():
     return b.model(x)
 
 
+@pytest.mark.slow
 def test_a_pass_can_be_skipped_everywhere_or_at_one_node():
     model = two_scaled_convolutions()
     everywhere = hunt(model, skip_pass=FUSION)
@@ -120,6 +122,7 @@ def test_a_crash_that_a_pass_causes_is_blamed_on_it():
     assert_reproduces(finding)
 
 
+@pytest.mark.slow
 def test_a_fault_that_no_cut_shows_is_explained_inside_the_whole_model(monkeypatch):
     monkeypatch.setattr("ovbisect.hunt.shrink.GROWTH", ())
     model, inputs = case("abs_of_dim_difference")

@@ -6,7 +6,7 @@ import pytest
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note
+from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note, only_some
 from tests.hunt.checks import assert_explained, assert_located, assert_minimal, assert_repaired
 
 STATELESS = [name for name, fault in FAULTS.items() if fault.earlier_call is None]
@@ -21,7 +21,7 @@ HIDDEN = [
 TOKENS = {"input_ids": np.arange(64).reshape(2, 32), "attention_mask": np.ones((2, 32), np.int64)}
 
 
-@pytest.mark.parametrize("name", STATELESS)
+@pytest.mark.parametrize("name", only_some(STATELESS, STATELESS[::2], pytest.mark.slow))
 def test_a_fault_is_explained_in_onnx_and_its_absence_passes(name):
     model, inputs = FAULTS[name].build()
     report = hunt(model, inputs=inputs)
@@ -54,12 +54,13 @@ def hidden(*placements):
 
 @pytest.mark.parametrize(
     ("name", "depth"),
-    [pytest.param(name, at % 3, marks=pytest.mark.slow if at >= 3 else ()) for at, name in enumerate(HIDDEN)],
+    [pytest.param(name, at % 3, marks=pytest.mark.slow if at else ()) for at, name in enumerate(HIDDEN)],
 )
 def test_a_hidden_fault_is_located_at_any_depth(name, depth):
     assert_located(hunt(hidden((name, f"block{depth}/norm1", "h/"))), FAULTS[name], "h/")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     model = hidden(
@@ -74,6 +75,7 @@ def test_two_faults_give_two_findings_in_order_whatever_the_memory_limit():
     assert limited.cost.compiles > report.cost.compiles
 
 
+@pytest.mark.slow
 def test_a_small_fault_that_a_tap_heals_is_found_behind_a_large_one():
     b = Builder()
     small = FAULTS["stride_hoisted_past_padding"].body(b, b.input("x", b.normal(1, 2, 8, 8)))
@@ -83,6 +85,7 @@ def test_a_small_fault_that_a_tap_heals_is_found_behind_a_large_one():
     assert {finding.nodes[-1] for finding in hunt(model).findings} == {"conv1x1", "div"}
 
 
+@pytest.mark.slow
 def test_two_faults_in_one_segment_give_two_findings():
     b = Builder()
     x = FAULTS["prelu_fusion_slope_axis"].body(b, b.input("x", b.normal(1, 3, 3, 3)))
@@ -141,6 +144,7 @@ def test_bisection_reaches_the_same_fault(name):
     assert "first fault" in note(report, "unchecked").text
 
 
+@pytest.mark.slow
 def test_a_fault_that_convert_model_bakes_in_needs_the_onnx_to_be_seen(tmp_path):
     model, inputs = FAULTS["mul_conv_spatial_scale"].build()
     needs_fault(model, inputs)

@@ -21,6 +21,7 @@ def case():
     return model, inputs
 
 
+@pytest.mark.slow
 def test_a_reproducer_tells_the_fault_from_its_absence_and_from_a_broken_folder(case):
     (finding,) = hunt(case[0], inputs=case[1]).findings
     folder = Path(finding.reproducer)
@@ -36,6 +37,7 @@ def test_a_reproducer_tells_the_fault_from_its_absence_and_from_a_broken_folder(
     assert reproduce(finding).returncode == 2
 
 
+@pytest.mark.slow
 def test_no_folder_or_file_is_ever_reused(case):
     Path("ovbisect-out").mkdir()
     Path("mine/finding-1").mkdir(parents=True)

@@ -226,6 +226,7 @@ def test_a_model_in_f16_is_judged_at_that_precision():
     assert (report.verdict, kinds(report) >= {"loss"}) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_limits_on_the_outputs_come_on_top():
     model = healthy.cnn()
     assert hunt(model, rtol=1e-3, max_error=1e-4).verdict == "pass"
@@ -235,6 +236,7 @@ def test_limits_on_the_outputs_come_on_top():
     assert hunt(model, max_error=1e-12, samples=3).verdict == "diverged"
 
 
+@pytest.mark.slow
 def test_the_memory_limit_bounds_the_tensors_held_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 

@@ -125,6 +125,7 @@ def test_a_healthy_model_passes_every_check():
     ]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_model_cache_is_found_by_thorough():
     model, inputs = faults.rope_after_import()
     compiled = ov.compile_model(read(model), "CPU", F32)

@@ -40,6 +40,7 @@ def test_a_fault_in_the_scores_shows_beside_the_mask():
     assert blamed(hunt(planted, reference_model=MODEL)) == [("model", ("block0/scale",))]
 
 
+@pytest.mark.slow
 def test_bisection_takes_a_logarithm_of_compiles():
     planted = planting.scale_constant(MODEL, "block1/value_const1", 1.001)
     report = hunt(planted, reference_model=MODEL, strategy="bisect")
@@ -54,6 +55,7 @@ def test_a_devices_fault_is_not_blamed_on_the_file_too():
     assert (finding.nodes, finding.reference) == (("matvec", "scale"), "onnxruntime")
 
 
+@pytest.mark.slow
 def test_f16_weights_are_a_loss_and_hide_no_small_fault(tmp_path):
     path = converted(MODEL, tmp_path, compress=True)
     report = hunt(path)
@@ -64,6 +66,7 @@ def test_f16_weights_are_a_loss_and_hide_no_small_fault(tmp_path):
     assert blamed(hunt(path)) == [("model", ("block1/reduce",))]
 
 
+@pytest.mark.slow
 def test_files_that_share_no_name_are_still_compared(tmp_path):
     renamed = read(MODEL)
     for at, op in enumerate(renamed.get_ordered_ops()):
@@ -91,6 +94,7 @@ def scaled_chain(first, second):
     return b.model(b.op("Softmax", "last", x))
 
 
+@pytest.mark.slow
 def test_a_scale_that_moved_past_a_named_tensor_is_no_fault():
     assert hunt(scaled_chain(2, 0.5), reference_model=scaled_chain(1, 1)).verdict == "pass"
     assert blamed(hunt(scaled_chain(2, 2), reference_model=scaled_chain(1, 1))) == [

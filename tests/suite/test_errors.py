@@ -73,6 +73,7 @@ def test_an_accepted_finding_covers_its_own_place_and_size_only():
     assert not accepts([Known("outputs", "tolerance")], finding)
 
 
+@pytest.mark.slow
 def test_a_finding_is_new_until_accepted_and_announced_once_fixed(tmp_path):
     model, inputs = FAULTS["softmax_fusion_keepdims0"].build()
     needs_fault(model, inputs)

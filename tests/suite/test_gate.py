@@ -45,6 +45,7 @@ def scale_a_weight(suite):
     save(planting.scale_constant(healthy.cnn(), "block1/conv_const1", 1.01), suite.parent / "healthy" / "cnn.onnx")
 
 
+@pytest.mark.slow
 def test_it_stays_green_on_other_threads_and_kernels_and_as_windows_saves_it(suite):
     text = on_one_thread(suite).read_text().replace('"', "'").replace("/", "\\")
     for path, content in ((suite, text), (baseline(suite), baseline(suite).read_text())):
@@ -54,6 +55,7 @@ def test_it_stays_green_on_other_threads_and_kernels_and_as_windows_saves_it(sui
     assert not list(suite.parent.glob("ovbisect-out*"))
 
 
+@pytest.mark.slow
 def test_a_scaled_weight_is_red_at_its_layer_and_bad_models_stop_no_other(suite):
     scale_a_weight(suite)
     (suite.parent / "healthy" / "broken.onnx").write_text("not a model")
@@ -84,6 +86,7 @@ def test_a_scaled_weight_is_red_at_its_layer_and_bad_models_stop_no_other(suite)
         assert "the model changed at block1/conv (Conv)" in Path(page).read_text()
 
 
+@pytest.mark.slow
 def test_an_update_changes_only_what_changed_and_a_shard_only_its_own(suite):
     before = baseline(suite).read_text()
     scale_a_weight(suite)
