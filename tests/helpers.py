@@ -105,7 +105,7 @@ def needs_fault(model, inputs, earlier=None):
 
 def needs_release(first, why):
     if [int(part) for part in ov.get_version().split(".")[:2]] < [int(part) for part in first.split(".")]:
-        pytest.skip(f"OpenVINO {why} from {first} on")
+        pytest.skip(f"this OpenVINO {why}")
 
 
 def only_some(values, kept, others=pytest.mark.exhaustive):

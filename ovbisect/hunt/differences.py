@@ -120,7 +120,11 @@ class Differences:
         if not needs(fresh, difference.segment, calls.last) - {port} <= set(calls.last):
             return False
         (again,) = replay(replace(self.judge, reference=fresh), [difference.segment], calls, difference.history)
-        return again.judgement.status in ("healthy", "not exercised")
+        # A weight that differs has no twin to round, and the allowance for that would hide the very difference.
+        strict, error = difference.judgement.tolerance, again.judgement.error
+        return again.judgement.status in ("healthy", "not exercised") and not (
+            strict and error and not strict.admits(error)
+        )
 
     @cached_property
     def _converted_again(self) -> Reference | None:

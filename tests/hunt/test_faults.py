@@ -6,7 +6,7 @@ import pytest
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note, only_some
+from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note, on_openvino, only_some
 from tests.hunt.checks import assert_explained, assert_located, assert_minimal, assert_repaired
 
 STATELESS = [name for name, fault in FAULTS.items() if fault.earlier_call is None]
@@ -174,7 +174,8 @@ def test_the_worst_sample_is_hunted():
 def test_the_lowest_float_is_not_minus_infinity(op, values, cause):
     b = Builder()
     model = b.model(b.op(op, "op", b.input("x", values)))
-    needs_fault(model, b.inputs)
+    if np.isneginf(on_openvino(model, b.inputs)[0]).any():
+        pytest.skip("this OpenVINO gives -Inf")
     assert blamed(hunt(model, inputs=b.inputs)) == [(cause, ("op",))]
 
 

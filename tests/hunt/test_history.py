@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import openvino as ov
 import pytest
 
@@ -127,6 +128,8 @@ def test_a_healthy_model_passes_every_check():
 
 @pytest.mark.slow
 def test_a_fault_of_the_model_cache_is_found_by_thorough():
+    if onnx.defs.onnx_opset_version() < 23:
+        pytest.skip("this onnx has no RotaryEmbedding")
     model, inputs = faults.rope_after_import()
     compiled = ov.compile_model(read(model), "CPU", F32)
     imported = ov.Core().import_model(io.BytesIO(compiled.export_model().getvalue()), "CPU", F32)

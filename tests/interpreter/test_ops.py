@@ -1,5 +1,7 @@
 """Each op against the CPU plugin, on forms that the plugin is known to get right."""
 
+import importlib
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -12,8 +14,9 @@ from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.workers.openvino_names import api
 from tests.helpers import graph_of, needs_release, on_openvino
 
-o, o15 = api.opset13, api.opset15
+o, o15 = api.opset13, importlib.import_module(f"{api.__name__}.opset15")
 RANDOM = np.random.default_rng(0)
+tensors = getattr(ov, "TensorVector", list)
 
 
 def f(*shape):
@@ -331,7 +334,9 @@ def model_of(name):
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_the_cpu_plugin(name, tmp_path):
     if name.startswith("istft"):
-        needs_release("2025.1", "has ISTFT")
+        needs_release("2025.1", "has no ISTFT")
+    if name in ("divide of integers", "einsum"):
+        needs_release("2025.0", "rounds this quotient towards zero, and can't compile this Einsum")
     model, values = model_of(name)
     graph = graph_of(model, tmp_path)
     feeds = {graph.inputs["x"]: lambda: values}
@@ -344,7 +349,7 @@ def test_op_agrees_with_the_cpu_plugin(name, tmp_path):
 
 
 def test_every_op_has_a_case():
-    needs_release("2025.1", "has ISTFT")
+    needs_release("2025.1", "has no ISTFT")
     tested = {op.get_type_name() for name in CASES for op in model_of(name)[0].get_ops()}
     assert set(OPS) - tested <= ELSEWHERE
 
@@ -360,7 +365,7 @@ def test_antialiasing_follows_openvinos_own_evaluator(scales, tmp_path):
     """The CPU plugin ignores the attribute."""
     node = resized("linear", scales, antialias=True)(c(IMAGE))
     expected = ov.Tensor(ov.Type.f32, node.shape)
-    assert ov.Model(node.outputs(), []).evaluate(ov.TensorVector([expected]), ov.TensorVector([]))
+    assert ov.Model(node.outputs(), []).evaluate(tensors([expected]), tensors([]))
     np.testing.assert_allclose(result_of(node, tmp_path), expected.data, atol=1e-5)
 
 
@@ -382,14 +387,14 @@ def test_floats_are_widened_but_an_explicit_convert_rounds(tmp_path):
 
 @pytest.mark.parametrize("element", ["u1", "u2", "u4", "i4", "nf4", "bf16", "f16", "f8e4m3", "f8e5m2"])
 def test_packed_constants_decode_as_openvino_does(element, tmp_path):
-    element_type = getattr(ov.Type, element)
+    element_type = getattr(ov.Type, element, None) or pytest.skip(f"this OpenVINO's Python API has no {element}")
     tensor = ov.Tensor(element_type, [3, 16])
     tensor.data.view(np.uint8).reshape(-1)[:] = RANDOM.integers(0, 120, tensor.byte_size) + 128 * (
         np.arange(tensor.byte_size) % 2
     )
     node = o.convert(api.op.Constant(tensor), "f32")
     expected = ov.Tensor(ov.Type.f32, [3, 16])
-    assert node.evaluate(ov.TensorVector([expected]), ov.TensorVector([tensor]))
+    assert node.evaluate(tensors([expected]), tensors([tensor]))
     np.testing.assert_array_equal(result_of(node, tmp_path), expected.data)
 
 
