@@ -363,6 +363,7 @@ def result_of(node, folder):
 @pytest.mark.parametrize("scales", [[0.6, 0.5], [1.5, 0.5]])
 def test_antialiasing_follows_openvinos_own_evaluator(scales, tmp_path):
     """The CPU plugin ignores the attribute."""
+    needs_release("2025.0", "can't evaluate Interpolate")
     node = resized("linear", scales, antialias=True)(c(IMAGE))
     expected = ov.Tensor(ov.Type.f32, node.shape)
     assert ov.Model(node.outputs(), []).evaluate(tensors([expected]), tensors([]))
