@@ -51,6 +51,24 @@ class Differences:
 
         return [compared(each) for each in checked]
 
+    def with_those_masked(self, checked: Sequence[Checked], on_its_own_file: Sequence[Checked]) -> list[Checked]:
+        """A device's fault can cancel a difference, as when it turns a NaN into 0. Compare the files there."""
+        wrong = {index for each in on_its_own_file if each.is_faulty for index in each.segment.nodes}
+        cuts = {each.segment.output for each in checked}
+        edges = {
+            each.segment: needs(self.judge.reference, each.segment, cuts) - {each.segment.output}
+            for each in checked
+            if each.judgement.status in ("healthy", "not exercised") and wrong.intersection(each.segment.nodes)
+        }
+        ports = sorted({port for ports in edges.values() for port in ports} - set(self.calls.last))
+        if not edges or (values := self.own_values(ports, self.calls)) is None:
+            return list(checked)
+        again = (
+            each for segment, ports in edges.items() for each in self._compare([segment], values.only(ports)) or ()
+        )
+        masked = {each.segment: each for each in again if each.is_faulty}
+        return [masked.get(each.segment, each) for each in checked]
+
     def without_relabelled(self, checked: Sequence[Checked]) -> list[Checked]:
         """Clear the differences that a later segment undoes.
 

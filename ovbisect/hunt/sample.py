@@ -79,7 +79,8 @@ class SampleHunt:
                 findings.add_device_faults(judge, checked)
             else:
                 differences = Differences(subject, replace(judge, unrounded=frozenset()), self.calls)
-                checked = differences.without_relabelled(differences.without_device_losses(checked, swept[0][1]))
+                checked = differences.without_device_losses(checked, swept[0][1])
+                checked = differences.without_relabelled(differences.with_those_masked(checked, swept[0][1]))
                 findings.add_differences(differences, checked)
                 if not subject.losses and any(each.judgement.excuse == "quantised" for each in checked):
                     subject.options.progress("Ranking the losses", 0, 0)

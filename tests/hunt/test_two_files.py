@@ -48,6 +48,20 @@ def test_bisection_takes_a_logarithm_of_compiles():
     assert report.cost.compiles <= math.log2(report.coverage[0].nodes) + 2
 
 
+def test_a_difference_that_a_devices_fault_cancels_is_found():
+    def model(first):
+        b = Builder()
+        x = b.op("Conv", "conv", b.input("x", b.normal(1, 2, 4, 4)), b.normal(2, 2, 1, 1))
+        x = b.op("Add", "bias", x, np.array([first, 1], np.float32).reshape(2, 1, 1))
+        return b.model(b.op("Relu", "relu", x)), b.inputs
+
+    (changed, inputs), (original, _) = model(np.nan), model(-100)
+    needs_fault(changed, inputs)  # the CPU's Relu turns a NaN into 0
+    report = hunt(changed, reference_model=original, inputs=inputs, locate_only=True)
+    assert report.outputs[0].statistics.rel_l2 < 1e-6
+    assert blamed(report)[0] == ("model", ("bias",))
+
+
 def test_a_devices_fault_is_not_blamed_on_the_file_too():
     model, inputs = FAULTS["matvec_mul_fusion"].build()
     needs_fault(model, inputs)
