@@ -35,7 +35,8 @@ def progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None
 
         def show(doing: str, done: int, total: int) -> None:
             bar.tasks[0].total = total or None  # `update` can't go back to an unknown total
-            bar.update(task, description=plain(doing), completed=done)
+            # Drawn at once, since a step that holds the interpreter, or is short, may see no timed refresh.
+            bar.update(task, description=plain(doing), completed=done, refresh=not done)
 
         yield show
 
