@@ -11,18 +11,22 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ovbisect.errors import InputError
 from ovbisect.hunt.start import hunt_file
+from ovbisect.model.module_source import ModuleSource
 from ovbisect.results import Report
+from ovbisect.runtimes.engines.pytorch import require
 from ovbisect.subject.arguments import as_path
 from ovbisect.subject.options import DEFAULT_TIMEOUT, options_from
 
 if TYPE_CHECKING:
     import onnx
     import openvino
+    import torch
     from numpy.typing import ArrayLike
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | openvino.Model | onnx.ModelProto"
+ModelLike: TypeAlias = "str | os.PathLike[str] | openvino.Model | onnx.ModelProto | torch.nn.Module"
 InputLike: TypeAlias = "str | os.PathLike[str] | Mapping[Any, Any] | ArrayLike | openvino.Tensor"
 ShapesLike: TypeAlias = "str | Sequence[Any] | Mapping[Any, Any] | openvino.PartialShape"
+_MODELS = "Give a path, an openvino.Model, an onnx.ModelProto or a torch.nn.Module."
 
 
 def accuracy(
@@ -31,6 +35,7 @@ def accuracy(
     device: str | Sequence[str] | None = None,
     reference: str | None = None,
     reference_model: "ModelLike | None" = None,
+    expected: "InputLike | Sequence[InputLike] | None" = None,
     inputs: "InputLike | Sequence[InputLike] | None" = None,
     seed: int = 0,
     samples: int | None = None,
@@ -64,6 +69,7 @@ def accuracy(
 
     The arguments are the options of `ovbisect accuracy`. Inputs, shapes and properties may also be
     given as OpenVINO's own API takes them; a list of dicts or of paths is several samples.
+    A `torch.nn.Module` as the model is converted with the first sample as its example, and is its own reference.
     `progress(doing, done, total)` is called between steps,
     and `log(line)` after each probe.
 
@@ -72,19 +78,22 @@ def accuracy(
     given = {name: value for name, value in locals().items() if name != "model"}
     with _as_path(model) as path, _as_path(reference_model) as reference_path:
         if path is None:
-            raise InputError("No model was given. Give a path, an openvino.Model or an onnx.ModelProto.")
+            raise InputError(f"No model was given. {_MODELS}")
         report = hunt_file(path, options_from({**given, "reference_model": reference_path}))
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
 
 
 @contextlib.contextmanager
-def _as_path(model: object) -> Iterator[Path | None]:
+def _as_path(model: object) -> Iterator[Path | ModuleSource | None]:
     """Workers read files, so a model in memory is saved first. The caller's object is left as it is."""
     if model is None or isinstance(model, str | os.PathLike):
         yield None if model is None else as_path("The model's path", model)
         return
-    openvino = sys.modules.get("openvino")
+    openvino, torch = sys.modules.get("openvino"), sys.modules.get("torch")
     with tempfile.TemporaryDirectory(prefix="ovbisect-") as folder:
+        if torch is not None and isinstance(model, torch.nn.Module):
+            yield _saved_module(model, Path(folder, "module"))
+            return
         if openvino is not None and isinstance(model, openvino.Model):
             path = Path(folder, "model.xml")
             openvino.save_model(model, path, compress_to_fp16=False)
@@ -97,7 +106,22 @@ def _as_path(model: object) -> Iterator[Path | None]:
                     f"The ONNX model can't be saved: {error}. Save it with external data, and give the path."
                 ) from error
         else:
-            raise InputError(
-                f"A {type(model).__name__} is not a model. Give a path, an openvino.Model or an onnx.ModelProto."
-            )
+            raise InputError(f"A {type(model).__name__} is not a model. {_MODELS}")
         yield path
+
+
+def _saved_module(module: object, path: Path) -> ModuleSource:
+    """cloudpickle also writes the classes that a worker couldn't import, such as those of a script or a notebook."""
+    require("cloudpickle")
+    import cloudpickle
+
+    try:
+        with path.open("wb") as file:
+            cloudpickle.dump([os.path.abspath(entry) for entry in sys.path], file)
+            cloudpickle.dump(module, file)
+    except Exception as error:
+        raise InputError(
+            f"The module can't be passed to a worker: {error}. Return it from the model() of a Python file, "
+            "and give that file."
+        ) from error
+    return ModuleSource("object", str(path), type(module).__name__)

@@ -4,6 +4,22 @@
 class OvbisectError(Exception):
     """The run could not reach a verdict. The command exits with 3."""
 
+    @property
+    def lines(self) -> list[str]:
+        """What a terminal shows. A line break inside one comes from a name, and is shown as text."""
+        return [str(self)]
+
 
 class InputError(OvbisectError):
     """A file or an option is wrong. The command exits with 2."""
+
+
+class InputErrorWithCode(InputError):
+    """Its arguments are the message, and then each line of some code that the user should write."""
+
+    @property
+    def lines(self) -> list[str]:
+        return [self.args[0], "", *(f"    {line}".rstrip() for line in self.args[1:])]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)

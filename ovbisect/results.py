@@ -29,6 +29,8 @@ Cause = Literal[
     "tolerance",
     "unknown",
 ]
+THE_INPUTS = "the inputs"
+"""The text of a finding against saved outputs ends in this: they can't tell a wrong model from wrong inputs."""
 NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope"]
 Status = Literal["healthy", "faulty", "not exercised", "unchecked", "differs"]
 """The last is for two records without their model, where an error may be inherited."""
@@ -89,6 +91,20 @@ class Enclosure:
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where a fault lies in the PyTorch module that the IR was converted from."""
+
+    module: str
+    """Its path, as in `named_modules()`; empty for the root."""
+    module_type: str
+    op: str | None
+    """The aten op, such as `aten::round`. None for a line at which tracing baked something in, if no op is known."""
+    file: str
+    line: int
+    code: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault, on one device."""
 
@@ -146,6 +162,7 @@ class Finding:
     """With `layers=True`: the graph around it; and the error of its segment, or else of the worst output."""
     inside: tuple[Enclosure, ...] = ()
     """If the nodes lie in a body: the nodes around them, the outermost first."""
+    source: Source | None = None
 
     @property
     def kind(self) -> Literal["crash", "layer", "outputs"]:

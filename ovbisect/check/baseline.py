@@ -19,6 +19,17 @@ from ovbisect.subject.workload import Workload
 
 
 @dataclass(frozen=True)
+class OriginalOutputs:
+    """Those of the model that this one was converted from, in its own framework."""
+
+    label: str
+    outputs: Outputs
+
+    def pick(self, numbers: Sequence[int]) -> "OriginalOutputs":
+        return OriginalOutputs(self.label, of_calls(self.outputs, numbers))
+
+
+@dataclass(frozen=True)
 class Baseline:
     """What each side gives for a workload, with no tap and no change."""
 
@@ -33,6 +44,7 @@ class Baseline:
     """The target's values for the nodes that a reference doesn't support."""
     run_to_run_error: float = 0.0
     """For a flaky target: how far its outputs were seen to move between runs."""
+    of_the_original: OriginalOutputs | None = None
 
     @property
     def graph(self) -> Graph:
@@ -67,8 +79,14 @@ class Baseline:
 
     @property
     def reported_against(self) -> Outputs | None:
-        """The outputs of the last reference that can run the whole model."""
+        """The outputs of the original, or else of the last reference that can run the whole model."""
+        if self.of_the_original is not None:
+            return self.of_the_original.outputs
         return next((each for each in reversed(self.expected) if each is not None), None)
+
+    @property
+    def reference_label(self) -> str:
+        return self.references[-1].label if self.of_the_original is None else self.of_the_original.label
 
     @cached_property
     def original(self) -> Outputs | None:
@@ -118,6 +136,7 @@ class Baseline:
             result=self.failure or self.record.pick(numbers),
             reference_results=tuple(results),
             borrowed_values=self.borrowed_values.pick(numbers),
+            of_the_original=self.of_the_original and self.of_the_original.pick(numbers),
         )
 
 

@@ -50,6 +50,8 @@ def first_baseline(subject: Subject, target: Runtime, workload: Workload) -> Bas
         if baseline.file_is_broken or baseline.failure is None:
             return baseline
     first = next(iter(tried.values()))
+    if subject.options.module is not None and not (workload.is_generated or workload.has_made_up_sizes):
+        return first  # the module tells whether the user's inputs are valid
     if first.expected[0] is not None:
         raise InputError(
             f"No sizes were found that the model admits. On {_shapes(first)}, {target.name} {first.result} {_REMEDY}"

@@ -64,7 +64,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     except OvbisectError as error:
         from ovbisect.report.text import plain
 
-        click.echo(f"Error: {plain(str(error))}", err=True)
+        click.echo("Error: " + "\n".join(map(plain, error.lines)), err=True)
         return _BAD_INPUT if isinstance(error, InputError) else _NO_VERDICT
     except Exception:
         # Python's own status for this is 1, which would read as "diverged".

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 @shared()
 @REPORTS
 def accuracy(model: Path, **options: Any) -> int:
-    """Judge MODEL against a reference, and name the layers that are wrong."""
+    """Judge MODEL against a reference, and name the layers that are wrong.
+
+    MODEL is a file that OpenVINO reads, or a Python file whose model() returns a PyTorch module to convert.
+    """
     from ovbisect import api
 
     return _hunt(api.accuracy, model, options)

@@ -120,17 +120,19 @@ def compare(
 
     if len(dumps) > 2 or (len(dumps) == 1 and model is None):
         raise InputError("Give two dumps, or one dump and --model.")
-    if model is None and any(
-        options[name] for name in ("reference", "reference_model", "inputs", "shape", "extension")
-    ):
+    about_the_model = ("reference", "reference_model", "inputs", "shape", "extension", "mean", "scale", "bgr")
+    if model is None and any(options[name] for name in about_the_model):
         raise InputError(
-            "-r, -i, --reference-model, --shape and --extension are about the model. Give --model, or leave them out."
+            "-r, -i, --reference-model, --shape, --extension, --mean, --scale and --bgr are about the model. "
+            "Give --model, or leave them out."
         )
     files, verbose, shows_layers = ReportFiles(options), options.pop("verbose"), options["layers"]
     with console.progress_bar(not verbose) as progress:
         sides, names = open_sides(dumps, take_hints(options), exec_graphs), read_map(map_path) if map_path else {}
         options |= {"layers": shows_layers or files.needs_layers, "log": console.log_line if verbose else None}
         given = options_from({**options, "progress": progress})
+        if given.module is not None:
+            raise InputError(f"A dump can't be compared with a module. Give {given.module} to `ovbisect accuracy`.")
         if model is None:
             from ovbisect.compare.pair_report import compare_sides
 

@@ -30,7 +30,17 @@ _SHARED = {
         "Default: onnxruntime if there is an ONNX file, else numpy.",
     ),
     "reference-model": click.option(
-        "--reference-model", type=PATH, metavar="FILE", help="Another file for the reference to run."
+        "--reference-model",
+        type=PATH,
+        metavar="FILE",
+        help="What the model was converted from: a Python file whose model() returns the PyTorch module, "
+        "hf:ID for one on Hugging Face, or another model file.",
+    ),
+    "expected": click.option(
+        "--expected",
+        multiple=True,
+        metavar="PATH",
+        help="The right outputs for the inputs of -i: an .npz, .npy or ONNX test data; repeatable.",
     ),
     "extension": click.option(
         "--extension", multiple=True, metavar="LIBRARY", help="A library with the model's custom ops; repeatable."

@@ -111,7 +111,7 @@ def _texts(value: object) -> Iterator[str]:
 def _sources(read: Iterable[str | Path]) -> set[Path]:
     """-i takes several files with commas between them, each after the name of its input."""
     parts = [part for text in map(str, read) for part in (text, *text.split(","))]
-    return {_real(each) for part in parts for each in (part, part.rpartition(":")[2]) if each and "\0" not in each}
+    return {_real(each) for part in parts for each in (part, *part.rpartition(":")[::2]) if each and "\0" not in each}
 
 
 def _real(path: str | Path) -> Path:

@@ -49,7 +49,7 @@ def _placed_at_weights(diagnosis: Diagnosis) -> Diagnosis:
 
 def diagnose_limit(problem: BrokenLimit) -> Diagnosis:
     check, text = problem.check, f"no segment is faulty, but {problem.text}"
-    diagnosis = Diagnosis(check, "tolerance", text, reference=check.baseline.references[-1].label)
+    diagnosis = Diagnosis(check, "tolerance", text, reference=check.whole_baseline.reference_label)
     return _with_experiments(diagnosis, check.subject.options)
 
 

@@ -9,13 +9,16 @@ from ovbisect.check.verdict import decide
 from ovbisect.diagnose.losses import rank_losses
 from ovbisect.diagnose.problems import diagnose
 from ovbisect.hunt.findings import to_finding
-from ovbisect.hunt.report import to_report
+from ovbisect.hunt.report import to_report, with_original
+from ovbisect.original.comparison import Comparison, Original
 from ovbisect.repair.handover import repair
 from ovbisect.repair.publish import check_folder, publish
 from ovbisect.repair.repair import Repair
 from ovbisect.results import Report
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Workload
+
+_NO_ORIGINAL = Comparison()
 
 
 class Hunt(NamedTuple):
@@ -24,20 +27,23 @@ class Hunt(NamedTuple):
     """Their workers can be asked for more until the pool is reset or closed."""
 
 
-def hunt(subject: Subject, workload: Workload) -> Hunt:
+def hunt(subject: Subject, workload: Workload, original: Original | None = None) -> Hunt:
     """Judge a model on these calls, on every device that its options name."""
     check_folder(subject.options.out)
     checks = check_all(subject, workload)
-    return Hunt(conclude(checks), checks)
+    comparison = _NO_ORIGINAL if original is None else original.compare(checks)
+    checks = comparison.added_to(checks)
+    return Hunt(conclude(checks, comparison), checks)
 
 
-def conclude(checks: Sequence[Check]) -> Report:
+def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> Report:
     """All that follows from the checks, whether they are of a device or of a dump."""
     options = checks[0].subject.options
-    verdict = decide(checks, options)
+    verdict = comparison.without_consequences(decide(checks, options))
     ranking = rank_losses(checks)
     diagnoses = diagnose(verdict.problems, ranking)
     accepted = [diagnosis for diagnosis in diagnoses if options.is_accepted(to_finding(diagnosis, Repair()))]
     found = {} if options.locate_only else repair(diagnoses, accepted)
     repairs = [found.get(diagnosis, Repair()) for diagnosis in diagnoses]
-    return publish(to_report(checks, verdict, diagnoses, repairs, ranking), repairs, options.out)
+    report = with_original(to_report(checks, verdict, diagnoses, repairs, ranking), comparison)
+    return publish(report, [*(each.repair for each in comparison.found), *repairs], options.out)

@@ -6,9 +6,9 @@ from ovbisect.check.judgement import Judgement
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
+from ovbisect.numerics.symptoms import symptom_of
 from ovbisect.repair.repair import Repair
 from ovbisect.results import Finding
-from ovbisect.words import percent
 
 
 def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
@@ -70,23 +70,6 @@ def _precision(diagnosis: Diagnosis) -> str | None:
 
 def _with_error(finding: Finding, judgement: Judgement) -> Finding:
     assert judgement.tolerance is not None
-    return replace(finding, own_error=judgement.size, tolerance=judgement.tolerance.rel_l2, symptom=_symptom(judgement))
-
-
-def _symptom(judgement: Judgement) -> str:
-    """What is wrong, where the relative L2 error doesn't say it."""
-    error, tolerance = judgement.unexplained or judgement.error, judgement.tolerance
-    assert error is not None
-    assert tolerance is not None
-    if not error.same_shape:
-        return "the output has the wrong shape"
-    if error.mismatches:
-        elements = "1 element is" if error.mismatches == 1 else f"{error.mismatches:,} elements are"
-        return f"{elements} NaN or Inf on one side only" if error.lost else f"{elements} wrong"
-    if error.rel_l2 > tolerance.rel_l2:
-        return ""
-    if error.peak > tolerance.peak:
-        which, size, limit = "worst", error.peak, tolerance.peak
-    else:
-        which, size, limit = "median", error.median, tolerance.median
-    return f"the {which} element is off by {percent(size)} of the RMS, where rounding explains {percent(limit)}"
+    assert judgement.error is not None
+    symptom = symptom_of(judgement.unexplained or judgement.error, judgement.tolerance)
+    return replace(finding, own_error=judgement.size, tolerance=judgement.tolerance.rel_l2, symptom=symptom)

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ovbisect.check.accounts import Amplification, OutputLoss, cost_words
 from ovbisect.check.allowances import table
 from ovbisect.check.check import Check
@@ -123,7 +125,7 @@ def _on_outputs(check: Check, verdict: Verdict, ranking: Sequence[Loss]) -> Iter
         if isinstance(account, Amplification):
             yield Note("sensitive", account.text, names_of(account.layers), check.device)
         elif isinstance(account, OutputLoss):
-            is_told_later = last_tells_all and account.reference != baseline.references[-1].label
+            is_told_later = last_tells_all and account.reference in [each.label for each in baseline.references[:-1]]
             if not is_told_later and not any(account is finding for finding in findings):
                 yield _on_loss(check, account, ranking)
 
@@ -151,6 +153,10 @@ def _on_non_finite(check: Check) -> Iterator[Note]:
     origin = origin_of_non_finite(check.baseline) if check.role == "as asked" else None
     if origin is None:
         return
+    if (original := check.whole_baseline.of_the_original) is not None:
+        theirs = [tensor for (_, name), tensor in original.outputs.items() if name == origin.output]
+        if all(np.isfinite(tensor.load()).all() for tensor in theirs):
+            return  # a finding tells where the IR makes it
     text = f"{origin.output} has {origin.kind} on the reference too, so the model or its inputs make that."
     if origin.node is None:
         yield _scope(check, text)

@@ -3,6 +3,7 @@
 import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ovbisect.hunt.findings import layers_shown, to_finding
 from ovbisect.hunt.notes import notes_of, warnings_of
 from ovbisect.hunt.plot_data import MOST_PLOTTED, with_plot_data
 from ovbisect.hunt.steps import steps_of
+from ovbisect.original.comparison import Comparison
 from ovbisect.repair.repair import Repair
 from ovbisect.results import Cost, Finding, Layer, Loss, Output, Report, ReuseCheck
 from ovbisect.subject.subject import Subject
@@ -38,11 +40,11 @@ def to_report(
     run = workload.run_of(call)
     odd_one_out, comparison = compare_devices(checks, verdict, findings, diagnoses, call)
     targets = {check.target.device: (check.subject, check.target.engine) for check in checks}
-    ledger = subject.pool.ledger
+    ledger, original = subject.pool.ledger, shown.whole_baseline.of_the_original
     return Report(
         verdict.status,
         model=str(subject.model.path),
-        reference=shown.baseline.references[-1].label,
+        reference=shown.baseline.references[-1].label if original is None else original.label,
         findings=findings,
         notes=notes_of(checks, verdict, diagnoses, ranking),
         doubts=tuple(doubt.text for doubt in verdict.doubts),
@@ -64,6 +66,19 @@ def to_report(
         steps=tuple(step for check in checks for step in steps_of(check.whole_baseline)),
         reuse=tuple(_reuse_checks(checks)),
         warnings=warnings_of(verdict),
+    )
+
+
+def with_original(report: Report, comparison: Comparison) -> Report:
+    """A fault in the IR comes before those of a device that runs it."""
+    return replace(
+        report,
+        verdict="diverged" if comparison.found else report.verdict,
+        findings=(*(each.finding for each in comparison.found), *report.findings),
+        notes=(*comparison.notes, *report.notes),
+        layers=(*report.layers, *comparison.layers),
+        coverage=(*report.coverage, *comparison.coverage),
+        environment={**report.environment, **comparison.versions},
     )
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ovbisect.model.files import find_model
+from ovbisect.model.module_source import ModuleSource
+from ovbisect.original.opening import open_original
 from ovbisect.results import Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
@@ -15,22 +18,23 @@ if TYPE_CHECKING:
     from ovbisect.hunt.driver import Hunt
 
 
-def hunt_file(path: Path, options: Options) -> Report:
+def hunt_file(path: Path | ModuleSource, options: Options) -> Report:
     with hunting(path, options) as finished:
         return finished.report
 
 
 @contextlib.contextmanager
-def hunting(path: Path, options: Options) -> Iterator["Hunt"]:
+def hunting(path: Path | ModuleSource, options: Options) -> Iterator["Hunt"]:
     """A hunt with a pool of its own, which stays open for the block."""
     with open_pool(options.timeout, options.new_ledger()) as pool:
         yield hunt_in(pool, path, options)
 
 
-def hunt_in(pool: Pool, path: Path, options: Options) -> "Hunt":
+def hunt_in(pool: Pool, path: Path | ModuleSource, options: Options) -> "Hunt":
     """A hunt on the calls that the options describe. The pool forgets its earlier models, and keeps its workers."""
-    model = find_model(path)
     pool.reset(options.timeout, options.new_ledger())
+    opened = open_original(pool, path, options)
+    model, options = find_model(opened.path), opened.options
     frontend = engines.open_frontend(pool, options.device, options.announce)
     frontend.warm_up()
     engines.default_reference(pool, model).warm_up()
@@ -40,5 +44,10 @@ def hunt_in(pool: Pool, path: Path, options: Options) -> "Hunt":
     from ovbisect.subject.opening import open_subject
 
     options.progress("Reading the model", 0, 0)
-    subject = open_subject(frontend, path, options)
-    return hunt(subject, workload_from_options(subject))
+    subject, original = open_subject(frontend, opened.path, options), opened.original()
+    if original is not None:
+        subject = original.with_inputs(subject)
+    finished = hunt(subject, workload_from_options(subject), original)
+    if opened.converted is None:
+        return finished
+    return finished._replace(report=replace(finished.report, model=str(path)))

@@ -25,7 +25,14 @@ def original_framework(path: Path, graph: Graph) -> str | None:
         return "PyTorch"
     if path.suffix.lower() != ".xml":
         return _BY_SUFFIX.get(path.suffix.lower())
+    noted = {key.decode(): value.decode(errors="replace") for key, value in _ARGUMENT.findall(tail_of(path))}
+    return _BY_NAME.get(noted.get("framework", "")) or _BY_SUFFIX.get(Path(noted.get("input_model", "")).suffix.lower())
+
+
+def tail_of(path: Path) -> bytes:
+    """The end of an IR, where the tools that made it note their settings. Empty for any other model."""
+    if path.suffix.lower() != ".xml":
+        return b""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        noted = {key.decode(): value.decode(errors="replace") for key, value in _ARGUMENT.findall(file.read())}
-    return _BY_NAME.get(noted.get("framework", "")) or _BY_SUFFIX.get(Path(noted.get("input_model", "")).suffix.lower())
+        return file.read()

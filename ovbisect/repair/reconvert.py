@@ -165,6 +165,8 @@ class _Source:
             inputs=[{name: sample[port].load() for name, port in inputs.items() if port in sample}],
             reference=None,
             reference_model=self._path,
+            module=None,
+            expected=(),
             samples=None,
             sequence=False,
             shape=None,

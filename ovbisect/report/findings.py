@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovbisect.report.text import Row, Table, shortened, with_op
-from ovbisect.results import Finding, Report, TriedRemedy
+from ovbisect.results import THE_INPUTS, Finding, Report, Source, TriedRemedy
 from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import as_sentence, counted, percent
 
@@ -51,15 +51,29 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
             position += f" of {count}"
         device = f", on {_run_of(finding)}" if len({c.device for c in report.coverage}) > 1 else ""
         rows.append((label, place(finding) + position + device))
-    rows.append(("Inside", enclosures(finding)))
-    rows.append(("First wrong call" if is_first and not finding.when.startswith("sample") else "When", finding.when))
+    rows += [("Inside", enclosures(finding)), *source_rows(finding.source)]
+    is_a_call = is_first and not finding.when.startswith(("sample", "with "))
+    rows.append(("First wrong call" if is_a_call else "When", finding.when))
     rows.append(("Its error", _error_sentence(finding)))
     if finding.context:
         rows.append(("It also needs", f"{shortened(finding.context)}, which are right on their own."))
-    rows.append(("Cause", as_sentence(f"{_CAUSES[finding.cause]}: {finding.text}")))
+    cause = "It is not the device" if is_against_saved_outputs(finding) else _CAUSES[finding.cause]
+    rows.append(("Cause", as_sentence(f"{cause}: {finding.text}")))
     if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
         rows += [("  before", "; ".join(rewrite.before)), ("  after", "; ".join(rewrite.after) or "nothing")]
     return [row for row in (*rows, *_remedies(finding)) if row[1]]
+
+
+def is_against_saved_outputs(finding: Finding) -> bool:
+    return finding.segment is None and finding.text.endswith(THE_INPUTS)
+
+
+def source_rows(source: Source | None) -> list[Row]:
+    if source is None:
+        return []
+    module = f"{source.module or 'the root'} ({source.module_type})"
+    file = source.file.replace("\\", "/").rpartition("site-packages/")[2]
+    return [("Module", module), ("Op", source.op or ""), ("Line", file and f"{file}:{source.line}"), ("", source.code)]
 
 
 def enclosures(finding: Finding) -> str:
@@ -107,12 +121,12 @@ def _remedies(finding: Finding) -> list[Row]:
     rows.append(("Also heals it alone", "; ".join(each for each in healing if each.split()[-1] not in told)))
     if finding.reproducer:
         count = len(finding.nodes) + len(finding.context)
-        sizes = [counted(count, "node")] * finding.reproduced
+        sizes = [counted(count, "node")] if finding.reproduced and finding.source is None else []
         sizes += [f"{finding.reproducer_calls} calls"] * ((finding.reproducer_calls or 1) > 1)
         size = f" ({', '.join(sizes)})" if sizes else ""
         beside = "" if finding.is_loss else ", with issue.md beside it"
         rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}{beside}"))
-    elif finding.confirmation and not is_simulation(finding.device) and not finding.is_loss:
+    elif finding.confirmation and not (is_simulation(finding.device) or finding.is_loss or finding.source):
         rows.append(("Reproducer", "There is none, since no saved model showed the fault."))
     return rows
 

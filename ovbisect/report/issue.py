@@ -19,6 +19,8 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "Precision": finding.precision,
         "Properties": ", ".join(f"{key}={value}" for key, value in environment["properties"].items()),
         "System": f"{environment['platform']}, Python {environment['python']}",
+        "PyTorch": environment.get("torch") if finding.source else None,
+        "Op": finding.source.op if finding.source else None,
         "Layers": place(finding),
         "Inside": enclosures(finding),
         "They also need": ", ".join(finding.context),
@@ -40,11 +42,13 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
     if finding.experiments:
         rows = [[escaped(cell) for cell in (each.name, each.remedy, each.result)] for each in finding.experiments]
         blocks += ["## Experiments", tabulate(rows, ("Experiment", "How", "Result"), "github", disable_numparse=True)]
+    holds, packages = "the model, its inputs and the expected outputs", f"numpy openvino=={release.partition('-')[0]}"
+    if finding.source is not None:
+        holds, packages = "the script and its inputs", f"{packages} torch=={environment['torch'].partition('+')[0]}"
     blocks += [
         "## To reproduce",
-        "Unpack the attached folder, which holds the model, its inputs and the expected outputs. "
-        "The script exits with 1 while the fault exists.",
-        fenced(f"pip install numpy openvino=={release.partition('-')[0]}\npython reproduce.py", "sh"),
+        f"Unpack the attached folder, which holds {holds}. The script exits with 1 while the fault exists.",
+        fenced(f"pip install {packages}\npython reproduce.py", "sh"),
         f"<details><summary>reproduce.py</summary>\n\n{fenced(script, 'python')}\n\n</details>",
         f"Found with ovbisect {environment['ovbisect']}.",
     ]
@@ -53,6 +57,8 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
 
 def _title(finding: Finding) -> str:
     ops = " -> ".join(finding.ops[-4:]) or "the model"
+    if finding.source is not None:
+        return f"PyTorch frontend: wrong results from {finding.source.op}"
     if finding.cause == "model":
         return f"Two model files differ at {ops}; OpenVINO computes each correctly"
     culprit = f" after {finding.passes[0]}" if finding.passes else ""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ovbisect.gate_results import THE_BASELINE
 from ovbisect.model.inputs.shapes import show
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
+from ovbisect.report.findings import is_against_saved_outputs
 from ovbisect.report.layers import losses
 from ovbisect.report.text import Block, Row, shortened
 from ovbisect.results import Coverage, Finding, Note, Output, Report
@@ -151,8 +152,10 @@ def _next_step(report: Report, finding: Finding) -> str:
     steps = ["Use the workaround."] if finding.workaround and not finding.workaround.startswith("none") else []
     if finding.reference == THE_BASELINE:
         steps.append("Look at what changed in the model's file.")
+    elif is_against_saved_outputs(finding):
+        steps.append("Check that the inputs are those of that run. For PyTorch, --reference-model finds the layer.")
     elif finding.cause == "model":
-        steps.append("Look at how these layers came to differ. OpenVINO is not at fault.")
+        steps.append("Look at how these layers came to differ. The device is not at fault.")
     elif finding.reproducer and not finding.is_loss:
         steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, 'issue.md')} with its folder.")
     elif finding.is_loss:

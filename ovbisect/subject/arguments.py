@@ -16,6 +16,7 @@ from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.inputs.given import Source, Unnamed
 from ovbisect.model.inputs.shapes import Shapes
+from ovbisect.model.module_source import ModuleSource
 from ovbisect.model.probe import property_text
 from ovbisect.numerics.rounding import Array
 
@@ -157,6 +158,11 @@ def _inputs(name: str, value: Any) -> list[Source]:
     return [Unnamed(tuple(_array(name, each) for each in items), is_nested_list)]
 
 
+def _expected(name: str, value: Any) -> list[object]:
+    """The same forms as inputs."""
+    return [dict(enumerate(each.arrays)) if isinstance(each, Unnamed) else each for each in _inputs(name, value)]
+
+
 def _named_arrays(name: str, sample: Mapping[Any, Any]) -> dict[str | int, Array]:
     return {_input_key(name, key): _array(name, values) for key, values in sample.items()}
 
@@ -171,6 +177,9 @@ def _array(name: str, value: Any) -> Array:
             return np.array(value.data)
         # NumPy has no such type, and `data` shows its bytes as another.
         return elements.decode(np.array(value.data).reshape(-1).view(np.uint8), element, tuple(value.shape))
+    if hasattr(value, "requires_grad"):  # PyTorch's
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value  # NumPy has no such type
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -216,7 +225,9 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("locate_only", "allow_unchecked", "layers", "sequence", "thorough", "bgr"), _flag),
     **dict.fromkeys(("reference", "strategy", "prompt"), _text),
     **dict.fromkeys(("device", "skip_pass"), _several(_text)),
-    **dict.fromkeys(("out", "reference_model"), as_path),
+    "out": as_path,
+    "reference_model": lambda name, value: value if isinstance(value, ModuleSource) else as_path(name, value),
+    "expected": _expected,
     **dict.fromkeys(("shape", "data_shape"), _shapes),
     **dict.fromkeys(("mean", "scale"), _channel_values),
     **dict.fromkeys(("progress", "log"), _callback),

@@ -77,7 +77,7 @@ def _source_path(path: Path, options: Options, chosen: Backend | None) -> Path |
     source_path = None
     if options.reference_model is not None:
         source_path = files.find_model(options.reference_model)
-    elif not options.reference or reads_files_itself:
+    elif reads_files_itself or not (options.reference or options.has_an_original):
         source_path = files.onnx_beside(path)
     if chosen is not None and reads_files_itself and not chosen.reads(source_path or path):
         raise InputError(
@@ -244,7 +244,7 @@ def _notes_on_scope(subject: Subject) -> list[Note]:
         ends = ", ".join(source.pairing.by_position)
         text = f"These have other names in the reference model, and were paired by position: {ends}."
         notes.append(Note("scope", text))
-    if source is None and subject.same_file_reference.backend.shares_frontend:
+    if source is None and subject.same_file_reference.backend.shares_frontend and not subject.options.has_an_original:
         notes.append(Note("scope", _on_the_conversion(subject)))
     if subject.skips:
         notes.append(Note("scope", f"The run was with {', '.join(subject.options.skip_pass)} skipped."))
@@ -256,5 +256,6 @@ def _on_the_conversion(subject: Subject) -> str:
         return "The conversion to OpenVINO's graph was not checked. Leave out -r."
     if framework := original_framework(subject.model.path, subject.graph):
         # An ONNX export of such a model shares no names with the IR, and bakes in the same mistakes of tracing.
-        return f"The conversion from {framework} was not checked: the reference runs the converted graph too."
+        how = "--reference-model FILE.py or hf:ID" if framework == "PyTorch" else "its outputs with --expected"
+        return f"The conversion from {framework} was not checked. For that, give {how}."
     return "The conversion to OpenVINO's graph was not checked. If you have its ONNX, give that with --reference-model."

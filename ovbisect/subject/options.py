@@ -14,6 +14,8 @@ from ovbisect.model.inputs.generate import GENERATOR
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.pictures import ChannelValues, Normalisation
 from ovbisect.model.inputs.shapes import Shapes
+from ovbisect.model.module_source import ModuleSource, module_source
+from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 from ovbisect.results import Finding
 from ovbisect.runtimes.ledger import Ledger
@@ -31,6 +33,8 @@ COPIES_OF_A_TENSOR = 4
 _SHARE_OF_FREE_MEMORY = 0.25
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", re.IGNORECASE)
 
+Expected = str | Mapping[str | int, Array]
+"""Saved outputs: a path, or one call's arrays by name or by position."""
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, and how many of how many steps are finished; 0 of 0 if that is unknown."""
 
@@ -56,6 +60,9 @@ class Options:
     devices: Sequence[str] = ()
     reference: str | None = None
     reference_model: Path | None = None
+    module: ModuleSource | None = None
+    """The PyTorch module that the model was converted from."""
+    expected: Sequence[Expected] = ()
     inputs: Sequence[Source] = ()
     mean: ChannelValues | None = None
     scale: ChannelValues | None = None
@@ -109,6 +116,13 @@ class Options:
         Normalisation.of(self.mean, self.scale, self.bgr)  # refuses bad values before any work
         if self.prompt is not None and (self.inputs or self.samples):
             raise InputError("--prompt is the model's one sample. Leave out -i and --samples, or leave out --prompt.")
+        if self.expected and (self.module or self.reference_model):
+            raise InputError("--expected and --reference-model each say what is right. Give one of them.")
+
+    @property
+    def has_an_original(self) -> bool:
+        """Whether the model is compared with what it was converted from, and not with another file."""
+        return self.module is not None or bool(self.expected)
 
     @property
     def normalisation(self) -> Normalisation:
@@ -170,4 +184,13 @@ def memory_in_bytes(limit: int | str | None) -> int:
 def options_from(arguments: Mapping[str, Any]) -> Options:
     """From the keyword arguments of `ovbisect.accuracy`."""
     given = as_plain_data(arguments)
+    given |= reference_options(given.pop("reference_model", None))
     return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device", ()), **given)
+
+
+def reference_options(given: Path | ModuleSource | None) -> dict[str, Any]:
+    """The field of Options that `--reference-model` sets."""
+    if isinstance(given, Path) and given.suffix.lower() in (".npz", ".npy"):
+        raise InputError(f"{given} holds arrays, and is no model. Give saved outputs with --expected.")
+    module = module_source(given) if isinstance(given, Path) else given
+    return {"reference_model": given} if module is None else {"module": module}

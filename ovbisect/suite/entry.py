@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.model.probe import property_text
-from ovbisect.subject.options import Limits, Options, memory_in_bytes
+from ovbisect.subject.options import Limits, Options, memory_in_bytes, reference_options
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Entry:
             max(memory_in_bytes(None) // jobs, 1) if limit is None else memory_in_bytes(limit),
             devices=[self.device],
             precision=self.precision,
-            reference_model=Path(other) if other else None,
+            **reference_options(Path(other) if other else None),
             config={key: property_text(value) for key, value in given.pop("config", {}).items()},
             by_output={name: Limits(**limits) for name, limits in given.pop("output", {}).items()},
             **given,
@@ -41,7 +41,7 @@ class Entry:
 
     @property
     def files(self) -> list[str]:
-        others = (*self.settings.get("inputs", ()), *self.settings.get("extension", ()))
+        others = [path for key in ("inputs", "expected", "extension") for path in self.settings.get(key, ())]
         return [self.path, self.settings.get("reference_model", ""), *others]
 
     @property

@@ -42,6 +42,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {
     **LIMITS,
     "reference": _TEXT,
     "reference_model": _TEXT,
+    "expected": _TEXTS,
     "extension": _TEXTS,
     "config": (dict[str, str | bool | int | float], 'a table such as {NUM_STREAMS = "1"}'),
     "shape": _SHAPES,
@@ -71,7 +72,7 @@ _TOP = {
     "baseline": _TEXT,
     "version": _COUNT,
 }
-_PATHS = ("path", "exclude", "inputs", "reference_model", "extension", "baseline")
+_PATHS = ("path", "exclude", "inputs", "reference_model", "expected", "extension", "baseline")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import InputError
+from ovbisect.model.module_source import HUB
 from ovbisect.runtimes.engines import is_simulation, split_device
 from ovbisect.runtimes.releases import version_of
 from ovbisect.subject.options import Limits, Options
@@ -75,7 +76,7 @@ def _check_values(table: Table) -> None:
             elif key == "output":
                 for limits in value.values():
                     Options(1, **Limits(**limits)._asdict())
-            elif key not in ("path", "exclude", "name", "inputs"):
+            elif key not in ("path", "exclude", "name", "inputs", "reference_model"):
                 Entry("", "", settings={key: value}).options()
         except InputError as error:
             table.refuse(key, re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error)))
@@ -125,8 +126,12 @@ def _entries(folder: Path, name: str, values: Mapping[str, Any]) -> Iterator[Ent
     ]
     settings["skip_pass"] = _listed(values.get("skip_pass", ()))
     settings["extension"] = [located(path) for path in _listed(values.get("extension", ()))]
-    if "reference_model" in values:
-        settings["reference_model"] = located(values["reference_model"])
+    settings["expected"] = [located(path) for path in _listed(values.get("expected", ()))]
+    if (other := values.get("reference_model")) is not None:
+        if not other.startswith(HUB):
+            settings["reference_model"] = located(other)
+        elif os.path.isdir(beside := located(other.removeprefix(HUB))):  # otherwise it is an id
+            settings["reference_model"] = HUB + beside
     if "reference" in values:
         settings["reference"] = on_this_machine(values["reference"])
     for device in dict.fromkeys("@".join(filter(None, split_device(d))) for d in _listed(values.get("devices", "CPU"))):

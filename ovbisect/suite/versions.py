@@ -8,6 +8,7 @@ from pathlib import Path
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.start import hunt_file
 from ovbisect.model.files import find_model
+from ovbisect.model.module_source import module_source
 from ovbisect.report.findings import place
 from ovbisect.results import Bisection, Cost, Finding, Report, TriedRelease
 from ovbisect.runtimes.engines import is_simulation, split_device
@@ -22,11 +23,14 @@ def bisect_releases(path: Path, options: Options, good: str, bad: str, listed: S
     engine, label = split_device(options.device)
     if label or len(options.devices) > 1 or is_simulation(engine):
         raise InputError("Give -d one real device, without a release: --good and --bad name the releases.")
-    find_model(path)
+    if module_source(path) is None:
+        find_model(path)
     options.progress("Listing the releases", 0, 0)
     releases = _candidates(good, bad, [in_full(each.strip()) for each in listed])
     towards_bad = releases if releases[0] == good else releases[::-1]
-    if options.reference is None and options.reference_model is None and _is_read_by_a_frontend_alone(path):
+    if not (
+        options.names_a_reference or options.has_an_original or module_source(path)
+    ) and _is_read_by_a_frontend_alone(path):
         # Each release would pass against its own reading of the file, and the user has said which reading is right.
         options = replace(options, reference=f"{engine}@{good}")
     search = _Search(path, options, engine)

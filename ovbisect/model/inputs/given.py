@@ -31,6 +31,14 @@ class Unnamed:
     """Whether they came as nested lists of numbers, which for a model of one input are that input."""
 
 
+class Labelled(dict[str, Array]):
+    """One sample by name, with where it came from."""
+
+    def __init__(self, arrays: Mapping[str, Array], origin: str) -> None:
+        super().__init__(arrays)
+        self.origin = origin
+
+
 Source = str | os.PathLike[str] | Mapping[Any, Any] | Unnamed
 """A mapping's keys are the inputs' names or indices."""
 
@@ -59,7 +67,8 @@ class Reader:
         try:
             for source in sources:
                 if isinstance(source, Mapping | Unnamed):
-                    samples.append(self._sample(self._by_name(source), "the given arrays"))
+                    origin = source.origin if isinstance(source, Labelled) else "the given arrays"
+                    samples.append(self._sample(self._by_name(source), origin))
                     continue
                 for name, path in self._split(os.fspath(source)):
                     samples += self._collect(path, named.setdefault(name, []) if name else loose, bool(name))

@@ -1,0 +1,75 @@
+"""Where a PyTorch module comes from: a Python file, Hugging Face, or the caller's own process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ovbisect.errors import InputError, InputErrorWithCode
+
+HUB = "hf:"
+DEFAULT_FUNCTION = "model"
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".safetensors", ".pt2")
+
+
+@dataclass(frozen=True)
+class ModuleSource:
+    kind: Literal["file", "hub", "object"]
+    location: str
+    """A Python file; a model's id or folder; or the temporary file to which the caller's module was written."""
+    name: str = DEFAULT_FUNCTION
+    """For a file: the function that returns the module. For an object: its class."""
+
+    def __str__(self) -> str:
+        if self.kind == "object":
+            return f"<{self.name}>"
+        if self.kind == "hub":
+            return HUB + (Path(self.location).name if Path(self.location).is_absolute() else self.location)
+        return Path(self.location).name + ("" if self.name == DEFAULT_FUNCTION else f":{self.name}")
+
+
+def split_function(text: str) -> tuple[str, str]:
+    """`FILE.py:NAME` as its two parts. The name is empty for any other text."""
+    file, _, name = text.rpartition(":")
+    if file.lower().endswith(".py") and not Path(text).exists():
+        return file, name
+    return text, ""
+
+
+def module_source(given: Path) -> ModuleSource | None:
+    """None for a model of any other kind. Raises InputError for a checkpoint, which is never opened."""
+    text = str(given)
+    if text.startswith(HUB):
+        return _on_the_hub(text.removeprefix(HUB))
+    file, name = split_function(text)
+    path = Path(file)
+    if path.suffix.lower() in _CHECKPOINTS and not path.is_dir():
+        raise _how_to_load(path)
+    if path.suffix.lower() != ".py":
+        return None
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a Python file that defines {DEFAULT_FUNCTION}().")
+    if name and not name.isidentifier():
+        raise InputError(f"{name} is not the name of a function. Write it as {path.name}:build.")
+    return ModuleSource("file", str(path.absolute()), name or DEFAULT_FUNCTION)
+
+
+def _on_the_hub(name: str) -> ModuleSource:
+    if not name.strip():
+        raise InputError(f"{HUB} names no model. Write its id or its folder after it, as in {HUB}google-t5/t5-small.")
+    folder = Path(name).expanduser()
+    return ModuleSource("hub", str(folder.absolute()) if folder.is_dir() else name)
+
+
+def _how_to_load(path: Path) -> InputError:
+    package, load = "torch", f"torch.load({str(path)!r}, weights_only=True)"
+    if path.suffix.lower() == ".safetensors":
+        package, load = "safetensors.torch", f"safetensors.torch.load_file({str(path)!r})"
+    body = ["net = MyNet()", f"net.load_state_dict({load})", "return net.eval()"]
+    return InputErrorWithCode(
+        f"{path} is a checkpoint of PyTorch. ovbisect opens none, since a pickle can run code. "
+        "Write a model.py like this one, and give that in its place:",
+        f"import {package}",
+        "",
+        f"def {DEFAULT_FUNCTION}():",
+        *(f"    {line}" for line in body),
+    )

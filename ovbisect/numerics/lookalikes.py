@@ -1,0 +1,54 @@
+"""Which of many tensors resemble a given one? A few elements of each tell, so none is read whole."""
+
+import functools
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ovbisect.numerics.metrics import HUGE
+from ovbisect.numerics.rounding import Array
+
+Name = TypeVar("Name", bound=Hashable)
+_SAMPLED = 128
+
+
+@functools.cache
+def _places(size: int) -> Array:
+    if size <= _SAMPLED:
+        return np.arange(size)
+    return np.sort(np.random.default_rng(0).integers(size, size=_SAMPLED))
+
+
+def sample_of(values: Array) -> Array:
+    """The same places for every tensor of one size. NaN, Inf and mask values count as 0."""
+    found = np.asarray(values.flat[_places(values.size)], np.float64)
+    return np.where(np.abs(found) < HUGE, found, 0)
+
+
+class Lookalikes(Generic[Name]):
+    """Tensors are compared only with those of the same `kind`, such as their shape. That must fix their size."""
+
+    def __init__(self) -> None:
+        self._names: dict[Hashable, list[Name]] = {}
+        self._samples: dict[Hashable, list[Array]] = {}
+        self._tables: dict[Hashable, Array] = {}
+
+    def add(self, kind: Hashable, name: Name, values: Array) -> None:
+        self._names.setdefault(kind, []).append(name)
+        self._samples.setdefault(kind, []).append(sample_of(values))
+        self._tables.pop(kind, None)
+
+    def has(self, kind: Hashable) -> bool:
+        return kind in self._names
+
+    def nearest(self, kind: Hashable, values: Array, within: float) -> list[tuple[Name, float]]:
+        """Those whose estimated relative error is at most `within`, each with that estimate, the nearest first."""
+        if kind not in self._names:
+            return []
+        if kind not in self._tables:
+            self._tables[kind] = np.stack(self._samples[kind])
+        sample = sample_of(values)
+        distances = np.linalg.norm(self._tables[kind] - sample, axis=1) / (np.linalg.norm(sample) or 1.0)
+        order = np.argsort(distances, kind="stable")
+        return [(self._names[kind][at], float(distances[at])) for at in order if distances[at] <= within]

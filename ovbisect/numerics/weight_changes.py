@@ -1,0 +1,79 @@
+"""Is a stored weight its original, rounded or quantised, or is it another weight?"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ovbisect.numerics.rounding import FORMATS, Array, round_to
+
+Status = Literal["equal", "rounded", "quantised", "differs"]
+# What folding a constant in f32 may do.
+_EQUAL_WITHIN = 1e-6
+# Rounding to the nearest of 2^bits levels costs about 2^(1 - bits), and more where a group has outliers.
+_MOST_LEVELS_OFF = 12
+_MOST_QUANTISED = 0.6
+_SIGMAS = 6
+_SAMPLED = 2**18
+_MOSTLY = 0.9
+
+
+class Change(NamedTuple):
+    status: Status
+    error: float
+    factor: float | None = None
+
+
+def change_of(original: Array, stored: Array, element: str, bits: int | None) -> Change:
+    """Both are flat. `element` is the stored one's type, and `bits` is set if that is a quantised type."""
+    if np.array_equal(original, stored, equal_nan=True):
+        return Change("equal", 0.0)
+    if np.any(np.isfinite(original) != np.isfinite(stored)) and element not in ("f16", "bf16"):
+        return Change("differs", math.inf)
+    error, gain = _error_and_gain(original, stored)
+    if error <= _EQUAL_WITHIN:
+        return Change("equal", error)
+    if not _is_scaled(original, stored, error, gain):
+        if bits is not None and error <= min(_MOST_LEVELS_OFF * 2.0**-bits, _MOST_QUANTISED):
+            return Change("quantised", error)
+        if element in ("f16", "bf16") and _is_rounded(original, stored, element):
+            return Change("rounded", error)
+    return Change("differs", error, 1 + gain if abs(gain) >= _MOSTLY * error else None)
+
+
+def _blocks(original: Array, stored: Array) -> list[tuple[Array, Array]]:
+    return [(original[at : at + _SAMPLED], stored[at : at + _SAMPLED]) for at in range(0, original.size, _SAMPLED)]
+
+
+def _error_and_gain(original: Array, stored: Array) -> tuple[float, float]:
+    """The relative L2 error, and the part of it that lies along the original."""
+    size = squared = along = 0.0
+    for ours, theirs in _blocks(original, stored):
+        usable = np.isfinite(ours) & np.isfinite(theirs)
+        ours = np.where(usable, ours, 0).astype(np.float64)
+        gap = np.where(usable, theirs, 0) - ours
+        size, squared, along = size + ours @ ours, squared + gap @ gap, along + gap @ ours
+    return (math.sqrt(squared / size), along / size) if size else (math.inf, 0.0)
+
+
+def _is_scaled(original: Array, stored: Array, error: float, gain: float) -> bool:
+    """Rounding errs both ways, so over many different values it leaves the weight's size as it is."""
+    stride = max(1, original.size // _SAMPLED)
+    squares = np.square(np.nan_to_num(original[::stride], posinf=0, neginf=0), dtype=np.float64)
+    if not squares.any():
+        return False
+    independent = min(squares.sum() ** 2 / (squares @ squares), np.unique(stored[::stride]).size)
+    # A coarse quantiser does shrink or grow a weight, by about the square of its error.
+    return abs(gain) > _SIGMAS * error / math.sqrt(independent) + 2 * error**2
+
+
+def _is_rounded(original: Array, stored: Array, element: str) -> bool:
+    """Within one step, since a weight may have been rounded twice. Saving clamps what is out of range."""
+    number_format = FORMATS[element]
+    for ours, theirs in _blocks(original, stored):
+        limit = number_format.largest
+        rounded, theirs = round_to(np.clip(ours, -limit, limit), element), np.clip(theirs, -limit, limit)
+        step = 2 * number_format.unit_roundoff * np.maximum(np.abs(rounded), number_format.smallest_normal)
+        if np.any(np.abs(rounded - theirs) > step):
+            return False
+    return True

@@ -1,0 +1,279 @@
+"""Why does the IR differ from its module in a segment? Each rule is an experiment. The first that fits decides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ovbisect.model.module_run import OUTPUT, ConvertedOps, Line, Step, TracerWarning
+from ovbisect.original.following import FLOOR, Followed
+from ovbisect.original.reconverting import Reconversions
+from ovbisect.original.warnings import likeliest_warning, place_words, what_is_baked_in
+from ovbisect.results import Cause
+from ovbisect.words import counted, listed, percent
+
+_MOST_OPS, _MOST_WEIGHTS = 24, 6
+_HEALED = 10
+# A weight's effect is measured by scaling it so much.
+_NUDGE = 1.001
+_OTHER_ROUTE = {"trace": "export", "export": "trace"}
+_ROUTES = {
+    "trace": "convert the module itself: ov.convert_model(module, example_input=example)",
+    "export": "convert it through torch.export: ov.convert_model(torch.export.export(module, example))",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause
+    text: str
+    culprits: tuple[Step, ...] = ()
+    """The last is the one that the report points at. With none, that is the segment's last op."""
+    confirmation: str = ""
+    workaround: str | None = None
+    warning: TracerWarning | None = None
+    """Its line takes the place of the culprit's."""
+    script: Path | None = None
+    """A folder with a reproducer."""
+    is_shared: bool = False
+    """Whether one such finding says it all, however many segments show it."""
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """One differing segment."""
+
+    followed: Followed
+    last: Step
+    reconversions: Reconversions
+    unshared: frozenset[str]
+    """The module's weights that were not found among the IR's constants."""
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """One for each op of the module's side."""
+        behind = [step for step in self.followed.steps_behind(self.last) if step.key.op != OUTPUT]
+        return list({step.key.of_the_op: step for step in behind}.values())
+
+    @cached_property
+    def modules(self) -> list[str]:
+        """Those that either side has in the segment."""
+        scopes = map(self.followed.follower.scopes.of, self.followed.nodes_behind(self.last))
+        in_the_ir = [scope.module for scope in scopes if scope and scope.module is not None]
+        return list(dict.fromkeys([*(step.key.module for step in self.steps), *in_the_ir])) or [""]
+
+    @cached_property
+    def weights(self) -> list[tuple[Step, str]]:
+        found = {name: step for step in self.steps[::-1] for name in step.weights[::-1] if name in self.unshared}
+        return [(step, name) for name, step in reversed(found.items())]
+
+    def is_healed_in(self, trial: Followed) -> bool:
+        after = trial.step(self.last.key)
+        if after is None or after.error is None or not after.error.same_shape:
+            return False
+        return trial.agrees_at(self.last.key) or _HEALED * after.size < min(self.last.size, 1) / _HEALED
+
+    def converted(self, steps: Sequence[Step]) -> ConvertedOps | None:
+        follower, graph = self.followed.follower, self.followed.graph
+        shapes = [graph.tensor(port).shape for port in graph.inputs.values()]
+        is_static = all(shape is not None and all(size.is_static for size in shape) for shape in shapes)
+        keys, route = [step.key for step in steps], follower.scopes.route
+        return follower.module.convert_ops(follower.calls, self.followed.setup, follower.beside, keys, route, is_static)
+
+
+def explain(suspects: Suspects) -> Explanation:
+    for rule in _RULES:
+        if explanation := rule(suspects):
+            return explanation
+    return Explanation("unknown", "the IR computes something else here than the module, and no experiment showed why")
+
+
+def _ops(steps: Sequence[Step]) -> str:
+    return listed(list(dict.fromkeys(step.key.op for step in steps)))
+
+
+def _random_numbers(suspects: Suspects) -> Explanation | None:
+    if not (random := [step for step in suspects.steps if step.is_random]):
+        return None
+    text = f"{_ops(random)} draws random numbers in the module, though it is in evaluation mode, and none in the IR"
+    advice = "pass training=self.training to dropout, or make the random values an input (not checked)"
+    return Explanation("model", text, (random[0],), workaround=advice)
+
+
+def _training_mode(suspects: Suspects) -> Explanation | None:
+    trial = suspects.followed.again(training=tuple(suspects.modules))
+    if not suspects.is_healed_in(trial):
+        return None
+    norms = [step for step in suspects.steps if "_norm" in step.key.op]
+    return Explanation(
+        "model",
+        "the module was converted in training mode",
+        tuple(norms[:1]),
+        "in training mode, PyTorch gives the IR's values here",
+        "call module.eval() before you trace or export it (not checked)",
+        is_shared=True,
+    )
+
+
+def _scaled_weight(suspects: Suspects) -> Explanation | None:
+    """A weight that the IR has folded into another can't be read from it. But its effect can be fitted."""
+    followed, last = suspects.followed, suspects.last
+    assert last.port is not None
+    assert last.value is not None
+    own, wanted = last.value.load(), followed.follower.tensors[last.key.call][last.port].load()
+    if own.dtype.kind != "f" or own.shape != wanted.shape or not np.isfinite(own + wanted).all():
+        return None
+    fits = []
+    for step, name in suspects.weights[:_MOST_WEIGHTS]:
+        nudged = followed.again(scales=((name, _NUDGE),), kept=(last.key,)).step(last.key)
+        if nudged is not None and nudged.kept is not None and nudged.kept.shape == own.shape:
+            effect, gap = (nudged.kept.load() - own).reshape(-1), (wanted - own).reshape(-1)
+            if (size := effect @ effect) > 0:
+                share = effect @ gap / size
+                fits.append((float(np.linalg.norm(gap - share * effect)), 1 + share * (_NUDGE - 1), step, name))
+    if not fits:
+        return None
+    _, factor, step, name = min(fits, key=lambda fit: fit[0])
+    if not suspects.is_healed_in(followed.again(scales=((name, factor),))):
+        return None
+    return Explanation(
+        "model",
+        f"the weights differ: the IR computes as if {name} were multiplied by {factor:.6g}",
+        (step,),
+        "with that weight, PyTorch gives the IR's values here",
+        OTHER_WEIGHTS,
+    )
+
+
+OTHER_WEIGHTS = "convert the module again, or load the weights that the IR was converted from (not checked)"
+
+
+def _wrong_op(suspects: Suspects) -> Explanation | None:
+    """Ops that only move data are tried last."""
+    steps = sorted(suspects.steps, key=lambda step: step.is_view)[:_MOST_OPS]
+    wrong: list[tuple[Step, ConvertedOps]] = []
+    for step in steps:
+        if (converted := suspects.converted([step])) is not None and not FLOOR.admits(converted.error):
+            wrong.append((step, converted))
+            for group in ([wrong[-1]], wrong)[: len(wrong)]:
+                results = tuple(result for _, each in group for result in each.results)
+                if suspects.is_healed_in(suspects.followed.again(results=results)):
+                    text = f"convert_model translates {group[0][1].code} wrongly"
+                    return _of_the_frontend(suspects, text, [step for step, _ in group][::-1], group[0][1])
+    return None
+
+
+def _wrong_ops_together(suspects: Suspects) -> Explanation | None:
+    """Ops that are right alone may be fused wrongly, or may change each other's memory."""
+    steps = suspects.steps
+    if not 1 < len(steps) <= _MOST_OPS:
+        return None
+
+    def wrong(some: Sequence[Step]) -> ConvertedOps | None:
+        converted = suspects.converted(some)
+        return None if converted is None or FLOOR.admits(converted.error) else converted
+
+    if (converted := wrong(steps)) is None:
+        return None
+    if not suspects.is_healed_in(suspects.followed.again(results=converted.results)):
+        return None
+    while len(steps) > 2 and (smaller := wrong(steps[1:])):
+        steps, converted = steps[1:], smaller
+    text = f"convert_model translates {_ops(steps)} wrongly together, though each is right alone"
+    return _of_the_frontend(suspects, text, steps, converted)
+
+
+def _of_the_frontend(suspects: Suspects, text: str, steps: Sequence[Step], converted: ConvertedOps) -> Explanation:
+    confirmation = "converted alone it is wrong too, and with that result PyTorch gives the IR's values"
+    workaround = _by_another_route(suspects)
+    return Explanation("conversion", text, tuple(steps), confirmation, workaround, script=Path(converted.folder))
+
+
+def _by_another_route(suspects: Suspects) -> str | None:
+    route = _OTHER_ROUTE[suspects.followed.follower.scopes.route]
+    if suspects.reconversions.by(route) != "right":
+        return None
+    return f"{_ROUTES[route]} (checked on these inputs)"
+
+
+def _whole_conversion(suspects: Suspects) -> Explanation | None:
+    """With these very inputs as its example, tracing can bake in nothing that is wrong for them."""
+    reconversions, route = suspects.reconversions, suspects.followed.follower.scopes.route
+    if reconversions.by(route) != "as the IR":
+        return None
+    if route == "trace" and reconversions.by("torchscript") == "as the IR":
+        text = "the module computes something else while it is traced, as when it asks torch.jit.is_tracing()"
+        return Explanation("model", text, confirmation="PyTorch's own trace gives the IR's outputs", is_shared=True)
+    return Explanation(
+        "conversion",
+        "convert_model gets these layers wrong inside the module, though no op of theirs is wrong alone",
+        confirmation="a new conversion, with these inputs as its example, is wrong in the same way",
+        workaround=_by_another_route(suspects),
+    )
+
+
+def _tracing(suspects: Suspects) -> Explanation | None:
+    followed, warnings = suspects.followed, suspects.reconversions.warnings
+    warning = likeliest_warning(warnings, suspects.modules, suspects.steps, followed.run.steps)
+    return None if warning is None else baked_in(warning, suspects.reconversions, followed.run.steps)
+
+
+def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequence[Step]) -> Explanation:
+    what, remedy = what_is_baked_in(warning, steps)
+    text = f'tracing baked in {what}. PyTorch\'s tracer warns there: "{warning.text}"'
+    others = [
+        each.line for each in reconversions.warnings if each.module == warning.module and each.line != warning.line
+    ]
+    if others:
+        text += f". It also warns at {_lines(others)}"
+    confirmation = ""
+    if reconversions.by("trace") == "right":
+        confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
+    return Explanation("model", text, (), confirmation, f"{remedy} (not checked)", warning)
+
+
+def _lines(lines: Sequence[Line]) -> str:
+    return listed([place_words(line) for line in dict.fromkeys(lines)][:3])
+
+
+def _other_weights(suspects: Suspects) -> Explanation | None:
+    if not suspects.weights:
+        return None
+    names = [name for _, name in suspects.weights]
+    some = listed(names[:3]) + (f" and {counted(len(names) - 3, 'more')}" if len(names) > 3 else "")
+    text = f"most likely the weights differ: these ops convert rightly alone, and the IR has no constant like {some}"
+    return Explanation("model", text, (suspects.weights[0][0],), workaround=OTHER_WEIGHTS, is_shared=True)
+
+
+def _other_code(suspects: Suspects) -> Explanation | None:
+    if suspects.reconversions.by(suspects.followed.follower.scopes.route) != "right":
+        return None
+    text = (
+        "the IR was converted from other code or settings, or by an OpenVINO that had a fault here; "
+        "or tracing baked in a size with no warning, as in range(x.size(0))"
+    )
+    confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
+    return Explanation("model", text, (), confirmation, "convert the module again (checked on these inputs)")
+
+
+def differing_weight(name: str, error: float, factor: float | None, others: int) -> Explanation:
+    how = f"is the module's times {factor:.6g}" if factor else f"is off by {percent(error)}"
+    text = f"the weights differ: the IR's {name} {how}"
+    if others:
+        text += f", and {counted(others, 'more weight differs', 'more weights differ')}"
+    return Explanation("model", text, confirmation="the two were compared value by value", workaround=OTHER_WEIGHTS)
+
+
+_RULES: list[Callable[[Suspects], Explanation | None]] = [
+    _random_numbers,
+    _training_mode,
+    _wrong_op,
+    _scaled_weight,
+    _wrong_ops_together,
+    _whole_conversion,
+    _tracing,
+    _other_weights,
+    _other_code,
+]

@@ -1,0 +1,188 @@
+"""One sample, layer by layer: where do the module and its IR part, and why?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ovbisect.model.calls import Calls
+from ovbisect.model.module_run import Step, WeightPair
+from ovbisect.model.outputs import Outputs
+from ovbisect.model.stored import Stored
+from ovbisect.original import causes
+from ovbisect.original.causes import Explanation, Suspects
+from ovbisect.original.comparison import Found
+from ovbisect.original.findings import Writer, with_reproducer
+from ovbisect.original.following import Follower
+from ovbisect.original.ir_side import IrSide
+from ovbisect.original.outputs import OwnRuns
+from ovbisect.original.reconverting import Reconversions
+from ovbisect.original.scopes import Scopes
+from ovbisect.original.search import Differences, find_differences
+from ovbisect.original.storage import Storage
+from ovbisect.original.warnings import likeliest_warning
+from ovbisect.original.weights import SharedWeights, first_reader, share_weights
+from ovbisect.results import Finding
+from ovbisect.runtimes.engines.pytorch import Module
+
+_MOST_WEIGHTS_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Sample:
+    calls: Calls
+    """With the values that the interpreter borrows."""
+    words: Sequence[str]
+    """For each call; empty where there is nothing to tell it from."""
+    own: Outputs
+    of_the_ir: Outputs | None
+
+
+@dataclass(frozen=True)
+class Examined:
+    differences: Differences
+    weights: SharedWeights
+
+
+@dataclass(frozen=True)
+class Examiner:
+    module: Module
+    ir: IrSide
+    runs: OwnRuns
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage.of(self.ir.graph, self.ir.subject.model.path)
+
+    @cached_property
+    def _scopes(self) -> Scopes:
+        return Scopes(self.ir.graph, {step.key.module for step in self.runs.first.steps})
+
+    @cached_property
+    def _used_weights(self) -> list[str]:
+        return list(dict.fromkeys(name for step in self.runs.first.steps for name in step.weights))
+
+    @cached_property
+    def _weight_pairs(self) -> list[WeightPair]:
+        if self.storage.is_calibrated:
+            return []
+        return self.module.pair_weights(self._used_weights, self._scopes.weight_names())
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self.ir.graph, self.ir.device, self.module.label)
+
+    # Where
+
+    def examine(self, sample: Sample) -> Examined:
+        follower = self._follower(sample)
+        examined = self._search(follower, self.runs.in_float64)
+        steps, followed = examined.differences.steps, examined.differences.followed
+        if not steps and not followed.run.failure:
+            return examined
+        # References can be wrong: a module may mean something else in another type, as when it asks for finfo().
+        second = followed.again(in_float64=not self.runs.in_float64)
+        if followed.run.failure or (not second.run.failure and any(second.agrees_at(step.key) for step in steps)):
+            other = self._search(follower, not self.runs.in_float64)
+            if _trouble(other) < _trouble(examined):
+                return other
+        return examined
+
+    def _search(self, follower: Follower, in_float64: bool) -> Examined:
+        weights = share_weights(follower, self._weight_pairs, in_float64)
+        if self.storage.is_calibrated:
+            outputs = weights.followed.paired
+            differing = tuple(step for step in outputs if weights.followed.agreement(step).differs)
+            return Examined(Differences(weights.followed, differing, is_complete=True), weights)
+        return Examined(find_differences(weights.followed), weights)
+
+    def _follower(self, sample: Sample) -> Follower:
+        ir, graph, calls = self.ir, self.ir.graph, sample.calls
+        ir.subject.options.progress(f"Pairing the layers with {self.module.label}", 0, 0)
+        given = frozenset({*calls.last, *graph.states(range(len(graph.nodes)))})
+        tensors = None if self.storage.is_calibrated else ir.tensors(calls)
+        if tensors is None:
+            assert sample.of_the_ir is not None
+            outputs = sample.of_the_ir
+            tensors = calls.plus(
+                {port: outputs[at, name] for name, port in graph.outputs.items()} for at in range(len(calls))
+            )
+            given = frozenset(calls.last)
+        beside = self.module.beside(
+            tensors.feeds, {at: graph.outputs[name] for name, at in self.runs.positions.items()}
+        )
+        inputs, pinned = calls.only(graph.inputs.values()), frozenset(ir.subject.pins)
+        return Follower(self.module, self._scopes, self.storage, inputs, tensors, given, beside, pinned)
+
+    # Why
+
+    def reconversions(self, sample: Sample) -> Reconversions:
+        def by_position(outputs: Outputs) -> dict[int, Stored]:
+            return {at: outputs[0, name] for name, at in self.runs.positions.items()}
+
+        call = sample.calls.only(self.ir.graph.inputs.values())[0]
+        return Reconversions(
+            self.module, call, by_position(sample.own), by_position(sample.of_the_ir) if sample.of_the_ir else None
+        )
+
+    def found_in(self, sample: Sample, examined: Examined, only_baked_in: bool = False) -> list[Found]:
+        found = [] if only_baked_in else [Found(finding) for finding in self._of_weights(examined)]
+        reconversions, told = self.reconversions(sample), set[object]()
+        for step in examined.differences.steps:
+            explanation = self._explain(examined, step, reconversions)
+            # One line of the module may be wrong in every layer, and in every call.
+            finding = self._writer.of_a_segment(examined.differences.followed, step, explanation)
+            place = finding.source and (finding.source.file, finding.source.line, finding.source.op)
+            same = explanation.warning or (explanation.is_shared and explanation.text[:20]) or (finding.nodes, place)
+            if same in told or (only_baked_in and explanation.warning is None):
+                continue
+            told.add(same)
+            call = step.key.call + 1 if len(sample.calls) > 1 else None
+            finding = replace(finding, call=call, when=sample.words[step.key.call])
+            is_wanted = not self.ir.subject.options.is_accepted(finding)
+            found.append(with_reproducer(self.ir.subject.pool, finding, explanation.script if is_wanted else None))
+        return sorted(found, key=lambda each: each.finding.segment or 0)
+
+    def _explain(self, examined: Examined, step: Step, reconversions: Reconversions) -> Explanation:
+        options = self.ir.subject.options
+        if options.locate_only:
+            return Explanation("unknown", "the IR differs from the module here, and no experiment was made")
+        options.progress("Finding why the IR differs from the module", 0, 0)
+        known = {pair.name for pair in self._weight_pairs if pair.status != "differs"}
+        known |= {pair.name for pair in examined.weights.differing}
+        unshared = frozenset(self._used_weights) - known
+        return causes.explain(Suspects(examined.differences.followed, step, reconversions, unshared))
+
+    def _of_weights(self, examined: Examined) -> Iterator[Finding]:
+        """One for each module, unless there are many."""
+        followed, graph = examined.differences.followed, self.ir.graph
+        read = [(step, pair) for pair in examined.weights.differing if (step := first_reader(followed, pair.name))]
+        groups: dict[str, list[tuple[Step, WeightPair]]] = {}
+        for step, pair in sorted(read, key=lambda entry: followed.places[entry[0].key]):
+            groups.setdefault(pair.name.rpartition(".")[0], []).append((step, pair))
+        if len(groups) > _MOST_WEIGHTS_TOLD:
+            groups = {"": [entry for group in groups.values() for entry in group]}
+        for (step, pair), *others in groups.values():
+            explanation = causes.differing_weight(pair.name, pair.error, pair.factor, len(others))
+            finding = self._writer.of_a_weight(followed, graph.consumers[pair.port], step, explanation)
+            yield replace(finding, own_error=pair.error, symptom=f"{pair.name} differs")
+
+    def of_a_refusal(self, sample: Sample, reason: str) -> Finding:
+        """The module runs these inputs, and neither the device nor the interpreter can run the IR on them."""
+        graph, steps = self.ir.graph, self.runs.first.steps
+        named = [index for index, node in enumerate(graph.nodes) if f" at {node.layer.name}:" in reason]
+        modules = [scope.module or "" for scope in map(self._scopes.of, named) if scope]
+        segment = [step for step in steps for index in named if self._scopes.is_named_after(index, step.key)]
+        reconversions = self.reconversions(sample)
+        explanation = Explanation("model", "the IR was converted for other inputs, or from other code")
+        if not self.ir.subject.options.locate_only:
+            warnings = reconversions.warnings
+            if warning := likeliest_warning(warnings, modules, segment, steps) or next(iter(warnings), None):
+                explanation = causes.baked_in(warning, reconversions, steps)
+            elif reconversions.by("trace") != "right":
+                explanation = Explanation("unknown", "a new conversion, with these inputs as its example, is no better")
+        finding = self._writer.finding(explanation, named, segment[0] if segment else None)
+        return replace(finding, symptom=f"the IR can't run inputs that the module runs: {reason}", when=sample.words[0])
+
+
+def _trouble(examined: Examined) -> tuple[bool, int]:
+    return bool(examined.differences.followed.run.failure), len(examined.differences.steps)

@@ -1,0 +1,97 @@
+"""A difference between an IR and its module, as the Finding that a report shows."""
+
+import linecache
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ovbisect.model.graph import Graph
+from ovbisect.model.module_run import OUTPUT, Line, Step
+from ovbisect.model.naming import named_layers, names_of
+from ovbisect.numerics.symptoms import symptom_of
+from ovbisect.original.causes import Explanation
+from ovbisect.original.comparison import Found
+from ovbisect.original.following import Followed
+from ovbisect.repair.repair import Repair
+from ovbisect.repair.reproducer import SCRIPT
+from ovbisect.results import Finding, Source
+from ovbisect.runtimes.pool import Pool
+from ovbisect.runtimes.releases import INSTALLED
+
+
+@dataclass(frozen=True)
+class Writer:
+    graph: Graph
+    device: str
+    label: str
+
+    def finding(self, explanation: Explanation, nodes: Sequence[int], step: Step | None) -> Finding:
+        layers = named_layers(self.graph, nodes)
+        return Finding(
+            self.device,
+            explanation.cause,
+            names_of(layers),
+            tuple(layer.op for layer in layers),
+            explanation.text,
+            self.label,
+            segment=1,
+            confirmed=bool(explanation.confirmation),
+            confirmation=explanation.confirmation,
+            workaround=explanation.workaround,
+            source=_source(explanation, step),
+        )
+
+    def of_a_segment(self, followed: Followed, last: Step, explanation: Explanation) -> Finding:
+        own = [step for step in followed.steps_behind(last) if step.key.op != OUTPUT]
+        with_weights = [step for step in own if step.weights and not step.is_view]
+        culprits = explanation.culprits or (with_weights[:1] if len(own) > 1 else []) or own[-1:]
+        nodes = _nodes_of(followed, last, explanation.culprits if explanation.cause == "conversion" else ())
+        agreement = followed.agreement(last)
+        return replace(
+            self.finding(explanation, nodes, culprits[-1] if culprits else None),
+            segment=followed.paired.index(last) + 1,
+            own_error=agreement.error.size,
+            tolerance=agreement.tolerance.rel_l2,
+            symptom=symptom_of(agreement.error, agreement.tolerance),
+        )
+
+    def of_a_weight(self, followed: Followed, readers: Sequence[int], step: Step, explanation: Explanation) -> Finding:
+        earlier = [each for each in followed.paired if followed.places[each.key] < followed.places[step.key]]
+        return replace(self.finding(explanation, readers, step), segment=len(earlier) + 1)
+
+
+def _nodes_of(followed: Followed, last: Step, culprits: Sequence[Step]) -> list[int]:
+    """Those that are named after the culprits, or else the whole segment's."""
+    graph, scopes = followed.graph, followed.follower.scopes
+    nodes = [index for index in followed.nodes_behind(last) if index not in graph.constant_nodes]
+    named = [index for index in nodes if any(scopes.is_named_after(index, step.key) for step in culprits)]
+    return named or nodes or list(followed.nodes_behind(last))
+
+
+def _source(explanation: Explanation, step: Step | None) -> Source | None:
+    if (warning := explanation.warning) is not None:
+        op = step.key.op if step and step.key.module == warning.module else None
+        return _at(warning.module, warning.module_type, op, warning.line)
+    return None if step is None else _at(step.key.module, step.module_type, step.key.op, step.line)
+
+
+def _at(module: str, module_type: str, op: str | None, line: Line) -> Source:
+    linecache.checkcache(line.file)
+    code, file = linecache.getline(line.file, line.number).strip(), Path(line.file)
+    shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+    return Source(module, module_type, op, str(shown) if line.file else "", line.number, code)
+
+
+def with_reproducer(pool: Pool, finding: Finding, folder: Path | None) -> Found:
+    """The script is handed over only if it fails as it should, in a process of its own."""
+    if folder is None:
+        return Found(finding)
+    try:
+        status = pool.run_script(folder / SCRIPT, INSTALLED).wait(min(pool.timeout, 1e6) + 60)
+    except subprocess.TimeoutExpired:
+        status = None
+    pool.ledger.log(f"the reproducer exits with {status}")
+    if status != 1:
+        return Found(finding)
+    return Found(replace(finding, reproduced=True, reproducer_calls=1), Repair(reproducer=folder))

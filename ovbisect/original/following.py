@@ -1,0 +1,134 @@
+"""A module's run beside the IR's tensors, and what it says of each pair."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.module_run import Key, ModuleRun, Setup, Step
+from ovbisect.numerics import tolerances
+from ovbisect.original.judging import Agreement, judge
+from ovbisect.original.scopes import Scopes
+from ovbisect.original.storage import Storage
+from ovbisect.runtimes.engines.pytorch import Beside, Module
+
+FLOOR = tolerances.floor("f32")
+
+
+@dataclass(frozen=True)
+class Follower:
+    """Runs the module on one sample, as often as a search needs."""
+
+    module: Module
+    scopes: Scopes
+    storage: Storage
+    calls: Calls
+    """The model's inputs."""
+    tensors: Calls
+    """The IR's, for the same calls."""
+    given: frozenset[Port]
+    """Those of them that the interpreter didn't compute: inputs, states and borrowed values."""
+    beside: Beside
+    pinned: frozenset[Port] = frozenset()
+    _judged: dict[object, Agreement] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.scopes.graph
+
+    def follow(self, setup: Setup) -> "Followed":
+        return Followed(self, setup, self.module.run(self.calls, setup, self.beside))
+
+    def judge(self, step: Step, cuts: Tensors) -> Agreement:
+        """Sizing a segment's noise is slow, and most segments stay the same from run to run."""
+        assert step.port is not None
+        assert step.value is not None
+        known = step.key, step.port, step.error, frozenset(cuts), self.storage
+        if known not in self._judged:
+            theirs, ours = step.value.load(), self.tensors[step.key.call][step.port].load()
+            if {ours.shape, theirs.shape} == {(), (1,)}:
+                ours = ours.reshape(theirs.shape)
+            self._judged[known] = judge(self.graph, self.storage, step.port, cuts, (ours, theirs))
+        return self._judged[known]
+
+
+@dataclass(frozen=True)
+class Followed:
+    follower: Follower
+    setup: Setup
+    run: ModuleRun
+
+    @property
+    def graph(self) -> Graph:
+        return self.follower.graph
+
+    @cached_property
+    def places(self) -> dict[Key, int]:
+        return {step.key: at for at, step in enumerate(self.run.steps)}
+
+    def step(self, key: Key) -> Step | None:
+        return self.run.steps[self.places[key]] if key in self.places else None
+
+    def again(self, **changes: object) -> "Followed":
+        return self.follower.follow(replace(self.setup, **changes))  # type: ignore[arg-type]
+
+    def with_pairs(self, pairs: Mapping[Key, Port]) -> "Followed":
+        return self.again(pairs=tuple({**dict(self.setup.pairs), **pairs}.items()))
+
+    def without_pairs(self, keys: Iterable[Key]) -> "Followed":
+        dropped = set(keys)
+        return self.again(pairs=tuple(pair for pair in self.setup.pairs if pair[0] not in dropped))
+
+    # Segments: from one paired tensor back to the nearest others, on each side
+
+    @cached_property
+    def paired(self) -> list[Step]:
+        """Without the tensors of one repeated value: such a pair may be chance."""
+        return [step for step in self.run.steps if step.is_paired and not step.is_blank]
+
+    @cached_property
+    def _cuts(self) -> list[set[Port]]:
+        found = [set(self.follower.given) for _ in self.follower.calls]
+        for step in self.paired:
+            assert step.port is not None
+            found[step.key.call].add(step.port)
+        return found
+
+    def steps_behind(self, step: Step) -> list[Step]:
+        """The module's side of its segment, in order, ending in the step itself."""
+        steps, found, pending = self.run.steps, {self.places[step.key]}, list(step.reads)
+        while pending:
+            if (at := pending.pop()) not in found and not steps[at].is_paired:
+                found.add(at)
+                pending += steps[at].reads
+        return [steps[at] for at in sorted(found)]
+
+    def nodes_behind(self, step: Step) -> tuple[int, ...]:
+        """The IR's side of it."""
+        assert step.port is not None
+        return self.graph.cone([step.port], self._cuts[step.key.call], updates=False).nodes
+
+    def cuts_behind(self, step: Step) -> Tensors:
+        assert step.port is not None
+        inputs = self.graph.cone([step.port], self._cuts[step.key.call], updates=False).inputs
+        return {port: self.follower.tensors[step.key.call][port] for port in inputs}
+
+    # Judgements
+
+    def agreement(self, step: Step) -> Agreement:
+        """For a paired step."""
+        assert step.error is not None
+        if step.value is None:
+            return Agreement("healthy", step.error, FLOOR)
+        if self.is_random_on_both_sides(step):
+            return Agreement("not exercised", step.error, FLOOR)
+        return self.follower.judge(step, self.cuts_behind(step))
+
+    def is_random_on_both_sides(self, step: Step) -> bool:
+        pinned = {port.node for port in self.follower.pinned}
+        return not pinned.isdisjoint(self.nodes_behind(step)) and any(s.is_random for s in self.steps_behind(step))
+
+    def agrees_at(self, key: Key) -> bool:
+        step = self.step(key)
+        return step is not None and step.is_paired and self.agreement(step).status == "healthy"

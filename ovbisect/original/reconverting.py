@@ -1,0 +1,57 @@
+"""Experiments on the whole module: trace it, or convert it again, with one call as the example."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from ovbisect.model.calls import Tensors
+from ovbisect.model.module_run import TracerWarning
+from ovbisect.model.stored import Stored
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import measure
+from ovbisect.runtimes.engines.pytorch import Module
+
+Outcome = Literal["right", "as the IR", "unclear"]
+_NEARER = 10
+# A new conversion runs in f32, through a model of any depth.
+_ROUNDING = tolerances.accumulated("f32", 25)
+
+
+@dataclass(frozen=True)
+class Reconversions:
+    module: Module
+    call: Tensors
+    own: Mapping[int, Stored]
+    """The module's outputs that the IR has, by their position."""
+    of_the_ir: Mapping[int, Stored] | None
+    """None if the IR can't run this call."""
+    _outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    @cached_property
+    def warnings(self) -> Sequence[TracerWarning]:
+        return self.module.tracer_warnings(self.call) or ()
+
+    def by(self, route: str) -> Outcome:
+        """What `trace` or `export` gives on OpenVINO, or `torchscript` in PyTorch."""
+        if route not in self._outcomes:
+            self._outcomes[route] = self._outcome(route)
+        return self._outcomes[route]
+
+    def _outcome(self, route: str) -> Outcome:
+        gap = 1.0 if self.of_the_ir is None else min(_distance(self.of_the_ir, self.own), 1.0)
+        if gap <= tolerances.floor("f32").rel_l2:  # the outputs can't tell the two apart
+            return "unclear"
+        outputs = self.module.convert_again(self.call, route)
+        if outputs is None or len(outputs) <= max(self.own):
+            return "unclear"
+        new = dict(enumerate(outputs))
+        if _distance(new, self.own) <= min(gap / _NEARER, _ROUNDING.rel_l2):
+            return "right"
+        if self.of_the_ir is not None and _distance(new, self.of_the_ir) <= gap / _NEARER:
+            return "as the IR"
+        return "unclear"
+
+
+def _distance(actual: Mapping[int, Stored], expected: Mapping[int, Stored]) -> float:
+    return max(measure(actual[at].load(), tensor.load()).size for at, tensor in expected.items())

@@ -1,0 +1,89 @@
+"""What the names of an IR's nodes say of the module that it was converted from."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.module_run import Key
+from ovbisect.model.weights import main_constant, weight_ports
+
+# `__module.block.fc/aten::linear/Add` comes from tracing, and `linear_1/aten.linear.default/Add` from torch.export.
+_TRACED = re.compile(r"(?:__module\.(?P<module>[^/]*)/)?(?:aten|prim|ov_ext)::(?P<op>\w+)/")
+_EXPORTED = re.compile(r"[^/]*/aten\.(?P<op>\w+)\.\w+/")
+# An exporter may wrap the module, or take a part of it. The paths then differ in their first few parts.
+_MOST_WRAPPERS = 2
+# optimum-intel renames 16-bit weights, and NNCF those that it compresses.
+_RENAMED = re.compile(r"_openvino_orig_(?=weight)|_compressed$")
+
+
+class Scope(NamedTuple):
+    module: str | None
+    """None if the name doesn't tell."""
+    op: str
+
+
+def _plain(op: str) -> str:
+    """The tracer records some ops under another name than the one that ran."""
+    op = op.rpartition("::")[2].strip("_")
+    return "convolution" if op.startswith("conv") else op
+
+
+def _splits(path: str) -> Iterator[tuple[str, str]]:
+    parts = path.split(".")
+    for count in range(min(_MOST_WRAPPERS, len(parts) - 1) + 1):
+        yield "".join(f"{part}." for part in parts[:count]), ".".join(parts[count:])
+
+
+@dataclass(frozen=True)
+class Scopes:
+    graph: Graph
+    modules: Collection[str]
+    """The paths of those that ran."""
+
+    @cached_property
+    def route(self) -> str:
+        """How the IR was made: by `trace`, or through torch.`export`."""
+        return "export" if any(_EXPORTED.match(node.layer.name) for node in self.graph.nodes) else "trace"
+
+    @cached_property
+    def _prefixes(self) -> tuple[str, str]:
+        """What the IR's paths start with, and what the module's own have in its place."""
+        matches = (_TRACED.match(node.layer.name) for node in self.graph.nodes)
+        in_the_ir = {match["module"] for match in matches if match and match["module"]}
+        own: dict[str, list[str]] = {}
+        for path in sorted(self.modules):
+            for prefix, rest in _splits(path):
+                own.setdefault(rest, []).append(prefix)
+        votes = Counter({("", ""): 0})
+        for path in sorted(in_the_ir):
+            votes.update((prefix, ours) for prefix, rest in _splits(path) for ours in own.get(rest, ()))
+        return max(votes, key=lambda pair: (votes[pair], -len("".join(pair))))
+
+    def _own_path(self, path: str) -> str:
+        theirs, ours = self._prefixes
+        return (ours + f"{path}.".removeprefix(theirs).removeprefix(".")).removesuffix(".")
+
+    def of(self, node: int) -> Scope | None:
+        name = self.graph.nodes[node].layer.name
+        if match := _TRACED.match(name):
+            return Scope(self._own_path(match["module"] or ""), _plain(match["op"]))
+        if match := _EXPORTED.match(name):
+            return Scope(None, _plain(match["op"]))
+        return None
+
+    def is_named_after(self, node: int, key: Key) -> bool:
+        scope = self.of(node)
+        return scope is not None and scope.op == _plain(key.op) and scope.module in (None, key.module)
+
+    def weight_names(self) -> dict[Port, str]:
+        """The parameter or buffer that each weight is named after. Folding gives a constant a new name."""
+        found = {}
+        for port in weight_ports(self.graph):
+            name = self.graph.nodes[main_constant(self.graph, port)].layer.name
+            if name.startswith("self."):
+                found[port] = self._own_path(_RENAMED.sub("", name.removeprefix("self.")))
+        return found

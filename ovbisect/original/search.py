@@ -1,0 +1,177 @@
+"""Finding the pairs at which a module and its IR part.
+
+A step whose result equals a tensor of the IR is paired as the module runs. This search pairs the steps that don't.
+Names and likeness only suggest such a pair. It stands if the module, going on with the IR's tensor, then agrees
+with the IR where it didn't before.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ovbisect.interpreter.registry import Flow, traits_of
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.module_run import OUTPUT, Key, Step
+from ovbisect.original.following import FLOOR, Followed
+
+MOST_DIFFERENCES = 5
+_NEAR = 0.3
+# Fewer values than this can resemble a tensor by chance.
+_LEAST_TO_RESEMBLE = 8
+_HEALED, _HEALED_BELOW = 10, 0.03
+# A longer segment is narrowed before it is judged: its noise would be slow to size, and could hide a fault.
+_SHORT = 12
+_FOR_EACH_STEP = 3
+# A pair that only its shape suggests is tried after the named pairs of so many later steps.
+_UNNAMED_WAITS = 4
+# Each trial runs the module, so a large one gets few.
+_LEAST_TRIALS, _MOST_TRIALS, _BYTES_IN_TRIALS = 16, 200, 2**32
+# How far two runs differ by the order of their sums, in float64 and otherwise.
+_JITTER = {True: 1e-10, False: 1e-6}
+_SAME_WITHIN = 1.01
+
+
+@dataclass(frozen=True)
+class Differences:
+    followed: Followed
+    """The run with all the pairs that stand."""
+    steps: tuple[Step, ...]
+    """The paired steps that rounding doesn't explain, in order."""
+    is_complete: bool
+    """False if the search stopped after the first few."""
+
+
+def find_differences(followed: Followed) -> Differences:
+    size = sum(tensor.nbytes for call in followed.follower.tensors for tensor in call.values())
+    return _Search(followed, min(max(_BYTES_IN_TRIALS // max(size, 1), _LEAST_TRIALS), _MOST_TRIALS)).run()
+
+
+@dataclass
+class _Search:
+    followed: Followed
+    trials_for_each: int
+    _tried: set[tuple[Key, Port]] = field(default_factory=set)
+    _settled: dict[Key, bool] = field(default_factory=dict)
+    """For each pair that needs no more work, whether it differs."""
+
+    def run(self) -> Differences:
+        self._pair_the_near()
+        while (step := self._next()) is not None and sum(self._settled.values()) < MOST_DIFFERENCES:
+            if not self._improve(step):
+                self._settled[step.key] = self.followed.agreement(step).differs
+        steps = [step for step in self.followed.paired if self._settled.get(step.key)]
+        differing = tuple(each for each in steps if self.followed.agreement(each).differs)
+        return Differences(self.followed, differing, is_complete=step is None)
+
+    def _next(self) -> Step | None:
+        return next((s for s in self.followed.paired if s.value is not None and s.key not in self._settled), None)
+
+    def _improve(self, step: Step) -> bool:
+        """Whether the pairs were changed for the better."""
+        computing = [index for index in self.followed.nodes_behind(step) if self._computes(index)]
+        if len(computing) <= _SHORT and self.followed.agreement(step).status == "healthy":
+            return False
+        return self._release(step) or self._narrow(step)
+
+    def _computes(self, index: int) -> bool:
+        graph = self.followed.graph
+        op = traits_of(graph.nodes[index])
+        return index not in graph.constant_nodes and (op is None or op.flow not in (Flow.MOVES, Flow.SHAPE))
+
+    # After a small difference, every later tensor is still near its counterpart.
+
+    def _pair_the_near(self) -> None:
+        """All at once, so that one run gives the own error of each."""
+        followed, graph = self.followed, self.followed.graph
+        taken = {(step.key.call, step.port) for step in followed.paired}
+        nearest: dict[tuple[int, Port], Step] = {}
+        for step in followed.run.steps:
+            if step.is_paired or step.is_view or step.port is None or step.size > _NEAR:
+                continue
+            place, tensor = (step.key.call, step.port), followed.follower.tensors[step.key.call][step.port]
+            is_telling = elements.is_float(tensor.element) and tensor.nbytes >= 8 * _LEAST_TO_RESEMBLE
+            # The frontend names just the tensors that PyTorch has too.
+            if is_telling and graph.tensor(step.port).names and place not in taken:
+                nearest[place] = min(nearest.get(place, step), step, key=lambda each: each.size)
+        pairs = {step.key: port for (_, port), step in nearest.items() if (step.key, port) not in self._tried}
+        self._tried.update(pairs.items())
+        if pairs and not (trial := followed.with_pairs(pairs)).run.failure:
+            self.followed = trial
+
+    def _release(self, step: Step) -> bool:
+        """Drop a pair that nothing later depends on: it was a false one, or a later layer undoes its difference."""
+        followed = self.followed
+        if step.key.op == OUTPUT:
+            return False
+        later = followed.run.steps[followed.places[step.key] + 1 :]
+        # The pairs that agree needed forcing only to follow this one.
+        trial = followed.without_pairs([step.key, *(each.key for each in later if each.value is None)])
+        if trial.run.failure:
+            return False
+        jitter = _JITTER[followed.setup.in_float64]
+        for before in later:
+            after = trial.step(before.key)
+            if before.is_paired and (
+                after is None or (after.is_paired and after.size > _SAME_WITHIN * before.size + jitter)
+            ):
+                return False
+        self.followed = trial
+        return True
+
+    # After a gross difference, nothing is near until the right pair is forced.
+
+    def _narrow(self, step: Step) -> bool:
+        for _, (key, port) in zip(range(self.trials_for_each), self._candidates(step), strict=False):
+            self._tried.add((key, port))
+            trial = self.followed.with_pairs({key: port})
+            if not trial.run.failure and self._gains(trial, key, step):
+                self.followed = trial
+                self._pair_the_near()
+                return True
+        return False
+
+    def _candidates(self, last: Step) -> Iterator[tuple[Key, Port]]:
+        """Pairs inside the segment, the earliest and the best named first."""
+        followed, graph, scopes = self.followed, self.followed.graph, self.followed.follower.scopes
+        tensors = followed.follower.tensors[last.key.call]
+        inside = [port for index in followed.nodes_behind(last) for port in graph.ports(index) if port in tensors]
+        inside = [port for port in inside if port.node not in graph.constant_nodes]
+        # An op that the IR lacks leaves its own input in its place.
+        unnamed = [*(port for port in inside if graph.tensor(port).names), *followed.cuts_behind(last), *inside]
+        steps = [
+            step
+            for step in followed.steps_behind(last)[:-1]
+            if step.key.call == last.key.call and step.shape is not None
+        ]
+        ranked = []
+        for at, step in enumerate(steps[: self.trials_for_each]):
+            named = [port for port in inside if scopes.is_named_after(port.node, step.key)]
+            named = [port for port in named if graph.tensor(port).names] or named[::-1]
+            alike = [port for port in dict.fromkeys(unnamed) if tensors[port].shape == step.shape and port not in named]
+            ranked += [(at, step.key, port) for port in named[:_FOR_EACH_STEP]]
+            ranked += [(at + _UNNAMED_WAITS, step.key, port) for port in alike[:_FOR_EACH_STEP]]
+        for _, key, port in sorted(ranked, key=lambda entry: entry[0]):
+            if (key, port) not in self._tried:
+                yield key, port
+
+    def _gains(self, trial: Followed, forced: Key, last: Step) -> bool:
+        """Whether the segment's end agrees now, or some op after the forced one computes what the IR does."""
+        end = trial.step(last.key)
+        if end is None or end.error is None or forced not in trial.places:
+            return False
+        if FLOOR.admits(end.error):
+            return True
+        for after in trial.run.steps[trial.places[forced] + 1 : trial.places[last.key] + 1]:
+            before = self.followed.step(after.key)
+            if before is None or after.port is None or after.is_view or after.is_blank:
+                continue
+            was_off = before.error is None or not FLOOR.admits(before.error)
+            is_healed = after.size < _HEALED_BELOW and _HEALED * after.size < before.size
+            if (
+                was_off
+                and is_healed
+                and self._computes(after.port.node)
+                and after.port != dict(trial.setup.pairs)[forced]
+            ):
+                return True
+        return False

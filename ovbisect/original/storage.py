@@ -1,0 +1,62 @@
+"""How an IR holds its weights, where that differs from the original."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovbisect.check.accounts import OutputLoss
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.origin import tail_of
+from ovbisect.model.outputs import Errors
+from ovbisect.model.quantisation import STATIC_QUANTISERS
+from ovbisect.model.weights import main_constant, stored_type, weight_ports
+
+# These methods of NNCF's change weights on purpose, so that a layer no longer computes what its module does.
+_TUNES_WEIGHTS = re.compile(rb'<(awq|gptq|lora_correction|scale_estimation) value="True"')
+
+
+@dataclass(frozen=True)
+class Storage:
+    rounded: frozenset[int]
+    """The 16-bit constants that may have lost digits."""
+    quantised: frozenset[int]
+    """The constants that hold a weight as small integers."""
+    is_calibrated: bool
+    """Whether the model was quantised with data. Then only its outputs can be compared with the original's."""
+
+    @staticmethod
+    def of(graph: Graph, path: Path) -> "Storage":
+        rounded = {
+            index
+            for index, node in enumerate(graph.nodes)
+            if node.op == "Constant" and node.outputs[0].element in ("f16", "bf16")
+        }
+        quantised = {main_constant(graph, port) for port in weight_ports(graph) if _is_dequantised(graph, port)}
+        has_quantisers = any(node.op in STATIC_QUANTISERS for node in graph.nodes)
+        tail = tail_of(path)
+        is_calibrated = (has_quantisers and b"<nncf>" in tail) or bool(_TUNES_WEIGHTS.search(tail))
+        return Storage(frozenset(rounded), frozenset(quantised), is_calibrated)
+
+    def without(self, graph: Graph, ports: Collection[Port]) -> "Storage":
+        """What is left once the original has these weights too."""
+        shared = set(graph.cone(ports).nodes)
+        return Storage(self.rounded - shared, self.quantised - shared, self.is_calibrated)
+
+
+def _is_dequantised(graph: Graph, port: Port) -> bool:
+    has_a_scale = any(graph.nodes[index].op == "Multiply" for index in graph.cone([port]).nodes)
+    element, bits = stored_type(graph, port)
+    return bits is not None and (has_a_scale or element in elements.NARROW_FLOATS)
+
+
+def loss_of_storage(graph: Graph, storage: Storage, label: str, errors: Errors) -> OutputLoss:
+    if storage.is_calibrated:
+        return OutputLoss(label, "tolerance", "the model's own quantisation", errors)
+    if storage.quantised:
+        advice = "compress the weights to more bits or in smaller groups, or not at all (not checked)"
+        return OutputLoss(label, "tolerance", "compressing the weights", errors, advice=advice)
+    element = "f16" if any(graph.tensor(Port(index)).element == "f16" for index in storage.rounded) else "bf16"
+    advice = "save the model with compress_to_fp16=False, or export it with --weight-format fp32 (not checked)"
+    return OutputLoss(label, "tolerance", f"saving the weights in {element}", errors, advice=advice)

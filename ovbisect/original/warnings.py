@@ -1,0 +1,55 @@
+"""PyTorch's tracer warns wherever a tensor becomes a Python value. Which warning is about a difference?"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovbisect.model.module_run import Line, Step, TracerWarning
+
+_BRANCH = "a branch", "compute both branches and choose with torch.where, or convert torch.jit.script(module)"
+_SIZE = "a size", "use x.shape[i] as it is, with no int(), len() or math function around it"
+_NUMBER = "a number", "keep the value a tensor, with no item(), float(), tolist() or numpy()"
+_BRANCH_ON_A_SIZE = "a branch on a size", "convert one IR for each range of sizes, or convert torch.jit.script(module)"
+
+
+def place_words(line: Line) -> str:
+    return f"{Path(line.file).name}:{line.number}"
+
+
+def _python_values(warning: TracerWarning, steps: Sequence[Step]) -> list[Step]:
+    """The steps of the eager run that read a tensor's values at that line. Reading a size takes none."""
+    return [step for step in steps if step.line == warning.line and step.shape is None]
+
+
+def what_is_baked_in(warning: TracerWarning, steps: Sequence[Step]) -> tuple[str, str]:
+    """That in words, and how to avoid it."""
+    reads_values = bool(_python_values(warning, steps))
+    if "boolean" in warning.text:
+        return _BRANCH if reads_values else _BRANCH_ON_A_SIZE
+    if reads_values or any(word in warning.text for word in ("NumPy", "list", "constants")):
+        return _NUMBER
+    return _SIZE
+
+
+def likeliest_warning(
+    warnings: Sequence[TracerWarning], modules: Sequence[str], segment: Sequence[Step], steps: Sequence[Step]
+) -> TracerWarning | None:
+    """`modules` and `segment` are those of the difference, and `steps` is the whole eager run.
+
+    A warning counts if the segment uses the number that it is about, or lies in or under its module.
+    """
+    used = {number for step in segment for number in step.numbers} - {0.0, 1.0}
+
+    def gives_a_number(warning: TracerWarning) -> bool:
+        return any(not used.isdisjoint(step.numbers) for step in _python_values(warning, steps))
+
+    def is_around(warning: TracerWarning) -> bool:
+        return any(not warning.module or f"{module}.".startswith(f"{warning.module}.") for module in modules)
+
+    def lines_before(warning: TracerWarning) -> float:
+        gaps = [step.line.number - warning.line.number for step in segment if step.line.file == warning.line.file]
+        return min((gap for gap in gaps if gap >= 0), default=float("inf"))
+
+    def rank(warning: TracerWarning) -> tuple[object, ...]:
+        return not gives_a_number(warning), warning.module not in modules, -len(warning.module), lines_before(warning)
+
+    return min((each for each in warnings if gives_a_number(each) or is_around(each)), key=rank, default=None)

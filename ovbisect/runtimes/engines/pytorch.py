@@ -1,0 +1,172 @@
+"""PyTorch, as the original that an IR was converted from."""
+
+import importlib.util
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.graph import Port
+from ovbisect.model.module_run import ConvertedOps, Key, ModuleRun, Setup, TracerWarning, WeightPair
+from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.probe import Unrunnable, tensors_to_json
+from ovbisect.model.stored import Stored
+from ovbisect.runtimes.backend import Backend
+from ovbisect.runtimes.process import Answer
+from ovbisect.runtimes.runtime import Model
+
+Value = TypeVar("Value")
+_INSTALL = 'Install it with `pip install "ovbisect[torch]"`, or in a clone with `pip install ".[torch]"`.'
+
+
+def require(*packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"A PyTorch module needs the package {package}, which is not installed. {_INSTALL}")
+
+
+class PyTorch(Backend):
+    """It runs no Probe, since a module has no graph to cut. A Module is asked instead."""
+
+    name = "PyTorch"
+    worker_role = "pytorch"
+    shares_frontend = False
+    can_rerun = False
+
+    def open(self, origin: ModuleSource, seed: int) -> "Module":
+        """Begin loading. That takes seconds, in which the device can be checked."""
+        require("torch", *["transformers"] * (origin.kind == "hub"))
+        source = {"module": vars(origin), "seed": seed, "example": []}
+        return Module(self, origin, source, self.pool.worker(self.worker_role).send("load", source=source))
+
+
+class Facts(NamedTuple):
+    versions: dict[str, str]
+    training: list[str]
+    """The modules that came in training mode."""
+    has_example: bool
+
+
+class Beside(NamedTuple):
+    """An IR's side of a run."""
+
+    tensors: Path
+    """A file that lists its tensors, by call."""
+    outputs: Mapping[int, Port]
+    """The port for each of the module's outputs, by its position."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """One module in the worker. A request that fails for a reason of the user's raises InputError."""
+
+    backend: PyTorch
+    origin: ModuleSource
+    source: dict[str, Any]
+    loading: Answer
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name} on {self.origin}"
+
+    @property
+    def facts(self) -> Facts:
+        """Waits until the module is loaded."""
+        return Facts(**self._expect(self.loading.get()))
+
+    def with_example(self, tensors: Sequence[tuple[str, Stored]]) -> "Module":
+        """For one that has none of its own. Tensors with no name go by position."""
+        self.backend.pool.once_per_model(("example", self.origin), lambda: tensors)  # so that their files last
+        return replace(self, source={**self.source, "example": [(name, each.to_json()) for name, each in tensors]})
+
+    def for_ir(self, model: Model) -> "Module":
+        """The requests below this need to know the IR."""
+        ends = {"inputs": list(model.graph.inputs), "outputs": list(model.graph.outputs)}
+        return replace(self, source={**self.source, **ends, "graph": self.backend.source(model)["path"]})
+
+    def convert(self, path: Path) -> None:
+        failure = self._ask("convert", path=str(path))
+        if isinstance(failure, Unrunnable):
+            raise InputError(
+                f"convert_model can't convert {self.origin}: {failure.reason.rstrip('.')}. ovbisect needs a module "
+                "that converts: try a newer OpenVINO, or convert it yourself and give it with --reference-model."
+            )
+
+    def example(self) -> dict[str, Stored]:
+        return {name: Stored.from_json(each).owned() for name, each in self._expect(self._ask("example")).items()}
+
+    def beside(self, tensors: Sequence[Tensors], outputs: Mapping[int, Port]) -> Beside:
+        """The caller must hold the tensors for as long as it uses the result."""
+        path = self.backend.pool.new_file(".json")
+        path.write_text(json.dumps([tensors_to_json(call) for call in tensors]))
+        return Beside(path, outputs)
+
+    def run(self, calls: Calls, setup: Setup, beside: Beside | None = None) -> ModuleRun:
+        """The calls are made in order, on a fresh state."""
+        run = _decoded(self._expect(self._ask("run_module", run=_request(calls, setup, beside))), ModuleRun)
+        kept = [output.value for call in run.outputs for output in call] + [
+            each for step in run.steps for each in (step.value, step.kept)
+        ]
+        for tensor in filter(None, kept):
+            tensor.owned()
+        return run
+
+    def pair_weights(self, used: Sequence[str], named: Mapping[Port, str]) -> list[WeightPair]:
+        answer = self._expect(self._ask("pair_weights", used=used, named=list(named.items())))
+        return _decoded(answer, list[WeightPair])
+
+    # Experiments. Each gives None if it can't be made.
+
+    def convert_ops(
+        self, calls: Calls, setup: Setup, beside: Beside, ops: Sequence[Key], route: str, is_static: bool
+    ) -> ConvertedOps | None:
+        """Convert these ops alone, with the arguments that they have in that run."""
+        run = _request(calls, replace(setup, in_float64=False), beside)
+        answer = self._ask("convert_ops", run=run, ops=ops, route=route, is_static=is_static)
+        return None if isinstance(answer, Unrunnable) else _decoded(answer, ConvertedOps)
+
+    def convert_again(self, call: Tensors, route: str) -> list[Stored] | None:
+        """The outputs of a new conversion that has this call as its example."""
+        answer = self._ask("convert_again", call=tensors_to_json(call), route=route)
+        return [Stored.from_json(each).owned() for each in answer] if isinstance(answer, list) else None
+
+    def tracer_warnings(self, call: Tensors) -> list[TracerWarning] | None:
+        answer = self._ask("tracer_warnings", call=tensors_to_json(call))
+        return None if isinstance(answer, Unrunnable) else _decoded(answer, list[TracerWarning])
+
+    def _ask(self, action: str, **arguments: Any) -> Any:
+        self._expect(self.loading.get())
+        pool = self.backend.pool
+        pool.ledger.probes += 1
+        answer = pool.worker(self.backend.worker_role).send(action, source=self.source, **arguments).get()
+        failure = f": {answer}" if isinstance(answer, Unrunnable) else ""
+        pool.ledger.log(f"{self.backend.name}: {action.replace('_', ' ')}{failure}")
+        return answer
+
+    def _expect(self, answer: Any) -> Any:
+        if not isinstance(answer, Unrunnable):
+            return answer
+        if answer.how == "threw":
+            raise InputError(answer.reason)
+        remedy = "Raise --timeout." if answer.how == "hung" else "Check that the module runs on its own."
+        raise OvbisectError(f"{self.label} {answer}. {remedy}")
+
+
+def _request(calls: Calls, setup: Setup, beside: Beside | None) -> dict[str, Any]:
+    import msgspec
+
+    return {
+        "calls": [tensors_to_json(call) for call in calls],
+        "setup": msgspec.to_builtins(setup),
+        "tensors": beside and str(beside.tensors),
+        "outputs": list(beside.outputs.items()) if beside else [],
+    }
+
+
+def _decoded(answer: Any, kind: type[Value]) -> Value:
+    import msgspec
+
+    return msgspec.convert(answer, kind)

@@ -1,0 +1,77 @@
+"""Tracing and converting the whole module."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovbisect.model.module_run import Line, TracerWarning
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded, is_library
+from ovbisect.runtimes.workers.pytorch.recorder import module_stack
+from ovbisect.runtimes.workers.pytorch.tensors import is_plain, leaves, to_array
+
+
+class _OneCall(torch.nn.Module):
+    """The module with the IR's inputs in order, and its outputs as one tuple."""
+
+    def __init__(self, loaded: Loaded, inputs: Inputs) -> None:
+        super().__init__()
+        self.root, self._loaded, self._names = loaded.root, loaded, list(inputs)
+        self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        returned = self._loaded.on_a_fresh_state()(dict(zip(self._names, tensors, strict=True)))
+        return tuple(tensor for _, tensor in leaves(returned) if is_plain(tensor))
+
+
+def _copies(inputs: Inputs) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.clone() for tensor in inputs.values())
+
+
+def tracer_warnings(loaded: Loaded, inputs: Inputs) -> list[TracerWarning]:
+    """In order. Those inside PyTorch's own layers are only checks of their arguments."""
+    found: list[TracerWarning] = []
+    with loaded.left_as_it_is(), module_stack(loaded.paths) as stack, warnings.catch_warnings(), torch.no_grad():
+
+        def note(message: Warning | str, category: type[Warning], file: str, line: int, *rest: Any) -> None:
+            if issubclass(category, torch.jit.TracerWarning) and not is_library(file):
+                text = str(message).partition(". ")[0]
+                found.append(TracerWarning(*stack[-1], Line(file, line), text))
+
+        warnings.simplefilter("always")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.jit.trace(_OneCall(loaded, inputs), _copies(inputs), check_trace=False, strict=False)
+    return list(dict.fromkeys(found))
+
+
+def converted_outputs(loaded: Loaded, inputs: Inputs, route: str) -> list[Array]:
+    """Convert the module with these inputs as its example, and run that on the CPU in f32; or only trace it."""
+    import openvino as ov
+    from openvino.tools.ovc import convert_model
+
+    with loaded.left_as_it_is(), torch.no_grad():
+        module, example = _OneCall(loaded, inputs), _copies(inputs)
+        if route == "torchscript":
+            traced = torch.jit.trace(module, example, check_trace=False, strict=False)
+            return [to_array(tensor) for tensor in traced(*_copies(inputs))]
+        if route == "export":
+            model = convert_model(torch.export.export(module, example))
+        else:
+            model = convert_model(module, example_input=example)
+        compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        results = compiled([to_array(tensor) for tensor in inputs.values()])
+    return [np.array(results[output]) for output in compiled.outputs]
+
+
+def save_converted(loaded: Loaded, path: Path) -> None:
+    """As the user would: `convert_model` with the example. The weights stay in their own type."""
+    import openvino as ov
+    from openvino.tools.ovc import convert_model
+
+    positional, named = loaded.arguments({})
+    with loaded.left_as_it_is():
+        model = convert_model(loaded.root, example_input=named or tuple(positional))
+        ov.save_model(model, path, compress_to_fp16=False)

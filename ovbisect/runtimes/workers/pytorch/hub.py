@@ -1,0 +1,95 @@
+"""A Hugging Face model, called as the part of it that optimum-intel exported."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ovbisect.runtimes.workers.pytorch.loading import Forward, Inputs, Loaded, described
+
+_BEAMS, _ENCODED = "beam_idx", "encoder_hidden_states"
+_WRITE_A_FILE = "Load it yourself in the model() of a Python file, and give that file with --reference-model."
+
+
+class HubModel(Loaded):
+    """The IR's inputs tell the part: an encoder, a decoder, or the whole model; with or without a cache."""
+
+    def __init__(self, root: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        super().__init__(root)
+        if any(name.startswith("past_key_values") for name in inputs):
+            raise ValueError(
+                "The IR takes its KV cache as inputs, and hf: knows only a cache that is state. "
+                f"Export it without --disable-stateful. Or: {_WRITE_A_FILE}"
+            )
+        self._part = root
+        if root.config.is_encoder_decoder and _ENCODED not in inputs and "decoder_input_ids" not in inputs:
+            self._part = root.get_encoder()
+        elif "last_hidden_state" in outputs or "token_embeddings" in outputs:
+            self._part = root.base_model
+        self._is_decoder = root.config.is_encoder_decoder and _ENCODED in inputs
+        self._keeps_a_cache = _BEAMS in inputs
+        self.is_convertible = not self._keeps_a_cache
+
+    def on_a_fresh_state(self) -> Forward:
+        cache = None
+
+        def forward(inputs: Inputs) -> Any:
+            nonlocal cache
+            named: dict[str, Any] = dict(inputs)
+            beams = named.pop(_BEAMS, None)
+            if cache is not None and beams is not None:
+                cache.reorder_cache(beams.long())
+            if self._is_decoder:
+                named = self._for_the_decoder(named)
+            if self._keeps_a_cache:
+                named |= {"past_key_values": cache, "use_cache": True}
+            result = self._part(**named, return_dict=True)
+            cache = result.get("past_key_values")
+            return {name: value for name, value in result.items() if torch.is_tensor(value)}
+
+        return forward
+
+    def _for_the_decoder(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The export calls the decoder's inputs what the whole model calls the encoder's."""
+        from transformers.modeling_outputs import BaseModelOutput
+
+        known, found = inspect.signature(self._part.forward).parameters, {}
+        for name, tensor in inputs.items():
+            if name == _ENCODED:
+                found["encoder_outputs"] = BaseModelOutput(last_hidden_state=tensor)
+            elif name == "encoder_attention_mask":
+                found["attention_mask"] = tensor
+            else:
+                found[f"decoder_{name}" if f"decoder_{name}" in known else name] = tensor
+        return found
+
+
+def load_from_the_hub(name: str) -> Any:
+    """Only classes of `transformers` itself, and only weights in safetensors: the rest could run code."""
+    # Without the first, transformers asks the hub to convert a checkpoint that has no safetensors.
+    os.environ.update(DISABLE_SAFETENSORS_CONVERSION="1", HF_HUB_DISABLE_TELEMETRY="1")
+    import transformers
+
+    if Path(name).is_dir() and not any(Path(name).glob("*.safetensors")):
+        raise ValueError(
+            f"The folder {name} has no weights in safetensors, and a pickle is never opened. "
+            "Give the original model's id, or the folder that save_pretrained wrote."
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        classes = [getattr(transformers, each, None) for each in config.architectures or ()]
+        model_class: Any = next(filter(_is_a_model, classes), transformers.AutoModel)
+        return model_class.from_pretrained(name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(f"{name} needs code of its own, which ovbisect never runs. {_WRITE_A_FILE}") from error
+        raise ValueError(
+            f"{name} can't be loaded: {described(error)}. Check its id, and that it has weights in safetensors."
+        ) from error
+
+
+def _is_a_model(candidate: object) -> bool:
+    return inspect.isclass(candidate) and issubclass(candidate, torch.nn.Module)

@@ -1,0 +1,55 @@
+"""Which of an IR's tensors is a step's result? The values tell, whatever the names."""
+
+from collections.abc import Sequence
+
+from ovbisect.model.calls import Tensors
+from ovbisect.model.graph import Graph, Port
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.lookalikes import Lookalikes
+from ovbisect.numerics.metrics import Error, measure
+from ovbisect.numerics.rounding import Array
+
+# Two unrelated tensors are about 1.4 apart.
+_UNRELATED = 0.7
+_MOST_MEASURED = 4
+# How far off an estimate from a few elements can be.
+_ESTIMATE_WITHIN = 3
+
+
+class IrTensors:
+    """By call. Later calls may have none."""
+
+    def __init__(self, graph: Graph, calls: Sequence[Tensors]) -> None:
+        self._graph, self._calls = graph, calls
+        self._lookalikes = Lookalikes[Port]()
+        for call, tensors in enumerate(calls):
+            for port, tensor in tensors.items():
+                if tensor.nbytes:
+                    self._lookalikes.add((call, tensor.shape or (1,)), port, tensor.load())
+
+    def has(self, call: int, port: Port) -> bool:
+        return call < len(self._calls) and port in self._calls[call]
+
+    def values(self, call: int, port: Port, like: Array) -> Array:
+        """`convert_model` may turn a scalar into a vector of one element. Only an output must keep its rank."""
+        found = self._calls[call][port].load()
+        return found.reshape(like.shape) if {found.shape, like.shape} == {(), (1,)} else found
+
+    def nearest(self, call: int, values: Array, op: str, taken: set[tuple[int, Port]]) -> tuple[Port, Error] | None:
+        """Among equal tensors, one that no step has `taken` comes first; then one that is named after the op."""
+        found = self._lookalikes.nearest((call, values.shape or (1,)), values, _UNRELATED)
+        if not found:
+            return None
+        plausible = [(port, estimate) for port, estimate in found if estimate <= _ESTIMATE_WITHIN * found[0][1]]
+
+        def preference(entry: tuple[Port, float]) -> tuple[object, ...]:
+            port, estimate = entry
+            is_named_so = f"{op}/" in self._graph.nodes[port.node].layer.name
+            return estimate, (call, port) in taken, not is_named_so, not self._graph.tensor(port).names
+
+        measured = []
+        for port, _ in sorted(plausible, key=preference)[:_MOST_MEASURED]:
+            measured.append((port, measure(self.values(call, port, values), values)))
+            if tolerances.floor("f32").admits(measured[-1][1]):
+                return measured[-1]
+        return min(measured, key=lambda entry: entry[1].size)

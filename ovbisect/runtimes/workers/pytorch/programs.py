@@ -1,0 +1,114 @@
+"""A few ops of a run as a script of their own. The experiment on those ops and their reproducer are one file."""
+
+import math
+import runpy
+import string
+from collections.abc import Callable, Collection
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovbisect.model.module_run import ConvertedOps, Key
+from ovbisect.model.stored import store
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import measure
+from ovbisect.runtimes.workers.pytorch.tensors import is_plain, to_array
+
+
+class Program:
+    """Collects the calls of some ops. Only literals and names of PyTorch's go into its code."""
+
+    def __init__(self, ops: Collection[Key]) -> None:
+        self._wanted = {key.of_the_op for key in ops}
+        self._lines: list[str] = []
+        self._names: dict[int, str] = {}
+        self._held: list[torch.Tensor] = []  # so that no other tensor gets one of those addresses
+        self._inputs: dict[str, torch.Tensor] = {}
+        self._constants: dict[str, torch.Tensor] = {}
+        self._results: dict[Key, str] = {}
+        self._gives_several = False
+        self._problem = ""
+
+    def add_call(self, key: Key, op: Any, args: Any, kwargs: Any, varies: Callable[[torch.Tensor], bool]) -> None:
+        if key not in self._wanted:
+            return
+        arguments = [self._code(each, varies) for each in args]
+        arguments += [f"{name}={self._code(each, varies)}" for name, each in kwargs.items()]
+        self._lines.append(f"y{len(self._lines)} = torch.ops.{op}({', '.join(arguments)})")
+        returns = op._schema.returns
+        self._gives_several = len(returns) > 1 or any(isinstance(each.type, torch.ListType) for each in returns)
+        self._results = {}
+
+    def add_result(self, key: Key, result: torch.Tensor) -> None:
+        if key.of_the_op in self._wanted:
+            name = f"y{len(self._lines) - 1}" + (f"[{key.result}]" if self._gives_several else "")
+            self._names[result._cdata] = self._results[key] = name
+            self._held.append(result)
+
+    def _code(self, value: Any, varies: Callable[[torch.Tensor], bool]) -> str:
+        if is_plain(value):
+            return self._name_of(value, varies(value))
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self._code(each, varies) for each in value)}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        if isinstance(value, torch.device):
+            return 'torch.device("cpu")'
+        if value is None or isinstance(value, int | float | complex | str | torch.dtype | torch.layout):
+            return repr(value)
+        if isinstance(value, torch.memory_format):
+            return str(value)
+        self._problem = f"an argument of the type {type(value).__name__} can't be written down"
+        return "None"
+
+    def _name_of(self, tensor: torch.Tensor, varies: bool) -> str:
+        """What the model computes from its inputs is an input here. The frontend treats constants differently."""
+        if tensor._cdata not in self._names:
+            group, name = (
+                (self._inputs, f"x{len(self._inputs)}") if varies else (self._constants, f"w{len(self._constants)}")
+            )
+            group[name] = tensor.clone()
+            self._names[tensor._cdata] = name if varies else f"self.{name}"
+            self._held.append(tensor)
+        return self._names[tensor._cdata]
+
+    def convert(self, folder: Path, tensors: Path, route: str, is_static: bool) -> ConvertedOps:
+        """Write the script to `folder`, and do what it does. The results are stored in `tensors`."""
+        if self._problem or not self._results:
+            raise ValueError(self._problem or "the ops did not run")
+        inputs = self._inputs or {"unused": torch.zeros(1)}
+        saved = {**inputs, **self._constants}
+        np.savez(folder / "inputs.npz", **{name: _saved(tensor) for name, tensor in saved.items()})
+        template = string.Template(resources.files(__package__).joinpath("reproduce.template").read_text("utf-8"))
+        text = template.substitute(
+            types="{" + ", ".join(f'"{name}": {tensor.dtype}' for name, tensor in saved.items()) + "}",
+            inputs=repr(list(inputs)),
+            constants=repr(list(self._constants)),
+            arguments=", ".join(inputs),
+            body="\n        ".join(self._lines),
+            results=", ".join(self._results.values()) + "," * (len(self._results) == 1),
+            convert=_ROUTES[route, is_static],
+            limit=f"{tolerances.floor('f32').rel_l2 / 2:.0e}",
+        )
+        (folder / "reproduce.py").write_text(text, "utf-8")
+        actual, expected = runpy.run_path(str(folder / "reproduce.py"))["both_sides"]()
+        errors = [measure(*sides) for sides in zip(actual, expected, strict=True)]
+        results = tuple((key, store(values, tensors)) for key, values in zip(self._results, actual, strict=True))
+        code = self._lines[-1].partition(" = torch.ops.")[2]
+        return ConvertedOps(results, tolerances.floor("f32").furthest_of(errors), str(folder), code)
+
+
+_SHAPES = ", input=[list(x.shape) for x in inputs()]"
+_ROUTES = {
+    ("trace", False): "ov.convert_model(Ops(), example_input=inputs())",
+    ("trace", True): f"ov.convert_model(Ops(), example_input=inputs(){_SHAPES})",
+    ("export", False): "ov.convert_model(torch.export.export(Ops(), inputs()))",
+    ("export", True): f"ov.convert_model(torch.export.export(Ops(), inputs()){_SHAPES})",
+}
+
+
+def _saved(tensor: torch.Tensor) -> Any:
+    return tensor.resolve_conj().numpy() if tensor.is_complex() else to_array(tensor)

@@ -1,0 +1,236 @@
+"""Run a module op by op. Each result that the IR has too is replaced by the IR's, so that no error is inherited."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.modules import module as hooks
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ovbisect.model.graph import Port
+from ovbisect.model.module_run import OUTPUT, Key, Line, ModuleOutput, ModuleRun, Setup, Step
+from ovbisect.model.stored import store
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import is_blank, measure
+from ovbisect.runtimes.workers.pytorch.float64 import in_float64, widened, written_arguments
+from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded, described, is_library
+from ovbisect.runtimes.workers.pytorch.pairing import IrTensors
+from ovbisect.runtimes.workers.pytorch.programs import Program
+from ovbisect.runtimes.workers.pytorch.tensors import is_plain, leaves, to_array, to_tensor
+
+_FLOOR = tolerances.floor("f32")
+_WORKER = str(Path(__file__).parents[1])
+
+
+@contextlib.contextmanager
+def module_stack(paths: Mapping[int, str]) -> Iterator[list[tuple[str, str]]]:
+    """A list that always holds the modules which are running, each as its path and its class."""
+    stack: list[tuple[str, str]] = []
+
+    def enter(module: torch.nn.Module, args: object) -> None:
+        # One that is made inside `forward` belongs to the module that makes it.
+        is_known = id(module) in paths or not stack
+        stack.append((paths.get(id(module), ""), type(module).__name__) if is_known else stack[-1])
+
+    def leave(module: torch.nn.Module, args: object, result: object) -> None:
+        stack.pop()
+
+    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+        yield stack
+
+
+def calling_line(frame: FrameType | None) -> Line:
+    """The innermost line of the model's own code. A model built of PyTorch's layers alone has only theirs."""
+    fallback = None
+    while frame is not None and frame.f_code.co_name != "_forward_all":
+        file = frame.f_code.co_filename
+        if not is_library(file):
+            return Line(file, frame.f_lineno)
+        if fallback is None and frame.f_code.co_name == "forward" and not file.startswith(_WORKER):
+            fallback = Line(file, frame.f_lineno)
+        frame = frame.f_back
+    return fallback or Line("", 0)
+
+
+class Recorder(TorchDispatchMode):
+    """In inference mode it sees the ops that the tracer records, before PyTorch decomposes them."""
+
+    def __init__(
+        self, loaded: Loaded, setup: Setup, folder: Path, ir: IrTensors | None = None, program: Program | None = None
+    ) -> None:
+        """`program` collects the ops that it asks for."""
+        super().__init__()
+        self._loaded, self._setup, self._folder, self._ir, self._program = loaded, setup, folder, ir, program
+        self._pairs, self._results = dict(setup.pairs), dict(setup.results)
+        self._steps: list[Step] = []
+        self._stack: list[tuple[str, str]] = []
+        self._call, self._repeats = 0, Counter[tuple[int, str, str]]()
+        self._taken: set[tuple[int, Port]] = set()
+        # Tensors and storages are known by their addresses. One that is used again is entered anew.
+        self._makers: dict[int, int] = {}
+        self._writers: dict[int, list[int]] = {}
+        self._varying: set[int] = set()
+        """The storages that hold something computed from the inputs."""
+        self._weights = {_storage(tensor): name for name, tensor in loaded.weights.items() if is_plain(tensor)}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first op imports the compiler, which takes over a second
+
+    def run(self, calls: Sequence[Inputs], outputs: Mapping[int, Port], next_call: Callable[[], None]) -> ModuleRun:
+        """`outputs` has the IR's port for each of the module's outputs, by its position."""
+        kept: list[tuple[ModuleOutput, ...]] = []
+        failure, default = "", torch.get_default_dtype()
+        torch.manual_seed(0)
+        torch.set_default_dtype(torch.float64 if self._setup.in_float64 else default)
+        try:
+            with self._loaded.left_as_it_is(self._setup.training), module_stack(self._loaded.paths) as self._stack:
+                for returned in self._forward_all(calls, next_call):
+                    if self._ir is None:
+                        kept.append(tuple(ModuleOutput(name, self._stored(tensor)) for name, tensor in returned))
+                    self._add_outputs([tensor for _, tensor in returned], outputs)
+        except Exception as error:
+            if isinstance(error, OSError | MemoryError):
+                raise
+            failure = described(error)
+        finally:
+            torch.set_default_dtype(default)
+        return ModuleRun(tuple(self._steps), tuple(kept), failure)
+
+    def _forward_all(
+        self, calls: Sequence[Inputs], next_call: Callable[[], None]
+    ) -> Iterator[list[tuple[str, torch.Tensor]]]:
+        forward = self._loaded.on_a_fresh_state()
+        for self._call, given in enumerate(calls):
+            next_call()
+            with torch.inference_mode():
+                inputs = {name: tensor.clone() for name, tensor in given.items()}
+                if self._setup.in_float64:
+                    inputs = {name: widened(tensor) for name, tensor in inputs.items()}
+                for tensor in inputs.values():
+                    self._makers.pop(tensor._cdata, None)
+                    self._writers.pop(_storage(tensor), None)
+                    self._varying.add(_storage(tensor))
+                with self:
+                    returned = forward(inputs)
+            yield [(name, tensor) for name, tensor in leaves(returned) if is_plain(tensor)]
+
+    def _stored(self, tensor: torch.Tensor) -> Any:
+        return store(to_array(tensor), self._folder)
+
+    def _add_outputs(self, tensors: Sequence[torch.Tensor], ports: Mapping[int, Port]) -> None:
+        for at, tensor in enumerate(tensors):
+            if at in ports and self._ir is not None and self._ir.has(self._call, ports[at]):
+                reads = self._reads([tensor])
+                line = self._steps[reads[-1]].line if reads else Line("", 0)
+                step = Step(Key(self._call, "", OUTPUT, at), "", line, reads, (), (), tuple(tensor.shape))
+                self._steps.append(self._against(step, tensor, ports[at]))
+
+    # One op
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = pytree.tree_leaves((args, kwargs))
+        tensors = [each for each in given if is_plain(each)]
+        template = self._new_step(op._schema.name, given, tensors)
+        if self._program is not None:
+            self._program.add_call(template.key, op, args, kwargs, lambda tensor: _storage(tensor) in self._varying)
+
+        written = written_arguments(op, args, kwargs)
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
+        if self._setup.in_float64:
+            args, kwargs = in_float64(op, args, kwargs)
+        returned = op(*args, **kwargs)
+        if before is not None and not torch.equal(before, torch.get_rng_state()):
+            template = replace(template, is_random=True)
+        if isinstance(returned, bool | int | float):
+            self._steps.append(replace(template, numbers=(float(returned),)))
+            return returned
+
+        results, structure = pytree.tree_flatten(returned)
+        arguments = {_storage(each) for each in pytree.tree_leaves((args, kwargs)) if is_plain(each)}
+        varies = any(_storage(tensor) in self._varying for tensor in tensors)
+        for at, result in enumerate(results):
+            if is_plain(result):
+                is_in_place = any(result is each for each in written)
+                is_view = _storage(result) in arguments and not is_in_place
+                step = replace(template, key=template.key._replace(result=at), shape=tuple(result.shape))
+                step, results[at] = self._followed(replace(step, is_view=is_view), result)
+                self._enter(step, results[at], _storage(results[at]) in arguments, is_in_place, varies)
+        return pytree.tree_unflatten(results, structure)
+
+    def _new_step(self, op: str, given: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Step:
+        module, module_type = self._stack[-1] if self._stack else ("", type(self._loaded.root).__name__)
+        key = Key(self._call, module, op, self._repeats[self._call, module, op])
+        self._repeats[self._call, module, op] += 1
+        weights = tuple(self._weights[_storage(each)] for each in tensors if _storage(each) in self._weights)
+        numbers = tuple(float(each) for each in given if isinstance(each, int | float) and not isinstance(each, bool))
+        return Step(key, module_type, calling_line(sys._getframe()), self._reads(tensors), weights, numbers, None)
+
+    def _reads(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        found = set()
+        for tensor in tensors:
+            maker = self._makers.get(tensor._cdata, -1)
+            found |= {maker, *(writer for writer in self._writers.get(_storage(tensor), ()) if writer > maker)}
+        return tuple(sorted(found - {-1}))
+
+    def _enter(self, step: Step, result: torch.Tensor, shares_memory: bool, is_in_place: bool, varies: bool) -> None:
+        storage, at = _storage(result), len(self._steps)
+        if not shares_memory:
+            self._writers.pop(storage, None)
+            self._varying.discard(storage)
+        if is_in_place:
+            self._writers.setdefault(storage, []).append(at)
+        if varies:
+            self._varying.add(storage)
+        self._makers[result._cdata] = at
+        self._steps.append(step)
+        if self._program is not None:
+            self._program.add_result(step.key, result)
+
+    # Against the IR
+
+    def _followed(self, step: Step, result: torch.Tensor) -> tuple[Step, torch.Tensor]:
+        """The step with its pair, and the tensor to go on with."""
+        if step.key in self._results:
+            result = _overwritten(result, self._results[step.key].load(), step.is_view)
+        if self._ir is None or not result.numel():
+            return step, result
+        port = self._pairs.get(step.key)
+        if port is not None and self._ir.has(self._call, port):
+            step = self._against(step, result, port)
+        elif nearest := self._ir.nearest(self._call, values := to_array(result), step.key.op, self._taken):
+            port, error = nearest
+            step = replace(step, port=port, error=error, is_paired=_FLOOR.admits(error), is_blank=is_blank(values))
+        if not step.is_paired or step.port is None or step.error is None:
+            return step, result
+        self._taken.add((self._call, step.port))
+        # A view that agrees only shows what is in its base.
+        if step.error.is_zero or (step.is_view and _FLOOR.admits(step.error)):
+            return step, result
+        return step, _overwritten(result, self._ir.values(self._call, step.port, to_array(result)), step.is_view)
+
+    def _against(self, step: Step, result: torch.Tensor, port: Port) -> Step:
+        assert self._ir is not None
+        values = to_array(result)
+        error = measure(self._ir.values(self._call, port, values), values)
+        value = None if _FLOOR.admits(error) else store(values, self._folder)
+        kept = store(values, self._folder) if step.key in self._setup.kept else None
+        return replace(step, port=port, error=error, is_paired=True, value=value, kept=kept)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _overwritten(tensor: torch.Tensor, values: Any, is_view: bool) -> torch.Tensor:
+    """In place if that is possible, so that the module's other names for this memory see the values too."""
+    new = to_tensor(values, tensor.dtype)
+    return new if is_view or new.shape != tensor.shape else tensor.copy_(new)

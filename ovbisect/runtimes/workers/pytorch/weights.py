@@ -1,0 +1,87 @@
+"""The module's parameters and buffers against the IR's constants."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ovbisect.interpreter.registry import Unsupported
+from ovbisect.interpreter.run import run
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.module_run import Setup, WeightPair
+from ovbisect.model.weights import stored_type, weight_ports
+from ovbisect.numerics.lookalikes import Lookalikes
+from ovbisect.numerics.rounding import Array
+from ovbisect.numerics.weight_changes import change_of
+from ovbisect.runtimes.workers.pytorch.tensors import is_plain, to_array, to_tensor
+
+_NEAR = 0.3
+# Fewer values than this can resemble a weight by chance.
+_LEAST_FOR_A_GUESS = 8
+_SAME_WITHIN = 1e-6
+
+
+def values_of(graph: Graph, port: Port) -> Array:
+    """Decompressed, in f32. That holds every such value, and takes half the memory."""
+    node = graph.nodes[port.node]
+    if node.op == "Convert" and graph.nodes[node.inputs[0].node].op == "Constant":
+        values = graph.constant(node.inputs[0].node)
+    else:
+        ((_, values),) = run(graph, [port], {})
+    is_kept = values.dtype == "float32" or graph.tensor(port).element == "f64"
+    return values if is_kept else to_array(to_tensor(values, torch.float32))
+
+
+def pair_weights(graph: Graph, weights: Mapping[str, torch.Tensor], named: Mapping[Port, str]) -> list[WeightPair]:
+    """`named` has the weight that a constant is named after. The others are paired by their values."""
+    arrays = {name: to_array(each) for name, each in weights.items() if is_plain(each) and each.is_floating_point()}
+    lookalikes = Lookalikes[str]()
+    for name, values in arrays.items():
+        lookalikes.add(values.size, name, values)
+    found: dict[str, WeightPair] = {}
+    for port in weight_ports(graph):
+        size = torch.Size(each.least for each in graph.tensor(port).shape or ()).numel()
+        if not size or not lookalikes.has(size):
+            continue
+        try:
+            stored = values_of(graph, port).reshape(-1)
+        except Unsupported:
+            continue
+        is_by_name = named.get(port) in arrays and arrays[named[port]].size == stored.size
+        for name in [named[port]] if is_by_name else _nearest(lookalikes, stored):
+            change = change_of(arrays[name].reshape(-1), stored, *stored_type(graph, port))
+            pair = WeightPair(name, port, change.status, change.error, is_by_name, change.factor)
+            is_a_guess = not is_by_name and change.status in ("differs", "quantised")
+            if is_a_guess and (size < _LEAST_FOR_A_GUESS or change.error > _NEAR):
+                continue
+            found[name] = min(found.get(name, pair), pair, key=lambda each: (not each.is_by_name, each.error))
+    return list(found.values())
+
+
+def _nearest(lookalikes: Lookalikes[str], stored: Array) -> list[str]:
+    """Several, if they are alike: an IR holds equal constants once."""
+    found = lookalikes.nearest(stored.size, stored, _NEAR)
+    return [name for name, estimate in found if estimate <= found[0][1] + _SAME_WITHIN]
+
+
+class SharedWeights:
+    """Lends the IR's constants to the module. They stay decompressed for the next run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._values: dict[Port, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def lent(self, weights: Mapping[str, torch.Tensor], setup: Setup) -> Iterator[None]:
+        own = {name: weights[name].data for name, _ in (*setup.weights, *setup.scales)}
+        try:
+            for name, port in setup.weights:
+                if port not in self._values:
+                    self._values[port] = to_tensor(values_of(self._graph, port))
+                weights[name].data = self._values[port].reshape(own[name].shape).to(own[name].dtype)
+            for name, factor in setup.scales:
+                weights[name].data = (weights[name].data * factor).to(own[name].dtype)
+            yield
+        finally:
+            for name, values in own.items():
+                weights[name].data = values

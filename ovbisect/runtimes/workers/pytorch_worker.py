@@ -1,0 +1,152 @@
+"""A PyTorch module as the original of an IR."""
+
+import functools
+import json
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.module_run import Key, Setup
+from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.probe import tensors_from_json
+from ovbisect.model.stored import Stored, store
+from ovbisect.runtimes.workers.pytorch import converting, hub, loading
+from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded
+from ovbisect.runtimes.workers.pytorch.pairing import IrTensors
+from ovbisect.runtimes.workers.pytorch.programs import Program
+from ovbisect.runtimes.workers.pytorch.recorder import Recorder
+from ovbisect.runtimes.workers.pytorch.tensors import to_array, to_tensor
+from ovbisect.runtimes.workers.pytorch.weights import SharedWeights, pair_weights
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions:
+    """Every request says in full which module and which IR it is about, so that a new process can answer it too."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._modules: dict[str, Loaded] = {}
+        self._folders: set[str] = set()
+        self._from_the_hub = functools.cache(hub.load_from_the_hub)
+        self._graph = functools.cache(lambda path: Graph.from_json(json.loads(Path(path).read_text())))
+        self._shared = functools.cache(lambda path: SharedWeights(self._graph(path)))
+        self._ir_tensors = functools.lru_cache(1)(self._read_ir_tensors)
+        # The fused layers of its fast path hide their ops, and the tracer doesn't take that path.
+        torch.backends.mha.set_fastpath_enabled(False)
+
+    def forget_models(self) -> None:
+        self._modules.clear()
+        for cache in (self._from_the_hub, self._graph, self._shared, self._ir_tensors):
+            cache.cache_clear()
+        while self._folders:
+            loading.forget_files(self._folders.pop())
+
+    # The module
+
+    def load(self, source: dict[str, Any]) -> dict[str, Any]:
+        origin = msgspec.convert(source["module"], ModuleSource)
+        if origin.kind == "hub":  # which part of it is meant can wait until the IR has been read
+            self._from_the_hub(origin.location)
+            versions = {"torch": torch.__version__, "transformers": metadata.version("transformers")}
+            return {"versions": versions, "training": [], "has_example": False}
+        loaded = self._loaded(source)
+        has_example = loaded.example is not None
+        return {"versions": {"torch": torch.__version__}, "training": loaded.was_training, "has_example": has_example}
+
+    def _loaded(self, source: dict[str, Any]) -> Loaded:
+        origin = msgspec.convert(source["module"], ModuleSource)
+        if origin.kind == "hub":
+            return hub.HubModel(self._from_the_hub(origin.location), source["inputs"], source["outputs"])
+        if origin.location not in self._modules:
+            torch.manual_seed(source["seed"])
+            if origin.kind == "file":
+                self._folders.add(str(Path(origin.location).parent))
+            load = loading.load_file if origin.kind == "file" else loading.load_object
+            self._modules[origin.location] = load(origin)
+        loaded = self._modules[origin.location]
+        if loaded.example is None and source["example"]:
+            tensors = [(name, to_tensor(Stored.from_json(each).load())) for name, each in source["example"]]
+            loaded.example = dict(tensors) if all(name for name, _ in tensors) else tuple(each for _, each in tensors)
+        return loaded
+
+    def example(self, source: dict[str, Any]) -> dict[str, Any]:
+        """The example's tensors under the names of the IR's inputs."""
+        loaded, names = self._loaded(source), source["inputs"]
+        tensors = loaded.example_tensors()
+        if (places := loaded.places_in_the_example(names)) is None:
+            own = ", ".join(name or "one with no name" for name, _ in tensors)
+            raise ValueError(f"inputs() gives {own}, and the model takes {', '.join(names)}. Return those by name.")
+        return {name: self._stored(to_array(tensors[at][1])).to_json() for name, at in places.items()}
+
+    def _stored(self, values: Any) -> Stored:
+        return store(values, self._context.folder)
+
+    def _inputs(self, source: dict[str, Any], call: list[Any]) -> Inputs:
+        graph, tensors = self._graph(source["graph"]), tensors_from_json(call)
+        found = {}
+        for name, port in graph.inputs.items():
+            # NumPy has no bf16, so those values come as f32.
+            found[name] = to_tensor(
+                tensors[port].load(), torch.bfloat16 if graph.tensor(port).element == "bf16" else None
+            )
+        return found
+
+    # Runs
+
+    def _read_ir_tensors(self, graph: str, path: str) -> IrTensors:
+        return IrTensors(self._graph(graph), [tensors_from_json(call) for call in json.loads(Path(path).read_text())])
+
+    def run_module(self, source: dict[str, Any], run: dict[str, Any]) -> Any:
+        return msgspec.to_builtins(self._record(source, run))
+
+    def _record(self, source: dict[str, Any], run: dict[str, Any], program: Program | None = None) -> Any:
+        loaded, setup = self._loaded(source), msgspec.convert(run["setup"], Setup)
+        ir = self._ir_tensors(source["graph"], run["tensors"]) if run["tensors"] else None
+        calls = [self._inputs(source, call) for call in run["calls"]]
+        outputs = {at: Port(*port) for at, port in run["outputs"]}
+        with self._shared(source["graph"]).lent(loaded.weights, setup):
+            recorder = Recorder(loaded, setup, self._context.folder, ir, program)
+            return recorder.run(calls, outputs, lambda: self._context.stage("infer"))
+
+    def pair_weights(self, source: dict[str, Any], used: list[str], named: list[Any]) -> Any:
+        weights, graph = self._loaded(source).weights, self._graph(source["graph"])
+        names = {Port(*port): name for port, name in named}
+        return msgspec.to_builtins(pair_weights(graph, {name: weights[name] for name in used}, names))
+
+    # Conversions
+
+    def convert(self, source: dict[str, Any], path: str) -> None:
+        self._converting(lambda: converting.save_converted(self._loaded(source), Path(path)))
+
+    def convert_ops(self, source: dict[str, Any], run: dict[str, Any], ops: Any, route: str, is_static: bool) -> Any:
+        program = Program(msgspec.convert(ops, list[Key]))
+        self._record(source, run, program)
+        folder = self._context.folder
+        script_folder = Path(tempfile.mkdtemp(dir=folder))
+        return msgspec.to_builtins(self._converting(lambda: program.convert(script_folder, folder, route, is_static)))
+
+    def convert_again(self, source: dict[str, Any], call: list[Any], route: str) -> list[Any] | None:
+        loaded, inputs = self._loaded(source), self._inputs(source, call)
+        if not loaded.is_convertible:
+            return None
+        outputs = self._converting(lambda: converting.converted_outputs(loaded, inputs, route))
+        return [self._stored(values).to_json() for values in outputs]
+
+    def tracer_warnings(self, source: dict[str, Any], call: list[Any]) -> Any:
+        self._context.stage("compile")
+        return msgspec.to_builtins(converting.tracer_warnings(self._loaded(source), self._inputs(source, call)))
+
+    def _converting(self, work: Callable[[], Any]) -> Any:
+        import openvino
+        from openvino.tools.ovc import convert_model
+
+        # The worker's start may have kept this name out of the package.
+        openvino.convert_model = convert_model
+        self._context.stage("compile")
+        return work()
