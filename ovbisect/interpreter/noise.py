@@ -79,6 +79,10 @@ class Simulation:
     copies: int = 3
     opens_undefined: bool = True
     """False where the model means what another standard says, which may define more than OpenVINO's does."""
+    open_in_any_standard: Collection[str] = ()
+    """The ops whose open elements stay open even then."""
+    has_wide_inputs: bool = False
+    """Whether the inputs are the interpreter's own, and so have more digits than f32 holds."""
 
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -139,7 +143,7 @@ class Simulation:
             slack = slacks.propagate(node, op, compute, exact_inputs, doubts, results, self._random)
         if steps and any(s is not None for s in slack):
             self._ties += [*(p.node for p, value in zip(node.inputs, inputs, strict=True) if value.noisy), index]
-        if self.opens_undefined:
+        if self.opens_undefined or node.op in self.open_in_any_standard:
             slack = self._with_undefined(index, op, exact_inputs, results, slack)
         copies = self._copies(node, op, compute, inputs, results, rejoin=steps and node.op not in _PIECEWISE_SMOOTH)
         values = [_Value(r, c, s, _spread(r, c)) for r, c, s in zip(results, copies, slack, strict=True)]
@@ -197,7 +201,7 @@ class Simulation:
 
     def _as_held(self, exact: Array) -> _Value:
         """A 16-bit device rounds what it is given in f32. What that takes out of range is no rounding."""
-        if self.precision == "f32" or exact.dtype.kind != "f":
+        if (self.precision == "f32" and not self.has_wide_inputs) or exact.dtype.kind != "f":
             return _Value(exact)
         held = round_to(exact, self.precision)
         held = np.where(np.isfinite(held), held, exact)

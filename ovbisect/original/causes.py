@@ -1,6 +1,7 @@
 """Why does the IR differ from its module in a segment? Each rule is an experiment. The first that fits decides."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -75,12 +76,16 @@ class Suspects:
             return False
         return trial.agrees_at(self.last.key) or _HEALED * after.size < min(self.last.size, 1) / _HEALED
 
-    def converted(self, steps: Sequence[Step]) -> ConvertedOps | None:
+    def converted(self, groups: Sequence[Sequence[Step]]) -> Iterator[ConvertedOps | None]:
+        """For each group, how it comes out when it is converted alone; None if that is right, or can't be done."""
         follower, graph = self.followed.follower, self.followed.graph
         shapes = [graph.tensor(port).shape for port in graph.inputs.values()]
         is_static = all(shape is not None and all(size.is_static for size in shape) for shape in shapes)
-        keys, route = [step.key for step in steps], follower.scopes.route
-        return follower.module.convert_ops(follower.calls, self.followed.setup, follower.beside, keys, route, is_static)
+        keys, setup = [[step.key for step in steps] for steps in groups], self.followed.setup
+        for each in follower.module.convert_ops(
+            follower.calls, setup, follower.beside, keys, follower.scopes.route, is_static
+        ):
+            yield None if each is None or FLOOR.admits(each.error) else each
 
 
 def explain(suspects: Suspects) -> Explanation:
@@ -154,8 +159,8 @@ def _wrong_op(suspects: Suspects) -> Explanation | None:
     """Ops that only move data are tried last."""
     steps = sorted(suspects.steps, key=lambda step: step.is_view)[:_MOST_OPS]
     wrong: list[tuple[Step, ConvertedOps]] = []
-    for step in steps:
-        if (converted := suspects.converted([step])) is not None and not FLOOR.admits(converted.error):
+    for step, converted in zip(steps, suspects.converted([[step] for step in steps]), strict=True):
+        if converted is not None:
             wrong.append((step, converted))
             for group in ([wrong[-1]], wrong)[: len(wrong)]:
                 results = tuple(result for _, each in group for result in each.results)
@@ -171,16 +176,14 @@ def _wrong_ops_together(suspects: Suspects) -> Explanation | None:
     if not 1 < len(steps) <= _MOST_OPS:
         return None
 
-    def wrong(some: Sequence[Step]) -> ConvertedOps | None:
-        converted = suspects.converted(some)
-        return None if converted is None or FLOOR.admits(converted.error) else converted
-
-    if (converted := wrong(steps)) is None:
+    # All of them, and then without the first few for as long as they stay wrong.
+    tails = [steps[start:] for start in range(len(steps) - 1)]
+    wrong = list(itertools.takewhile(lambda each: each is not None, suspects.converted(tails)))
+    if not wrong or (converted := wrong[-1]) is None:
         return None
     if not suspects.is_healed_in(suspects.followed.again(results=converted.results)):
         return None
-    while len(steps) > 2 and (smaller := wrong(steps[1:])):
-        steps, converted = steps[1:], smaller
+    steps = tails[len(wrong) - 1]
     text = f"convert_model translates {_ops(steps)} wrongly together, though each is right alone"
     return _of_the_frontend(suspects, text, steps, converted)
 
@@ -217,7 +220,11 @@ def _whole_conversion(suspects: Suspects) -> Explanation | None:
 def _tracing(suspects: Suspects) -> Explanation | None:
     followed, warnings = suspects.followed, suspects.reconversions.warnings
     warning = likeliest_warning(warnings, suspects.modules, suspects.steps, followed.run.steps)
-    return None if warning is None else baked_in(warning, suspects.reconversions, followed.run.steps)
+    if warning is None:
+        return None
+    explanation = baked_in(warning, suspects.reconversions, followed.run.steps)
+    # The exporter of a Hugging Face model replaces the very code that the tracer warns of.
+    return explanation if explanation.confirmation or followed.follower.module.origin.kind != "hub" else None
 
 
 def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequence[Step]) -> Explanation:
@@ -231,6 +238,8 @@ def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequen
     confirmation = ""
     if reconversions.by("trace") == "right":
         confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
+    else:
+        text = f"most likely {text}"
     return Explanation("model", text, (), confirmation, f"{remedy} (not checked)", warning)
 
 

@@ -75,17 +75,21 @@ class Examiner:
 
     def examine(self, sample: Sample) -> Examined:
         follower = self._follower(sample)
-        examined = self._search(follower, self.runs.in_float64)
-        steps, followed = examined.differences.steps, examined.differences.followed
-        if not steps and not followed.run.failure:
-            return examined
-        # References can be wrong: a module may mean something else in another type, as when it asks for finfo().
-        second = followed.again(in_float64=not self.runs.in_float64)
-        if followed.run.failure or (not second.run.failure and any(second.agrees_at(step.key) for step in steps)):
-            other = self._search(follower, not self.runs.in_float64)
-            if _trouble(other) < _trouble(examined):
-                return other
+        # Only in float64 does the module get the IR's tensors exactly, and so meet the same ties.
+        examined = self._search(follower, in_float64=self.runs.allows_float64)
+        if self.runs.allows_float64 and self._needs_a_second_opinion(examined):
+            return min(examined, self._search(follower, in_float64=False), key=_trouble)
         return examined
+
+    def _needs_a_second_opinion(self, examined: Examined) -> bool:
+        """References can be wrong: a module may mean something else in float64, as when it asks for finfo()."""
+        steps, followed = examined.differences.steps, examined.differences.followed
+        if followed.run.failure or not steps:
+            return bool(followed.run.failure)
+        if not self.runs.in_float64:  # its outputs are nearer to the device's in its own types
+            return True
+        second = followed.again(in_float64=False)
+        return not second.run.failure and any(second.agrees_at(step.key) for step in steps)
 
     def _search(self, follower: Follower, in_float64: bool) -> Examined:
         weights = share_weights(follower, self._weight_pairs, in_float64)

@@ -48,8 +48,15 @@ def judge(
             return Agreement("faulty", error, tolerances.up_to(_MOST_QUANTISED))
         return Agreement("healthy", error, tolerances.up_to(max(_MOST_QUANTISED, error.size)), "quantised")
 
-    # The original defines the elements that OpenVINO's specification leaves open.
-    simulation = Simulation(graph, precision, compressed=storage.rounded, opens_undefined=False)
+    # The original defines what OpenVINO's specification leaves open, but for an Inf or the like cast to an integer.
+    simulation = Simulation(
+        graph,
+        precision,
+        compressed=storage.rounded,
+        opens_undefined=False,
+        open_in_any_standard=("Convert",),
+        has_wide_inputs=True,
+    )
     try:
         noise = simulation.size(port, {each: tensor.load for each, tensor in cuts.items()})
     except Unsupported:
@@ -66,7 +73,7 @@ def _by_noise(noise: Noise, sides: tuple[Array, Array], precision: str, excuse: 
         slack, excuse = noise.slack.reshape(sides[0].shape), "tie"
         if not tolerance.admits(measure(*sides, precision, slack, median=True)):
             return Agreement("faulty", error, tolerance)
-        left = measure(*sides, precision, np.where(np.isinf(slack), 0, slack))
+        left = measure(*sides, precision, slack if noise.undefined else np.where(np.isinf(slack), 0, slack))
     # A bound that would accept a gross fault shows nothing, unless the error is small all the same.
     if left.size > tolerances.MOST_ALLOWED:
         return Agreement("unchecked", error, tolerance, excuse)

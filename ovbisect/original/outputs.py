@@ -1,7 +1,7 @@
 """The module's own outputs, and which of them the IR's are."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovbisect.errors import InputError
 from ovbisect.model.calls import Calls
@@ -27,6 +27,7 @@ class OwnRuns:
     positions: Mapping[str, int]
     """For each output of the IR that the module has, its place among the module's."""
     outputs: Outputs
+    allows_float64: bool = True
 
 
 def run_alone(module: Module, ir: IrSide) -> OwnRuns:
@@ -41,7 +42,9 @@ def run_alone(module: Module, ir: IrSide) -> OwnRuns:
             f"{module.label} can't run the inputs {shapes}: it raised {own}. "
             "Give valid inputs with -i or with inputs() in its file, or shapes with --data-shape."
         )
-    return wide if isinstance(wide, OwnRuns) and _error(ir, wide) <= _NEARER * _error(ir, own) else own
+    if isinstance(wide, str):
+        return replace(own, allows_float64=False)
+    return wide if _error(ir, wide) <= _NEARER * _error(ir, own) else own
 
 
 def _error(ir: IrSide, runs: OwnRuns) -> float:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -121,12 +121,16 @@ class Module:
     # Experiments. Each gives None if it can't be made.
 
     def convert_ops(
-        self, calls: Calls, setup: Setup, beside: Beside, ops: Sequence[Key], route: str, is_static: bool
-    ) -> ConvertedOps | None:
-        """Convert these ops alone, with the arguments that they have in that run."""
-        run = _request(calls, replace(setup, in_float64=False), beside)
-        answer = self._ask("convert_ops", run=run, ops=ops, route=route, is_static=is_static)
-        return None if isinstance(answer, Unrunnable) else _decoded(answer, ConvertedOps)
+        self, calls: Calls, setup: Setup, beside: Beside, groups: Sequence[Sequence[Key]], route: str, is_static: bool
+    ) -> Iterator[ConvertedOps | None]:
+        """Convert each group of ops alone, with the arguments that they have in that run."""
+        run, is_collected = _request(calls, replace(setup, in_float64=False), beside), False
+        for group in range(len(groups)):
+            if not is_collected:
+                self._ask("collect_ops", run=run, groups=groups)
+            answer = self._ask("convert_ops", group=group, route=route, is_static=is_static)
+            is_collected = not isinstance(answer, Unrunnable) or answer.how == "threw"  # or there is a new process
+            yield None if isinstance(answer, Unrunnable) else _decoded(answer, ConvertedOps)
 
     def convert_again(self, call: Tensors, route: str) -> list[Stored] | None:
         """The outputs of a new conversion that has this call as its example."""

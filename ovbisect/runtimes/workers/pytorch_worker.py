@@ -3,7 +3,7 @@
 import functools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class Actions:
         self._context = context
         self._modules: dict[str, Loaded] = {}
         self._folders: set[str] = set()
+        self._programs: list[Program] = []
         self._from_the_hub = functools.cache(hub.load_from_the_hub)
         self._graph = functools.cache(lambda path: Graph.from_json(json.loads(Path(path).read_text())))
         self._shared = functools.cache(lambda path: SharedWeights(self._graph(path)))
@@ -42,6 +43,7 @@ class Actions:
 
     def forget_models(self) -> None:
         self._modules.clear()
+        self._programs.clear()
         for cache in (self._from_the_hub, self._graph, self._shared, self._ir_tensors):
             cache.cache_clear()
         while self._folders:
@@ -105,13 +107,13 @@ class Actions:
     def run_module(self, source: dict[str, Any], run: dict[str, Any]) -> Any:
         return msgspec.to_builtins(self._record(source, run))
 
-    def _record(self, source: dict[str, Any], run: dict[str, Any], program: Program | None = None) -> Any:
+    def _record(self, source: dict[str, Any], run: dict[str, Any], programs: Sequence[Program] = ()) -> Any:
         loaded, setup = self._loaded(source), msgspec.convert(run["setup"], Setup)
         ir = self._ir_tensors(source["graph"], run["tensors"]) if run["tensors"] else None
         calls = [self._inputs(source, call) for call in run["calls"]]
         outputs = {at: Port(*port) for at, port in run["outputs"]}
         with self._shared(source["graph"]).lent(loaded.weights, setup):
-            recorder = Recorder(loaded, setup, self._context.folder, ir, program)
+            recorder = Recorder(loaded, setup, self._context.folder, ir, programs)
             return recorder.run(calls, outputs, lambda: self._context.stage("infer"))
 
     def pair_weights(self, source: dict[str, Any], used: list[str], named: list[Any]) -> Any:
@@ -124,10 +126,13 @@ class Actions:
     def convert(self, source: dict[str, Any], path: str) -> None:
         self._converting(lambda: converting.save_converted(self._loaded(source), Path(path)))
 
-    def convert_ops(self, source: dict[str, Any], run: dict[str, Any], ops: Any, route: str, is_static: bool) -> Any:
-        program = Program(msgspec.convert(ops, list[Key]))
-        self._record(source, run, program)
-        folder = self._context.folder
+    def collect_ops(self, source: dict[str, Any], run: dict[str, Any], groups: Any) -> None:
+        """One run gives the arguments of every group of ops, which `convert_ops` then takes one at a time."""
+        self._programs = [Program(keys) for keys in msgspec.convert(groups, list[list[Key]])]
+        self._record(source, run, self._programs)
+
+    def convert_ops(self, source: dict[str, Any], group: int, route: str, is_static: bool) -> Any:
+        program, folder = self._programs[group], self._context.folder
         script_folder = Path(tempfile.mkdtemp(dir=folder))
         return msgspec.to_builtins(self._converting(lambda: program.convert(script_folder, folder, route, is_static)))
 

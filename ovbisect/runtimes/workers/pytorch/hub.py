@@ -41,7 +41,8 @@ class HubModel(Loaded):
             named: dict[str, Any] = dict(inputs)
             beams = named.pop(_BEAMS, None)
             if cache is not None and beams is not None:
-                cache.reorder_cache(beams.long())
+                # The beams of one text share the encoder's keys and values, so the export leaves those as they are.
+                getattr(cache, "self_attention_cache", cache).reorder_cache(beams.long())
             if self._is_decoder:
                 named = self._for_the_decoder(named)
             if self._keeps_a_cache:

@@ -63,11 +63,11 @@ class Recorder(TorchDispatchMode):
     """In inference mode it sees the ops that the tracer records, before PyTorch decomposes them."""
 
     def __init__(
-        self, loaded: Loaded, setup: Setup, folder: Path, ir: IrTensors | None = None, program: Program | None = None
+        self, loaded: Loaded, setup: Setup, folder: Path, ir: IrTensors | None = None, programs: Sequence[Program] = ()
     ) -> None:
-        """`program` collects the ops that it asks for."""
+        """Each of the `programs` collects the ops that it asks for."""
         super().__init__()
-        self._loaded, self._setup, self._folder, self._ir, self._program = loaded, setup, folder, ir, program
+        self._loaded, self._setup, self._folder, self._ir, self._programs = loaded, setup, folder, ir, programs
         self._pairs, self._results = dict(setup.pairs), dict(setup.results)
         self._steps: list[Step] = []
         self._stack: list[tuple[str, str]] = []
@@ -140,8 +140,8 @@ class Recorder(TorchDispatchMode):
         given = pytree.tree_leaves((args, kwargs))
         tensors = [each for each in given if is_plain(each)]
         template = self._new_step(op._schema.name, given, tensors)
-        if self._program is not None:
-            self._program.add_call(template.key, op, args, kwargs, lambda tensor: _storage(tensor) in self._varying)
+        for program in self._programs:
+            program.add_call(template.key, op, args, kwargs, lambda tensor: _storage(tensor) in self._varying)
 
         written = written_arguments(op, args, kwargs)
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
@@ -192,8 +192,8 @@ class Recorder(TorchDispatchMode):
             self._varying.add(storage)
         self._makers[result._cdata] = at
         self._steps.append(step)
-        if self._program is not None:
-            self._program.add_result(step.key, result)
+        for program in self._programs:
+            program.add_result(step.key, result)
 
     # Against the IR
 
