@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ovbisect.errors import InputError
 from ovbisect.hunt.start import hunt_file
-from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.module_source import ModuleSource, write_module
 from ovbisect.results import Report
 from ovbisect.runtimes.engines.pytorch import require
 from ovbisect.subject.arguments import as_path
@@ -92,7 +92,8 @@ def _as_path(model: object) -> Iterator[Path | ModuleSource | None]:
     openvino, torch = sys.modules.get("openvino"), sys.modules.get("torch")
     with tempfile.TemporaryDirectory(prefix="ovbisect-") as folder:
         if torch is not None and isinstance(model, torch.nn.Module):
-            yield _saved_module(model, Path(folder, "module"))
+            require("cloudpickle")
+            yield write_module(model, Path(folder, "module"))
             return
         if openvino is not None and isinstance(model, openvino.Model):
             path = Path(folder, "model.xml")
@@ -108,20 +109,3 @@ def _as_path(model: object) -> Iterator[Path | ModuleSource | None]:
         else:
             raise InputError(f"A {type(model).__name__} is not a model. {_MODELS}")
         yield path
-
-
-def _saved_module(module: object, path: Path) -> ModuleSource:
-    """cloudpickle also writes the classes that a worker couldn't import, such as those of a script or a notebook."""
-    require("cloudpickle")
-    import cloudpickle
-
-    try:
-        with path.open("wb") as file:
-            cloudpickle.dump([os.path.abspath(entry) for entry in sys.path], file)
-            cloudpickle.dump(module, file)
-    except Exception as error:
-        raise InputError(
-            f"The module can't be passed to a worker: {error}. Return it from the model() of a Python file, "
-            "and give that file."
-        ) from error
-    return ModuleSource("object", str(path), type(module).__name__)

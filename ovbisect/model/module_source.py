@@ -1,5 +1,7 @@
 """Where a PyTorch module comes from: a Python file, Hugging Face, or the caller's own process."""
 
+import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +11,15 @@ from ovbisect.errors import InputError, InputErrorWithCode
 HUB = "hf:"
 DEFAULT_FUNCTION = "model"
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".safetensors", ".pt2")
+
+
+class Refusal(Exception):
+    """In a worker: the user's module or file is at fault. Only an error's text reaches the parent, so it is marked."""
+
+    MARK = "refused: "
+
+    def __str__(self) -> str:
+        return self.MARK + super().__str__()
 
 
 @dataclass(frozen=True)
@@ -73,3 +84,19 @@ def _how_to_load(path: Path) -> InputError:
         f"def {DEFAULT_FUNCTION}():",
         *(f"    {line}" for line in body),
     )
+
+
+def write_module(module: object, path: Path) -> ModuleSource:
+    """For a worker. cloudpickle also writes the classes that it couldn't import, such as those of a notebook."""
+    import cloudpickle
+
+    try:
+        with path.open("wb") as file:
+            cloudpickle.dump([os.path.abspath(entry) for entry in sys.path], file)
+            cloudpickle.dump(module, file)
+    except Exception as error:
+        raise InputError(
+            f"The module can't be passed to a worker: {error}. Return it from the model() of a Python file, "
+            "and give that file."
+        ) from error
+    return ModuleSource("object", str(path), type(module).__name__)

@@ -53,7 +53,7 @@ def _error_and_gain(original: Array, stored: Array) -> tuple[float, float]:
         ours = np.where(usable, ours, 0).astype(np.float64)
         gap = np.where(usable, theirs, 0) - ours
         size, squared, along = size + ours @ ours, squared + gap @ gap, along + gap @ ours
-    return (math.sqrt(squared / size), along / size) if size else (math.inf, 0.0)
+    return (math.sqrt(squared / size), float(along / size)) if size else (math.inf, 0.0)
 
 
 def _is_scaled(original: Array, stored: Array, error: float, gain: float) -> bool:

@@ -136,7 +136,7 @@ def _scaled_weight(suspects: Suspects) -> Explanation | None:
         if nudged is not None and nudged.kept is not None and nudged.kept.shape == own.shape:
             effect, gap = (nudged.kept.load() - own).reshape(-1), (wanted - own).reshape(-1)
             if (size := effect @ effect) > 0:
-                share = effect @ gap / size
+                share = float(effect @ gap / size)
                 fits.append((float(np.linalg.norm(gap - share * effect)), 1 + share * (_NUDGE - 1), step, name))
     if not fits:
         return None

@@ -68,7 +68,13 @@ class Scopes:
         return (ours + f"{path}.".removeprefix(theirs).removeprefix(".")).removesuffix(".")
 
     def of(self, node: int) -> Scope | None:
-        name = self.graph.nodes[node].layer.name
+        return self._scopes[node]
+
+    @cached_property
+    def _scopes(self) -> list[Scope | None]:
+        return [self._scope(node.layer.name) for node in self.graph.nodes]
+
+    def _scope(self, name: str) -> Scope | None:
         if match := _TRACED.match(name):
             return Scope(self._own_path(match["module"] or ""), _plain(match["op"]))
         if match := _EXPORTED.match(name):
@@ -78,6 +84,12 @@ class Scopes:
     def is_named_after(self, node: int, key: Key) -> bool:
         scope = self.of(node)
         return scope is not None and scope.op == _plain(key.op) and scope.module in (None, key.module)
+
+    def belongs_to_another(self, node: int, key: Key, others: Collection[Key]) -> bool:
+        """Whether the node is named after one of the other steps, and not after this one."""
+        if self.of(node) is None or self.is_named_after(node, key):
+            return False
+        return any(self.is_named_after(node, other) for other in others)
 
     def weight_names(self) -> dict[Port, str]:
         """The parameter or buffer that each weight is named after. Folding gives a constant a new name."""

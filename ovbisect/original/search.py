@@ -85,13 +85,19 @@ class _Search:
         followed, graph = self.followed, self.followed.graph
         taken = {(step.key.call, step.port) for step in followed.paired}
         nearest: dict[tuple[int, Port], Step] = {}
+        unpaired = {step.key._replace(call=0, repeat=0) for step in followed.run.steps if not step.is_paired}
         for step in followed.run.steps:
             if step.is_paired or step.is_view or step.port is None or step.size > _NEAR:
                 continue
             place, tensor = (step.key.call, step.port), followed.follower.tensors[step.key.call][step.port]
             is_telling = elements.is_float(tensor.element) and tensor.nbytes >= 8 * _LEAST_TO_RESEMBLE
             # The frontend names just the tensors that PyTorch has too.
-            if is_telling and graph.tensor(step.port).names and place not in taken:
+            is_free = graph.tensor(step.port).names and place not in taken
+            if (
+                is_telling
+                and is_free
+                and not followed.follower.scopes.belongs_to_another(step.port.node, step.key, unpaired)
+            ):
                 nearest[place] = min(nearest.get(place, step), step, key=lambda each: each.size)
         pairs = {step.key: port for (_, port), step in nearest.items() if (step.key, port) not in self._tried}
         self._tried.update(pairs.items())
@@ -148,10 +154,19 @@ class _Search:
             named = [port for port in inside if scopes.is_named_after(port.node, step.key)]
             named = [port for port in named if graph.tensor(port).names] or named[::-1]
             alike = [port for port in dict.fromkeys(unnamed) if tensors[port].shape == step.shape and port not in named]
+            alike = alike[: self.trials_for_each]
+            # An op such as round changes nothing the second time, so its result would pass for its input.
+            later = [each.key for each in (*steps[at + 1 :], last)]
+            alike = [
+                port
+                for port in alike
+                if port not in inside or not scopes.belongs_to_another(port.node, step.key, later)
+            ]
             ranked += [(at, step.key, port) for port in named[:_FOR_EACH_STEP]]
             ranked += [(at + _UNNAMED_WAITS, step.key, port) for port in alike[:_FOR_EACH_STEP]]
         for _, key, port in sorted(ranked, key=lambda entry: entry[0]):
-            if (key, port) not in self._tried:
+            is_the_end = port == last.port and last.key.op != OUTPUT
+            if (key, port) not in self._tried and not is_the_end:
                 yield key, port
 
     def _gains(self, trial: Followed, forced: Key, last: Step) -> bool:

@@ -53,7 +53,7 @@ def _is_dequantised(graph: Graph, port: Port) -> bool:
 
 def loss_of_storage(graph: Graph, storage: Storage, label: str, errors: Errors) -> OutputLoss:
     if storage.is_calibrated:
-        return OutputLoss(label, "tolerance", "the model's own quantisation", errors)
+        return OutputLoss(label, "tolerance", "the model's own quantisation, with any fault of its conversion,", errors)
     if storage.quantised:
         advice = "compress the weights to more bits or in smaller groups, or not at all (not checked)"
         return OutputLoss(label, "tolerance", "compressing the weights", errors, advice=advice)

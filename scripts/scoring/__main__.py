@@ -9,6 +9,7 @@ from scripts.scoring.conformance import lone, reference, verdicts
 from scripts.scoring.location import location
 from scripts.scoring.opsets import opsets
 from scripts.scoring.passes import passes
+from scripts.scoring.pytorch_ops import pytorch_ops
 from scripts.scoring.real import real
 from scripts.scoring.score import Score, Setting
 from scripts.scoring.single_ops import single_ops
@@ -16,7 +17,7 @@ from scripts.scoring.sixteen_bits import sixteen_bits
 
 PARTS = {
     part.__name__: part
-    for part in (reference, opsets, single_ops, verdicts, lone, real, location, passes, sixteen_bits)
+    for part in (reference, opsets, single_ops, verdicts, lone, real, location, passes, sixteen_bits, pytorch_ops)
 }
 
 
@@ -32,7 +33,7 @@ PARTS = {
     help="Repeatable. Default: f32, and the CPU's own default.",
 )
 @click.option(
-    "--op", "ops", multiple=True, help="For single ops: only this op, version (Softmax-8) or family. Repeatable."
+    "--op", "ops", multiple=True, help="Only this op, version (Softmax-8), family or PyTorch operator. Repeatable."
 )
 @click.option("--seed", "seeds", multiple=True, type=int, default=[0], help="For single ops: of the cases. Repeatable.")
 def main(

@@ -11,7 +11,7 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.module_run import ConvertedOps, Key, ModuleRun, Setup, TracerWarning, WeightPair
-from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.module_source import ModuleSource, Refusal
 from ovbisect.model.probe import Unrunnable, tensors_to_json
 from ovbisect.model.stored import Stored
 from ovbisect.runtimes.backend import Backend
@@ -153,9 +153,9 @@ class Module:
     def _expect(self, answer: Any) -> Any:
         if not isinstance(answer, Unrunnable):
             return answer
-        if answer.how == "threw":
-            raise InputError(answer.reason)
-        remedy = "Raise --timeout." if answer.how == "hung" else "Check that the module runs on its own."
+        if answer.reason.startswith(Refusal.MARK):
+            raise InputError(answer.reason.removeprefix(Refusal.MARK))
+        remedy = "Raise --timeout." if answer.how == "hung" else "If the module runs on its own, please report this."
         raise OvbisectError(f"{self.label} {answer}. {remedy}")
 
 

@@ -13,7 +13,7 @@ import torch
 
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.module_run import Key, Setup
-from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.module_source import ModuleSource, Refusal
 from ovbisect.model.probe import tensors_from_json
 from ovbisect.model.stored import Stored, store
 from ovbisect.runtimes.workers.pytorch import converting, hub, loading
@@ -83,7 +83,7 @@ class Actions:
         tensors = loaded.example_tensors()
         if (places := loaded.places_in_the_example(names)) is None:
             own = ", ".join(name or "one with no name" for name, _ in tensors)
-            raise ValueError(f"inputs() gives {own}, and the model takes {', '.join(names)}. Return those by name.")
+            raise Refusal(f"inputs() gives {own}, and the model takes {', '.join(names)}. Return those by name.")
         return {name: self._stored(to_array(tensors[at][1])).to_json() for name, at in places.items()}
 
     def _stored(self, values: Any) -> Stored:

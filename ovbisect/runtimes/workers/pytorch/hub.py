@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ovbisect.model.module_source import Refusal
 from ovbisect.runtimes.workers.pytorch.loading import Forward, Inputs, Loaded, described
 
 _BEAMS, _ENCODED = "beam_idx", "encoder_hidden_states"
@@ -20,7 +21,7 @@ class HubModel(Loaded):
     def __init__(self, root: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         super().__init__(root)
         if any(name.startswith("past_key_values") for name in inputs):
-            raise ValueError(
+            raise Refusal(
                 "The IR takes its KV cache as inputs, and hf: knows only a cache that is state. "
                 f"Export it without --disable-stateful. Or: {_WRITE_A_FILE}"
             )
@@ -75,7 +76,7 @@ def load_from_the_hub(name: str) -> Any:
     import transformers
 
     if Path(name).is_dir() and not any(Path(name).glob("*.safetensors")):
-        raise ValueError(
+        raise Refusal(
             f"The folder {name} has no weights in safetensors, and a pickle is never opened. "
             "Give the original model's id, or the folder that save_pretrained wrote."
         )
@@ -86,8 +87,8 @@ def load_from_the_hub(name: str) -> Any:
         return model_class.from_pretrained(name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False)
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise ValueError(f"{name} needs code of its own, which ovbisect never runs. {_WRITE_A_FILE}") from error
-        raise ValueError(
+            raise Refusal(f"{name} needs code of its own, which ovbisect never runs. {_WRITE_A_FILE}") from error
+        raise Refusal(
             f"{name} can't be loaded: {described(error)}. Check its id, and that it has weights in safetensors."
         ) from error
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ovbisect.model.module_source import ModuleSource
+from ovbisect.model.module_source import ModuleSource, Refusal
 from ovbisect.runtimes.workers.pytorch.tensors import to_array, to_tensor
 
 _EXAMPLE = "inputs"
@@ -119,7 +119,8 @@ class Loaded:
             tensors = iter(range(len(self.example_tensors())))
 
             def replaced(tensor: torch.Tensor) -> torch.Tensor:
-                new = given.get(next(tensors), tensor.clone())
+                if (new := given.get(next(tensors))) is None:
+                    return tensor.clone()
                 return to_tensor(to_array(new), tensor.dtype) if tensor.is_complex() else new
 
             items = [(key, pytree.tree_map_only(torch.Tensor, replaced, each)) for key, each in self._example_items()]
@@ -167,20 +168,20 @@ def load_file(source: ModuleSource) -> Loaded:
     _as_the_users_code(f"Running {path.name}", lambda: spec.loader.exec_module(file))  # type: ignore[union-attr]
 
     if not callable(build := getattr(file, source.name, None)):
-        raise ValueError(
+        raise Refusal(
             f"{path.name} has no function {source.name}(). Define one that returns the torch.nn.Module, "
             f"or name another as in {path.name}:build."
         )
     root = build if isinstance(build, torch.nn.Module) else _as_the_users_code(f"{source.name}() of {path.name}", build)
     if not isinstance(root, torch.nn.Module):
-        raise ValueError(f"{source.name}() of {path.name} returns a {type(root).__name__}. Return a torch.nn.Module.")
+        raise Refusal(f"{source.name}() of {path.name} returns a {type(root).__name__}. Return a torch.nn.Module.")
     example = None
     if callable(make := getattr(file, _EXAMPLE, None)):
         example = _as_the_users_code(f"{_EXAMPLE}() of {path.name}", make)
         example = dict(example) if isinstance(example, Mapping) else example  # as a tokenizer returns it
         example = pytree.tree_map(lambda leaf: to_tensor(leaf) if hasattr(leaf, "flat") else leaf, example)
         if not any(map(torch.is_tensor, pytree.tree_leaves(example))):
-            raise ValueError(f'{_EXAMPLE}() of {path.name} returns no tensor. Return them by name: {{"x": x}}.')
+            raise Refusal(f'{_EXAMPLE}() of {path.name} returns no tensor. Return them by name: {{"x": x}}.')
     return Loaded(root.cpu(), example)
 
 
@@ -188,7 +189,7 @@ def _as_the_users_code(doing: str, function: Callable[[], Any]) -> Any:
     try:
         return function()
     except (Exception, SystemExit) as error:
-        raise ValueError(f"{doing} raised {described(error)}. Mend that, and try again.") from error
+        raise Refusal(f"{doing} raised {described(error)}. Mend that, and try again.") from error
 
 
 def forget_files(folder: str) -> None:
@@ -203,7 +204,7 @@ def forget_files(folder: str) -> None:
 
 
 def load_object(source: ModuleSource) -> Loaded:
-    """The caller's own module, which `ovbisect.api` wrote to a temporary file after the places to import from."""
+    """The caller's own module, as `write_module` passed it on."""
     import cloudpickle
 
     with open(source.location, "rb") as file:
