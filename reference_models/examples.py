@@ -13,6 +13,23 @@ from reference_models import bodies, healthy, pipelines, stateful, traps
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES
 
+_MODULE = """import torch
+
+
+class Scores(torch.nn.Module):
+    def forward(self, x):
+        return torch.round(torch.sigmoid(x), decimals=2)
+
+
+def model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), Scores())
+
+
+def inputs():
+    return {"input": torch.linspace(-2, 2, 32).reshape(4, 8)}
+"""
+
 
 def write_examples(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
@@ -20,6 +37,7 @@ def write_examples(folder: Path) -> None:
     _faults(folder)
     _losses(folder)
     _with_state(folder)
+    (folder / "net.py").write_text(_MODULE)
     (folder / "preprocessed").mkdir()
     pipelines.save_with_preprocessing(pipelines.image_model(), folder / "preprocessed", _bytes_in_nhwc)
 
@@ -30,6 +48,9 @@ def _classifier(folder: Path) -> None:
     ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
     random = np.random.default_rng(0)
     np.savez(folder / "inputs.npz", image=random.standard_normal((1, 3, 32, 32), np.float32))
+    # As from a run that read the picture's channels in the other order.
+    compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.save(folder / "outputs.npy", compiled(np.load(folder / "inputs.npz")["image"][:, ::-1])[0])
     (folder / "photos").mkdir()
     for name in ("a", "b", "c"):
         Image.fromarray(random.integers(0, 256, (48, 64, 3), np.uint8)).save(folder / "photos" / f"{name}.png")

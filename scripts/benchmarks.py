@@ -17,7 +17,7 @@ import psutil
 from tabulate import tabulate
 
 from ovbisect.dumps.readers import open_dump
-from reference_models import healthy, large, planting, public
+from reference_models import exports, healthy, large, planting, public
 from reference_models.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
@@ -128,8 +128,8 @@ def reduce(folder: Path) -> dict[str, Job]:
 
 def llm(folder: Path) -> dict[str, Job]:
     """SmolLM2-135M in f16: a prefill of 2x32 tokens and 8 decode steps, against numpy."""
-    exports = subprocess.check_output([ROOT / "scripts" / "export-llm", "f16"], text=True).strip()
-    model, random = Path(exports, "f16", "openvino_model.xml"), np.random.default_rng(0)
+    exported = subprocess.check_output([ROOT / "scripts" / "export-llm", "f16"], text=True).strip()
+    model, random = Path(exported, "f16", "openvino_model.xml"), np.random.default_rng(0)
     for step, (past, new) in enumerate([(0, 32), *((past, 1) for past in range(32, 40))]):
         ids, positions = random.integers(0, 49152, (2, new)), np.tile(np.arange(past, past + new), (2, 1))
         mask, beams = np.ones((2, past + new), np.int64), np.arange(2, dtype=np.int32)
@@ -137,6 +137,19 @@ def llm(folder: Path) -> dict[str, Job]:
     return {
         "plain run of the same calls": _script("plain_calls.py", model, folder),
         "judged": _hunt(model, "-i", folder, "--sequence"),
+    }
+
+
+def pytorch(folder: Path) -> dict[str, Job]:
+    """DistilBERT SST-2 as optimum-intel exports it, with one weight scaled by 1.001, against PyTorch."""
+    ids = np.random.default_rng(0).integers(0, 30522, (2, 32))
+    np.savez(inputs := folder / "inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids))
+    model = exports.with_a_scaled_weight(exports.export("sst2"), "layer.3.ffn.lin1.weight", folder)
+    given = model, "-i", inputs, "--reference-model", f"hf:{exports.MODELS['sst2'].id}"
+    return {
+        "plain run": _script("plain_pytorch.py", model, inputs, exports.MODELS["sst2"].id),
+        "--locate-only": _hunt(*given, "--locate-only", status=1),
+        "the whole hunt": _hunt(*given, status=1),
     }
 
 
@@ -211,7 +224,9 @@ def pool_of_nets(folder: Path) -> dict[str, Job]:
     return _pool_and_commands(folder)
 
 
-SUITES = {suite.__name__: suite for suite in (minilm, reduce, llm, nodes, activations, dumps, pool, pool_of_nets)}
+SUITES = {
+    suite.__name__: suite for suite in (minilm, reduce, llm, pytorch, nodes, activations, dumps, pool, pool_of_nets)
+}
 _ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
 
 

@@ -1,6 +1,8 @@
 """Ways to run ovbisect, and plain runs to check it against."""
 
+import importlib.util
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from reference_models.builder import Builder
 
 F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 COMMAND = (sys.executable, "-m", "ovbisect")
+LACKS_PYTORCH = importlib.util.find_spec("torch") is None and not os.environ.get("OVBISECT_TESTS_NEED_PYTORCH")
+NEEDS_PYTORCH = pytest.mark.skipif(LACKS_PYTORCH, reason="PyTorch is not installed")
 
 
 def hunt(model, **options):

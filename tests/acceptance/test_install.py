@@ -69,6 +69,7 @@ def test_an_installed_copy_runs_demo_and_accuracy(source, environment, tmp_path,
         install(environment, f"git+{source.as_uri()}")
     shutil.rmtree(source)
 
+    assert not list(environment.parent.glob("lib/*/site-packages/torch*"))
     demo = " ".join(run(environment / "ovbisect", "demo").split())
     assert "DIVERGED" in demo
     assert "the pass MultiplyConvolutionFusion" in demo or "has fixed the fault" in demo

@@ -10,6 +10,7 @@ import pytest
 from ovbisect.suite.keys import read_tables
 from reference_models.examples import write_examples
 from scripts import manual
+from tests.helpers import NEEDS_PYTORCH
 
 TEXTS = {path: path.read_text() for path in manual.PAGES}
 _NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]\d+)?")
@@ -17,7 +18,8 @@ _NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]\d+)?")
 
 def marks_of(text):
     commands = " ".join(example.command for example in manual.examples_in(text))
-    return [pytest.mark.slow, *[pytest.mark.gpu] * ("GPU" in commands), *[pytest.mark.download] * ("@20" in commands)]
+    needs = {"GPU": pytest.mark.gpu, "@20": pytest.mark.download, "net.py": NEEDS_PYTORCH}
+    return [pytest.mark.slow, *(mark for sign, mark in needs.items() if sign in commands)]
 
 
 @pytest.fixture(scope="module")

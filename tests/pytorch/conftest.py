@@ -1,13 +1,11 @@
-import importlib.util
-import os
-
 import pytest
 
 from ovbisect.hunt.start import hunt_in
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import options_from
+from tests.helpers import LACKS_PYTORCH
 
-if importlib.util.find_spec("torch") is None and not os.environ.get("OVBISECT_TESTS_NEED_PYTORCH"):
+if LACKS_PYTORCH:
     collect_ignore_glob = ["*.py"]
 
 

@@ -178,6 +178,6 @@ def test_a_small_memory_limit_pairs_fewer_tensors_and_still_finds_the_fault(judg
 
 
 def test_a_sample_of_pytorchs_own_operators(tmp_path):
-    scores = list(pytorch_ops(Setting(tmp_path, ops=("round.decimals_3", "nn.functional.conv1d", "cumsum", "mul"))))
+    scores = list(pytorch_ops(Setting(tmp_path, ops=("round.decimals_3", "cumsum", "mul", "softmax"))))
     assert scores[0].of >= 10
     assert not [score for score in scores if score.of and not score.is_met]

@@ -1,0 +1,41 @@
+"""Exports of optimum-intel against the models on Hugging Face."""
+
+import pytest
+import transformers
+
+from reference_models import exports
+
+pytestmark = [pytest.mark.pytorch, pytest.mark.download, pytest.mark.exhaustive]
+
+# Each with the ending of a weight's name. Its module's path changes between releases of transformers.
+PARTS = [
+    ("sst2", "", "layer.2.attention.k_lin.weight"),
+    ("vit", "", "5.layernorm_after.weight"),
+    ("resnet", "", "stages.2.layers.3.layer.1.convolution.weight"),
+    ("t5", "encoder", "encoder.block.3.layer.1.DenseReluDense.wi.weight"),
+    ("t5", "decoder", "decoder.block.4.layer.1.EncDecAttention.v.weight"),
+    ("whisper", "encoder", "encoder.layers.2.self_attn.q_proj.weight"),
+    ("whisper", "decoder", "decoder.layers.1.fc2.weight"),
+    ("smollm", "", "layers.15.mlp.up_proj.weight"),
+]
+
+
+@pytest.mark.parametrize("precision", ["f32", None])
+@pytest.mark.parametrize(("name", "part"), [each[:2] for each in PARTS])
+def test_an_export_passes(judge, name, part, precision):
+    report = judge(exports.export(name, part), reference_model=f"hf:{exports.MODELS[name].id}", precision=precision)
+    # In bf16, Whisper's decoder has a real fault of the device.
+    assert not [each for each in report.findings if each.reference == report.reference]
+    assert report.verdict == "pass" or (name, part, precision) == ("whisper", "decoder", None)
+    assert report.coverage[-1].smallest_fault_everywhere < 1e-4
+
+
+@pytest.mark.parametrize(("name", "part", "ending"), PARTS)
+def test_a_weight_scaled_by_a_thousandth_is_located(judge, tmp_path, name, part, ending):
+    config = transformers.AutoConfig.from_pretrained(exports.MODELS[name].id)
+    module = getattr(transformers, config.architectures[0]).from_pretrained(exports.MODELS[name].id).float()
+    (weight,) = [each for each, _ in module.named_parameters() if each.endswith(f".{ending}") or each == ending]
+    module.get_parameter(weight).data *= 1.001
+    module.save_pretrained(tmp_path)
+    report = judge(exports.export(name, part), reference_model=f"hf:{tmp_path}")
+    assert [(each.cause, each.source.module) for each in report.findings] == [("model", weight.rpartition(".")[0])]
