@@ -11,7 +11,7 @@ from ovbisect.numerics.rounding import Array
 
 
 def _axis_length(node: Node, inputs: Sequence[Array], result: Array) -> float:
-    return result.shape[node.attributes["axis"]]
+    return result.shape[node.attributes["axis"]] if result.ndim else 1
 
 
 def _per_sample(node: Node, inputs: Sequence[Array], result: Array) -> float:

@@ -19,6 +19,7 @@ _MOST_OPS, _MOST_WEIGHTS = 24, 6
 _HEALED = 10
 # A weight's effect is measured by scaling it so much.
 _NUDGE = 1.001
+_OPEN_SIGNS = ("aten::svd", "aten::linalg_svd", "aten::linalg_eigh", "aten::linalg_qr")
 _OTHER_ROUTE = {"trace": "export", "export": "trace"}
 _ROUTES = {
     "trace": "convert the module itself: ov.convert_model(module, example_input=example)",
@@ -166,6 +167,8 @@ def _wrong_op(suspects: Suspects) -> Explanation | None:
                 results = tuple(result for _, each in group for result in each.results)
                 if suspects.is_healed_in(suspects.followed.again(results=results)):
                     text = f"convert_model translates {group[0][1].code} wrongly"
+                    if group[0][0].key.op in _OPEN_SIGNS:
+                        text += ", or only with other signs of its vectors, which PyTorch leaves open"
                     return _of_the_frontend(suspects, text, [step for step, _ in group][::-1], group[0][1])
     return None
 

@@ -133,10 +133,8 @@ class Examiner:
         reconversions, told = self.reconversions(sample), set[object]()
         for step in examined.differences.steps:
             explanation = self._explain(examined, step, reconversions)
-            # One line of the module may be wrong in every layer, and in every call.
             finding = self._writer.of_a_segment(examined.differences.followed, step, explanation)
-            place = finding.source and (finding.source.file, finding.source.line, finding.source.op)
-            same = explanation.warning or (explanation.is_shared and explanation.text[:20]) or (finding.nodes, place)
+            same = _what_is_told_once(explanation, finding)
             if same in told or (only_baked_in and explanation.warning is None):
                 continue
             told.add(same)
@@ -190,3 +188,14 @@ class Examiner:
 
 def _trouble(examined: Examined) -> tuple[bool, int]:
     return bool(examined.differences.followed.run.failure), len(examined.differences.steps)
+
+
+def _what_is_told_once(explanation: Explanation, finding: Finding) -> object:
+    """One line of the module may be wrong in every layer, and in every call."""
+    if explanation.warning is not None:
+        return explanation.warning.line
+    if explanation.is_shared:
+        return explanation.workaround
+    if finding.source is not None and finding.cause == "conversion":
+        return finding.source.file, finding.source.line, finding.source.op
+    return finding.nodes

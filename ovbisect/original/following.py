@@ -123,7 +123,11 @@ class Followed:
             return Agreement("healthy", step.error, FLOOR)
         if self.is_random_on_both_sides(step):
             return Agreement("not exercised", step.error, FLOOR)
-        return self.follower.judge(step, self.cuts_behind(step))
+        agreement = self.follower.judge(step, self.cuts_behind(step))
+        # An op that iterates, such as an SVD, is full of ties that change nothing in the end.
+        if agreement.is_steady and len({each.key.of_the_op for each in self.steps_behind(step)}) == 1:
+            return Agreement("faulty", step.error, FLOOR)
+        return agreement
 
     def is_random_on_both_sides(self, step: Step) -> bool:
         pinned = {port.node for port in self.follower.pinned}

@@ -1,11 +1,12 @@
 """Does rounding explain how far a tensor of the IR is from the original's?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.registry import Unsupported
+from ovbisect.interpreter.run import run
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
@@ -18,6 +19,7 @@ from ovbisect.results import Excuse, Status
 
 # What a quantiser may do to one layer. The outputs' limit judges what they all do together.
 _MOST_QUANTISED = 0.6
+_STEADY = 100
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Agreement:
     error: Error
     tolerance: Tolerance
     excuse: Excuse | None = None
+    is_steady: bool = False
+    """For an unchecked one: whether the IR gives the same in its own types as in float64, whatever might have moved."""
 
     @property
     def differs(self) -> bool:
@@ -57,11 +61,18 @@ def judge(
         open_in_any_standard=("Convert",),
         has_wide_inputs=True,
     )
+    feeds = {each: tensor.load for each, tensor in cuts.items()}
     try:
-        noise = simulation.size(port, {each: tensor.load for each, tensor in cuts.items()})
+        noise = simulation.size(port, feeds)
+        agreement = _by_noise(
+            noise, sides, precision, "sensitive" if storage.rounded.isdisjoint(nodes) else "compressed"
+        )
+        if agreement.status != "unchecked":
+            return agreement
+        ((_, declared),) = run(graph, [port], feeds, as_declared=True)
     except Unsupported:
         return Agreement("faulty", error, floor)
-    return _by_noise(noise, sides, precision, "sensitive" if storage.rounded.isdisjoint(nodes) else "compressed")
+    return replace(agreement, is_steady=_STEADY * measure(declared, noise.exact).size < min(error.size, 1))
 
 
 def _by_noise(noise: Noise, sides: tuple[Array, Array], precision: str, excuse: Excuse) -> Agreement:

@@ -118,6 +118,13 @@ class _Comparer:
     def _of_one_sample(self, numbers: range) -> Comparison:
         sample, options = self._sample(self._calls_to_follow(numbers)), self.ir.subject.options
         examined = self._examiner.examine(sample)
+        if examined.differences.steps and self._device_sides_with_the_module(numbers):
+            text = (
+                f"{self.ir.baseline.target.name} gives the outputs of {self.module.label}, and the interpreter doesn't."
+            )
+            return Comparison(
+                self._original(), notes=(Note("reference", f"{text} So no layer was held against the IR."),)
+            )
         precision = "f32" if self.check.baseline.failure else self.check.baseline.record.precision
         account = Account(examined.differences, self.check.device, precision, self.module.label)
         found = tuple(self._examiner.found_in(sample, examined))
@@ -135,6 +142,13 @@ class _Comparer:
         loss = self._loss(examined, account)
         notes = (*comparison.notes, *(() if loss else self._on_amplification(numbers)), *self._on_training_mode(sample))
         return replace(comparison, loss=loss, notes=notes)
+
+    def _device_sides_with_the_module(self, numbers: range) -> bool:
+        """Then it is in dispute what the IR means, and that is for the check of the device to settle."""
+        baseline, own = self.ir.baseline, of_calls(self.runs.outputs, numbers)
+        if baseline.failure or self._error_in(numbers) <= _GROSSLY * _FLOOR:
+            return False
+        return not _differ(of_calls(baseline.actual, numbers), own, _FLOOR)
 
     def _original(self) -> OriginalOutputs | None:
         """A report's outputs are against the original only if it has them all, and draws no random numbers."""

@@ -49,33 +49,42 @@ def _names() -> list[str]:
 
 def _prepare(operator: str, folder: Path) -> list[Sample]:
     """Those of its samples that PyTorch runs and that convert, saved with their IRs."""
-    import openvino as ov
-    import torch
-
     from reference_models.operator_samples import samples_of
 
     found = []
     warnings.simplefilter("ignore")
     for number, (module, inputs) in enumerate(samples_of(_operators()[operator], _FOR_EACH_OPERATOR)):
-        try:
-            with torch.no_grad():
-                expected = [each.numpy() for each in module(*(each.clone() for each in inputs))]
-                model = ov.convert_model(module, example_input=tuple(each.clone() for each in inputs))
-            is_typed = all(port.element_type.is_static() for port in (*model.inputs, *model.outputs))
-            (own := folder / f"{operator} {number}").mkdir(exist_ok=True)
-            ov.save_model(model, own / "model.xml", compress_to_fp16=False)
-            ov.Core().read_model(own / "model.xml")
-            write_module(module, own / "module")
-        except Exception:
-            continue
-        is_random = any(op.get_type_name() in ("RandomUniform", "Multinomial") for op in model.get_ops())
-        if is_random or not is_typed or not expected or any(each.dtype.kind == "c" for each in expected):
-            continue
-        if len(model.inputs) != len(inputs):
-            continue
-        np.savez(own / "inputs.npz", *(each.numpy() for each in inputs))
-        found.append(Sample(operator, number, own, _label(own, expected)))
+        (own := folder / f"{operator} {number}").mkdir(exist_ok=True)
+        label = _convert(module, inputs, own, is_static=False)
+        if label == "fails":  # as a convolution does whose weights have a dynamic shape
+            label = _convert(module, inputs, own, is_static=True)
+        if label is not None:
+            found.append(Sample(operator, number, own, label))
     return found
+
+
+def _convert(module: Any, inputs: Sequence[Any], folder: Path, is_static: bool) -> str | None:
+    """The sample's label; None if it doesn't convert, or if a plain comparison could tell nothing."""
+    import openvino as ov
+    import torch
+
+    try:
+        with torch.no_grad():
+            expected = [each.numpy() for each in module(*(each.clone() for each in inputs))]
+            shapes = [list(each.shape) for each in inputs] if is_static else None
+            model = ov.convert_model(module, example_input=tuple(each.clone() for each in inputs), input=shapes)
+        ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
+        model = ov.Core().read_model(folder / "model.xml")
+        write_module(module, folder / "module")
+    except Exception:
+        return None
+    is_random = any(op.get_type_name() in ("RandomUniform", "Multinomial") for op in model.get_ops())
+    is_typed = all(port.element_type.is_static() for port in (*model.inputs, *model.outputs))
+    is_real = bool(expected) and all(each.dtype.kind != "c" for each in expected)
+    if is_random or not is_typed or not is_real or len(model.inputs) != len(inputs):
+        return None
+    np.savez(folder / "inputs.npz", *(each.numpy() for each in inputs))
+    return _label(folder, expected)
 
 
 def _label(folder: Path, expected: Sequence[Any]) -> str:
@@ -88,7 +97,7 @@ def _label(folder: Path, expected: Sequence[Any]) -> str:
         return "fails"
     for actual, wanted in zip((results[port] for port in compiled.outputs), expected, strict=True):
         wanted = wanted.astype(float)
-        typical = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        typical = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         if actual.shape != wanted.shape or not np.allclose(actual, wanted, _RTOL, _ATOL * typical, equal_nan=True):
             return "wrong"
     return "right"

@@ -206,6 +206,8 @@ class Recorder(TorchDispatchMode):
         port = self._pairs.get(step.key)
         if port is not None and self._ir.has(self._call, port):
             step = self._against(step, result, port)
+        elif step.is_random:
+            return step, result  # it could equal a tensor only by chance
         elif nearest := self._ir.nearest(self._call, values := to_array(result), step.key.op, self._taken):
             port, error = nearest
             step = replace(step, port=port, error=error, is_paired=_FLOOR.admits(error), is_blank=is_blank(values))
