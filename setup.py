@@ -1,21 +1,36 @@
-"""Builds the pass filter. Without a compiler, or off Linux, the install goes on without it."""
+"""Builds the pass filter and the recorder. Without a compiler, or off Linux, the install goes on without them."""
 
+import platform
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
-# A plain shared library that ctypes loads, so one build serves every Python.
-PASS_FILTER = Extension(
-    "ovbisect.runtimes.workers._pass_filter",
-    ["ovbisect/runtimes/workers/pass_filter.cpp"],
-    depends=["ovbisect/runtimes/workers/pass_details.h"],
-    extra_compile_args=["-std=c++17", "-g0"],
-    libraries=["dl"],
-    py_limited_api=True,
-    optional=True,
-)
+WORKERS, RECORDER = "ovbisect/runtimes/workers", "ovbisect/capture/recorder"
+
+
+def library(folder: str, name: str, source: str, *flags: str) -> Extension:
+    """A plain shared library, which Python never imports. So one build serves every Python."""
+    return Extension(
+        f"{folder.replace('/', '.')}.{name}",
+        [f"{folder}/{source}"],
+        depends=sorted(glob(f"{folder}/*.h")),
+        extra_compile_args=["-g0", *flags],
+        libraries=["dl", "pthread"],
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+LIBRARIES = [library(WORKERS, "_pass_filter", "pass_filter.cpp", "-std=c++17")]
+if platform.machine() == "x86_64":  # the recorder relies on its calling convention
+    LIBRARIES += [
+        # OpenVINO's exceptions pass through the shim.
+        library(RECORDER, "_shim", "shim.c", "-fasynchronous-unwind-tables"),
+        library(RECORDER, "_recorder", "recorder.cpp", "-std=c++17", "-fvisibility=hidden"),
+    ]
 
 if sys.platform == "linux":
-    setup(ext_modules=[PASS_FILTER], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    setup(ext_modules=LIBRARIES, options={"bdist_wheel": {"py_limited_api": "cp310"}})
 else:
     setup()

@@ -8,15 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovbisect.api import accuracy
+    from ovbisect.api import accuracy, run
     from ovbisect.errors import InputError, OvbisectError
     from ovbisect.results import Finding, Note, Report
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "InputError", "Note", "OvbisectError", "Report", "accuracy"]
+__all__ = ["Finding", "InputError", "Note", "OvbisectError", "Report", "accuracy", "run"]
 
 _HOMES = {
     "accuracy": "api",
+    "run": "api",
     "InputError": "errors",
     "OvbisectError": "errors",
     "Finding": "results",

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import contextlib
+import inspect
 import os
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from ovbisect.model.module_source import ModuleSource, write_module
 from ovbisect.results import Report
 from ovbisect.runtimes.engines.pytorch import require
 from ovbisect.subject.arguments import as_path
-from ovbisect.subject.options import DEFAULT_TIMEOUT, options_from
+from ovbisect.subject.options import DEFAULT_TIMEOUT, Options, memory_in_bytes, options_from
 
 if TYPE_CHECKING:
     import onnx
@@ -58,6 +59,7 @@ def accuracy(
     steps: int | None = None,
     prompt: str | None = None,
     thorough: bool = False,
+    paged: bool = False,
     extension: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     mean: float | Sequence[float] | None = None,
     scale: float | Sequence[float] | None = None,
@@ -79,8 +81,58 @@ def accuracy(
     with _as_path(model) as path, _as_path(reference_model) as reference_path:
         if path is None:
             raise InputError(f"No model was given. {_MODELS}")
-        report = hunt_file(path, options_from({**given, "reference_model": reference_path}))
+        options = options_from({**given, "reference_model": reference_path})
+        report = _of_a_folder(path, options) if isinstance(path, Path) and path.is_dir() else hunt_file(path, options)
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
+
+
+def _of_a_folder(folder: Path, options: Options) -> Report:
+    from ovbisect.capture.reading import is_a_capture
+    from ovbisect.hunt.several import hunt_folder
+
+    if is_a_capture(folder):
+        from ovbisect.capture.judging import judge_capture
+
+        return judge_capture(folder, options)
+    return hunt_folder(folder, options)
+
+
+def run(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    save: str | os.PathLike[str] | None = None,
+    record_only: bool = False,
+    capture_limit: int | str | None = None,
+    env: Mapping[str, str] | None = None,
+    reference_model: "ModelLike | None" = None,
+    **options: Any,
+) -> Report:
+    """Run a program, record what it asks of OpenVINO, and judge each model on those calls.
+
+    `command` is the program with its arguments, and `env` its environment, as for `subprocess.run`. The other options
+    are those of `accuracy`, but for the ones about inputs. The result's `reports` has a Report for each model.
+    """
+    from ovbisect.capture import judging, recording
+    from ovbisect.repair.publish import check_folder
+
+    if isinstance(command, str | os.PathLike) or not command:
+        raise InputError('Give the command as a list, as in ["python", "app.py"].')
+    if unknown := options.keys() - inspect.signature(accuracy).parameters.keys() | options.keys() & {"model"}:
+        raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
+    if record_only and save is None:
+        raise InputError("--record-only would leave nothing. Give --save a folder for the capture.")
+    limit = memory_in_bytes(recording.DEFAULT_LIMIT if capture_limit is None else capture_limit, "--capture-limit")
+    if limit < recording.LEAST_LIMIT:
+        raise InputError(f"--capture-limit {capture_limit} would hold nothing. Give at least 128K.")
+    with _as_path(reference_model) as reference_path, tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch:
+        checked = options_from({**options, "reference_model": reference_path})
+        judging.refuse_inputs(checked)
+        check_folder(checked.out)
+        folder = Path(scratch) if save is None else as_path("save", save)
+        recording.record([os.fspath(part) for part in command], folder, limit, dict(os.environ if env is None else env))
+        if record_only:
+            return judging.summary_of(folder)
+        return judging.judge_capture(folder, checked, is_live=True, is_kept=save is not None)
 
 
 @contextlib.contextmanager

@@ -26,12 +26,13 @@ Cause = Literal[
     "fusion",
     "memory",
     "model",
+    "program",
     "tolerance",
     "unknown",
 ]
 THE_INPUTS = "the inputs"
 """The text of a finding against saved outputs ends in this: they can't tell a wrong model from wrong inputs."""
-NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope"]
+NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope", "input"]
 Status = Literal["healthy", "faulty", "not exercised", "unchecked", "differs"]
 """The last is for two records without their model, where an error may be inherited."""
 Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference", "digits"]
@@ -343,6 +344,28 @@ class RecordSummary:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A model of a folder or a capture that was not judged."""
+
+    model: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """The one whose calls were recorded."""
+
+    command: tuple[str, ...]
+    exit_status: int | None
+    """Below 0 if a signal ended it. None if the capture ends before it did."""
+    recorders: tuple[str, ...]
+    """`library`, or `python` where only Python's API was wrapped."""
+    capture: str | None
+    """The folder, if it was kept."""
+    has_calls: bool
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     model: str
@@ -380,6 +403,10 @@ class Report:
     records: tuple[RecordSummary, ...] = ()
     warnings: tuple[str, ...] = ()
     """Losses of over 5% that are no finding only because the inputs were generated."""
+    reports: tuple["Report", ...] = ()
+    """For a folder or a capture: that of each model."""
+    skipped: tuple[Skipped, ...] = ()
+    program: Program | None = None
 
     @property
     def exit_code(self) -> int:
@@ -387,7 +414,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(dataclasses.replace(self, reports=()))
+        fields["reports"] = [report.to_dict() for report in self.reports]
         for output in fields["outputs"]:
             output.update(output.pop("statistics"))
         return {"schema_version": SCHEMA_VERSION, **strict_json(fields)}
@@ -401,8 +429,9 @@ class Report:
             raise InputError(f"The report has schema_version {version}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
         try:
             outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
-            return msgspec.convert({**fields, "outputs": outputs}, Report, strict=False)
-        except (msgspec.ValidationError, TypeError) as error:
+            report = msgspec.convert({**fields, "outputs": outputs, "reports": ()}, Report, strict=False)
+            return dataclasses.replace(report, reports=tuple(map(Report.from_dict, fields.get("reports", ()))))
+        except (msgspec.ValidationError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"That is not a whole report: {error}. Give what --json wrote.") from error
 
 

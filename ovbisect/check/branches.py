@@ -14,12 +14,14 @@ _MOST_RUNS_SEARCHED = 32
 
 
 def with_other_branches(baseline: Baseline, runs: Sequence[range]) -> Sequence[int]:
-    """The calls of the first run, and of each further one that enters a body which those before it don't."""
+    """The calls of the first run, and of each further one that enters a body or reads a state as those before don't."""
     every_body = {path for path, _ in all_bodies(baseline.graph)}
-    if len(runs) == 1 or not every_body:
-        return runs[0]
-    calls = baseline.calls.plus(baseline.borrowed_values)
     chosen, reached = set(runs[0]), set[BodyPath]()
+    if len(runs[0]) == 1:  # a single call reads no state that another has written
+        chosen.update(next((run for run in runs if len(run) > 1), ()))
+    if len(runs) == 1 or not every_body:
+        return sorted(chosen)
+    calls = baseline.calls.plus(baseline.borrowed_values)
     for run in runs[:_MOST_RUNS_SEARCHED]:
         if new := _bodies_run(baseline, control_nodes(baseline.graph), calls.pick(run)) - reached:
             chosen.update(run)

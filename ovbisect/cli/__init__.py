@@ -18,6 +18,7 @@ from ovbisect.cli.gate import gate
 from ovbisect.cli.graph import graph
 from ovbisect.cli.passes import passes
 from ovbisect.cli.profile import doctor, profile
+from ovbisect.cli.run import run
 from ovbisect.cli.show import show
 from ovbisect.errors import InputError, OvbisectError
 
@@ -27,7 +28,7 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 
 @click.group(
-    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, show, versions],
+    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, run, show, versions],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ovbisect.__version__, prog_name="ovbisect")
@@ -39,6 +40,7 @@ def group() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    group.context_settings["obj"] = dict(os.environ)  # a recorded program gets the user's own variables
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")  # idle threads would spin on the workers' cores
     # As an exception, so that workers and temporary files are cleaned up on the way out.

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 def accuracy(model: Path, **options: Any) -> int:
     """Judge MODEL against a reference, and name the layers that are wrong.
 
-    MODEL is a file that OpenVINO reads, or a Python file whose model() returns a PyTorch module to convert.
+    MODEL is a file that OpenVINO reads; a folder with an export or a capture; or a Python file whose model() returns
+    a PyTorch module to convert.
     """
     from ovbisect import api
 

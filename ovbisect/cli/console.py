@@ -1,6 +1,7 @@
 """Results go to stdout, and progress to stderr."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -37,6 +38,19 @@ def progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None
             bar.tasks[0].total = total or None  # `update` can't go back to an unknown total
             # Drawn at once, since a step that holds the interpreter, or is short, may see no timed refresh.
             bar.update(task, description=plain(doing), completed=done, refresh=not done)
+
+        yield show
+
+
+@contextlib.contextmanager
+def later_progress_bar(wanted: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """It appears only at the first step."""
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted)))
+
+        def show(doing: str, done: int, total: int) -> None:
+            if (shown := bar()) is not None:
+                shown(doing, done, total)
 
         yield show
 

@@ -77,6 +77,9 @@ _SHARED = {
     "thorough": click.option(
         "--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests."
     ),
+    "paged": click.option(
+        "--paged", is_flag=True, help="Judge a language model in the PagedAttention form, which OpenVINO GenAI runs."
+    ),
     "shape": click.option("--shape", metavar="SHAPES", help="Reshape the model, as in ids[1,64],mask[1,64]."),
     "data-shape": click.option(
         "--data-shape", metavar="SHAPES", help="The shapes of generated and raw inputs; the model stays dynamic."

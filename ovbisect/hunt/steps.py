@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.model.inputs.decoder import LOGITS, is_decoder
+from ovbisect.model.paging import is_paged
 from ovbisect.numerics.tokens import agreement
 from ovbisect.results import Step
 
 
 def steps_of(baseline: Baseline) -> Iterator[Step]:
     graph, expected = baseline.graph, baseline.reported_against
-    if not is_decoder(graph) or LOGITS not in graph.outputs or baseline.failure or not expected:
+    if not (is_decoder(graph) or is_paged(graph)) or LOGITS not in graph.outputs or baseline.failure or not expected:
         return
     for run in baseline.workload.runs:
         for number in run:

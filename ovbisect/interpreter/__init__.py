@@ -13,6 +13,7 @@ from ovbisect.interpreter import (  # noqa: F401
     matrices,
     movement,
     normalisation,
+    paged_attention,
     patches,
     pooling,
     priors,

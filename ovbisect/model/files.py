@@ -35,16 +35,21 @@ def onnx_beside(path: Path) -> Path | None:
     return sibling if path.suffix.lower() == ".xml" and sibling.is_file() else None
 
 
+def models_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The models of a folder; and apart from them, those of an export that are its tokenizer."""
+    if (folder / "saved_model.pb").exists():
+        return [folder], []
+    found = [p for p in sorted(folder.glob("*.xml")) if _ir_version(p)] or sorted(folder.glob("*.onnx"))
+    return [p for p in found if p.name not in _TOKENIZERS], [p for p in found if p.name in _TOKENIZERS]
+
+
 def find_model(given: Path) -> Path:
     """The model that a path means: the file, or the only model in a folder."""
     if not given.exists():
         raise InputError(f"{given} does not exist. Give the path of a model, such as model.xml or model.onnx.")
     if given.is_dir() and not (given / "saved_model.pb").exists():
-        models = [p for p in sorted(given.glob("*.xml")) if _ir_version(p)] or sorted(given.glob("*.onnx"))
-        # An export has its tokenizer as further models.
-        models = (
-            [p for p in models if p.name == _EXPORTED] or [p for p in models if p.name not in _TOKENIZERS] or models
-        )
+        models, tokenizers = models_in(given)
+        models = [p for p in models if p.name == _EXPORTED] or models or tokenizers
         if len(models) != 1:
             found = f"several models ({', '.join(p.name for p in models[:6])})" if models else "no .xml or .onnx model"
             raise InputError(f"The folder {given} holds {found}. Give the path of one model.")
@@ -97,7 +102,9 @@ def unreadable(path: Path, reason: str) -> InputError:
         return InputError(f"OpenVINO can't read {path}: {reason.rstrip('.')}. {remedy}")
     if path.suffix.lower() == ".xml":
         try:
-            return InputError(_ir_problem(path) or f"OpenVINO can't read {path}: {reason} Convert the model again.")
+            return InputError(
+                _ir_problem(path) or f"OpenVINO can't read {path}: {reason.rstrip('.')}. Convert the model again."
+            )
         except ElementTree.ParseError as error:
             return InputError(
                 f"{path} is not a model: its XML is malformed or cut short ({error}). Copy or convert it again."

@@ -16,6 +16,7 @@ from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.model.paging import cache_blocks
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.repair.repair import Repair, Repairs
 from ovbisect.runtimes.backend import ReproducerPlan
@@ -98,6 +99,7 @@ def _write(minimal: MinimalCase, device: Runtime, folder: Path, blames_frontend:
     if minimal.target.backend.is_device and any(node.is_custom for node in _nodes_of(graph, case.probe)):
         libraries = [shutil.copy(library, folder) for library in minimal.target.model.extensions]
         plan = plan._replace(extensions=[Path(library).name for library in libraries])
+    plan = plan._replace(cache_blocks=cache_blocks(_nodes_of(graph, case.probe), case.probe.loaders))
     script = minimal.target.backend.reproducer_script(minimal.target, plan)
     if script is None:
         return False

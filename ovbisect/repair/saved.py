@@ -6,6 +6,7 @@ from pathlib import Path
 from ovbisect.check.check import Check
 from ovbisect.errors import OvbisectError
 from ovbisect.model.graph import Graph, Tensor
+from ovbisect.model.paging import is_paged
 from ovbisect.model.pairing import pair
 from ovbisect.model.probe import Probe, Record, Result
 from ovbisect.repair.confirm import Retrial
@@ -26,6 +27,8 @@ def retry_saved(check: Check, variation: Variation, path: Path) -> Retrial:
 
 def run_saved(check: Check, variation: Variation, path: Path) -> Result | str:
     """Save the model with these changes at `path`. Returns that file's outputs, or what is wrong with the file."""
+    if is_paged(check.graph):
+        return "OpenVINO can't read a paged model from a file"
     frontend, target = check.subject.frontend, check.target.under(replace(variation, as_deployed=True))
     if replace(target, pins={}).save(Probe((), check.calls, whole=True), path) is None:
         return "the repair can't be saved"

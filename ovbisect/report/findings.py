@@ -24,6 +24,7 @@ _CAUSES = {
     "fusion": "A fusion of kernels is at fault",
     "memory": "The reuse of memory is at fault",
     "model": "The model itself differs",
+    "program": "The program drives the model wrongly",
     "tolerance": "The tolerance is exceeded",
     "unknown": "The cause is unknown",
 }

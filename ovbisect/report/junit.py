@@ -4,6 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ovbisect.gate_results import EntryResult, GateReport
+from ovbisect.report import several
 from ovbisect.report.gate import as_entries, entry_blocks, in_short, news_of, reason
 from ovbisect.report.terminal import as_text
 from ovbisect.report.text import plain, readable
@@ -12,7 +13,7 @@ from ovbisect.results import Report
 
 def to_junit(report: Report | GateReport) -> str:
     is_gate = isinstance(report, GateReport)
-    entries = report.entries if isinstance(report, GateReport) else as_entries(report)
+    entries = report.entries if isinstance(report, GateReport) else _entries_of(report)
     totals = {
         "name": plain(Path(report.suite).name) if isinstance(report, GateReport) else "ovbisect",
         "tests": str(len(entries)),
@@ -25,6 +26,16 @@ def to_junit(report: Report | GateReport) -> str:
     suite.extend(_case(entry, entry.name if is_gate else f"{entry.model} {entry.name}") for entry in entries)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _entries_of(report: Report) -> list[EntryResult]:
+    if not several.is_of_several(report):
+        return list(as_entries(report))
+    entries = [EntryResult("program", report.model, "inconclusive", doubt) for doubt in several.own_doubts(report)]
+    for each in report.reports:
+        unjudged = EntryResult("", several.name_of(each), each.verdict, " ".join(each.doubts))
+        entries += as_entries(each) if each.reference else [unjudged]
+    return entries
 
 
 def _case(entry: EntryResult, name: str) -> ElementTree.Element:

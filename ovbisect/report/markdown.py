@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ovbisect.gate_results import GateReport
+from ovbisect.report import several
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Table, plain, readable
@@ -26,6 +27,12 @@ def fenced(text: str, language: str = "") -> str:
 
 
 def to_markdown(report: Report | GateReport) -> str:
+    if isinstance(report, Report) and several.is_of_several(report):
+        parts = [_section("##", *several.several_headline(report), several.overview(report))]
+        for each in several.worst_first(report):
+            content = blocks(each) if each.reference else several.without_a_run(each)
+            parts.append(_section("###", each.verdict.upper(), several.name_of(each), content))
+        return "\n".join(parts)
     if isinstance(report, Report):
         return _section("##", *headline(report), blocks(report))
     parts = [_section("##", *gate_headline(report), overview(report, _MOST_ROWS))]

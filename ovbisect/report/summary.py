@@ -15,7 +15,7 @@ from ovbisect.words import counted, listed, percent
 
 # The notes that most limit what a verdict is worth come first.
 # The other kinds tell why an error was accepted, which only -v shows.
-_NOTE_ORDER = ("unchecked", "reference", "loss", "scope", "random")
+_NOTE_ORDER = ("input", "unchecked", "reference", "loss", "scope", "random")
 _MOST_INPUTS = 3
 
 
@@ -154,6 +154,8 @@ def _next_step(report: Report, finding: Finding) -> str:
         steps.append("Look at what changed in the model's file.")
     elif is_against_saved_outputs(finding):
         steps.append("Check that the inputs are those of that run. For PyTorch, --reference-model finds the layer.")
+    elif finding.cause == "program":
+        steps.append("Look at how the program makes that call.")
     elif finding.cause == "model":
         steps.append("Look at how these layers came to differ. The device is not at fault.")
     elif finding.reproducer and not finding.is_loss:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tabulate import tabulate
 
 from ovbisect.gate_results import GateReport
-from ovbisect.report import summary
+from ovbisect.report import several, summary
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import ROWS, entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Row, Table, plain, readable
@@ -23,6 +23,8 @@ _PASSING_ENTRIES = 5
 
 def render(report: Report, width: int = 100, layers: bool = False, verbose: bool = False) -> str:
     """`verbose` gives the full report. `layers` adds every segment's statistics, and cuts no list short."""
+    if several.is_of_several(report):
+        return _render_several(report, width, layers, verbose)
     if layers or verbose:
         body = as_text(blocks(report, layers), width)
     elif report.verdict == "pass" and not report.bisection:
@@ -30,6 +32,14 @@ def render(report: Report, width: int = 100, layers: bool = False, verbose: bool
     else:
         body = as_text(summary.of_a_failure(report), width)
     return "  ".join(headline(report)) + "\n\n" + body
+
+
+def _render_several(report: Report, width: int, layers: bool, verbose: bool) -> str:
+    parts = ["  ".join(several.several_headline(report)), as_text(several.overview(report), width)]
+    for each in several.worst_first(report):
+        text = render(each, width, layers, verbose) if each.reference else as_text(several.without_a_run(each), width)
+        parts += [f"== {plain(several.name_of(each))} ".ljust(width, "="), text]
+    return "\n\n".join(filter(None, parts))
 
 
 def _pass_lines(report: Report, width: int) -> list[str]:

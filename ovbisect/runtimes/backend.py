@@ -41,6 +41,8 @@ class ReproducerPlan(NamedTuple):
     is_crash: bool
     extensions: Sequence[str] = ()
     """The files of the libraries that the model needs."""
+    cache_blocks: int = 0
+    """How many blocks its paged caches need."""
 
 
 @dataclass(frozen=True)

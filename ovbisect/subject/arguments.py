@@ -222,7 +222,7 @@ def _dimension(name: str, size: object) -> str:
 _READERS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("seed", "samples", "steps"), _whole),
     **dict.fromkeys(("rtol", "atol", "max_error", "timeout"), _number),
-    **dict.fromkeys(("locate_only", "allow_unchecked", "layers", "sequence", "thorough", "bgr"), _flag),
+    **dict.fromkeys(("locate_only", "allow_unchecked", "layers", "sequence", "thorough", "bgr", "paged"), _flag),
     **dict.fromkeys(("reference", "strategy", "prompt"), _text),
     **dict.fromkeys(("device", "skip_pass"), _several(_text)),
     "out": as_path,

@@ -15,9 +15,11 @@ from ovbisect.model.inputs import decoder
 from ovbisect.model.inputs.generate import SIZE_CHOICES, TINY_SIZES, Sizes, complete, free_axes
 from ovbisect.model.inputs.given import Reader, Sample
 from ovbisect.model.inputs.shapes import parse_data_shapes
+from ovbisect.model.paging import is_paged
 from ovbisect.model.probe import Greedy, Probe, Record
 from ovbisect.results import Input
 from ovbisect.subject.options import MOST_SAMPLES
+from ovbisect.subject.paged import paged_workload
 from ovbisect.subject.sizes import SizeSearch, is_admitted, with_batch_axes
 from ovbisect.subject.steering import BranchSearch
 from ovbisect.subject.subject import Subject
@@ -40,6 +42,10 @@ class _Call(NamedTuple):
 
 def workload_from_options(subject: Subject) -> Workload:
     """The best guess, which holds the further ones."""
+    if is_paged(subject.graph):
+        if not subject.options.inputs:
+            return paged_workload(subject)
+        subject = replace(subject, options=replace(subject.options, steps=0))  # no later call can be made up
     writer = _Writer(subject)
 
     def other_guesses() -> Iterator[Workload]:

@@ -10,9 +10,11 @@ from ovbisect.model import elements, files
 from ovbisect.model.bodies import BodyPlace
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import UNTYPED, Graph, Port
+from ovbisect.model.inputs.decoder import is_decoder
 from ovbisect.model.inputs.shapes import parse_shapes
 from ovbisect.model.naming import names_of
 from ovbisect.model.origin import original_framework
+from ovbisect.model.paging import is_paged
 from ovbisect.model.pairing import Pairing, identity, pair, with_source_names
 from ovbisect.model.preprocessing import find_preprocessing
 from ovbisect.results import Note
@@ -77,7 +79,7 @@ def _source_path(path: Path, options: Options, chosen: Backend | None) -> Path |
     source_path = None
     if options.reference_model is not None:
         source_path = files.find_model(options.reference_model)
-    elif reads_files_itself or not (options.reference or options.has_an_original):
+    elif reads_files_itself or not (options.reference or options.has_an_original or options.paged):
         source_path = files.onnx_beside(path)
     if chosen is not None and reads_files_itself and not chosen.reads(source_path or path):
         raise InputError(
@@ -102,6 +104,12 @@ def _read(frontend: Frontend, path: Path, options: Options) -> tuple[Model, Mode
         return replace(model, graph=with_source_names(model.graph, as_written.graph))
 
     model = with_own_names(reading())
+    if options.paged and not is_paged(model.graph):
+        if not is_decoder(model.graph) or options.shape is not None:
+            raise InputError(
+                "--paged needs a language model with state, as optimum-intel exports it, and no --shape. Leave it out."
+            )
+        model = frontend.read(path, paged=True)()
     if options.shape is not None:
         shapes = parse_shapes(options.shape, model.graph, "--shape")
         positions = {name: position for position, name in enumerate(model.graph.inputs)}
@@ -252,6 +260,8 @@ def _notes_on_scope(subject: Subject) -> list[Note]:
 
 
 def _on_the_conversion(subject: Subject) -> str:
+    if is_paged(subject.graph):
+        return "The change to PagedAttention was not checked: the reference runs the paged graph too."
     if subject.as_written:
         return "The conversion to OpenVINO's graph was not checked. Leave out -r."
     if framework := original_framework(subject.model.path, subject.graph):

@@ -89,6 +89,9 @@ class Options:
     steps: int | None = None
     prompt: str | None = None
     thorough: bool = False
+    paged: bool = False
+    copies_inputs: bool = False
+    """Whether the inputs are copied into a request's own tensors, as a recorded program did, and not shared."""
     generator: int = GENERATOR
     """The version of the rules for generated inputs."""
     by_output: Mapping[str, Limits] = field(default_factory=dict)
@@ -116,6 +119,10 @@ class Options:
         Normalisation.of(self.mean, self.scale, self.bgr)  # refuses bad values before any work
         if self.prompt is not None and (self.inputs or self.samples):
             raise InputError("--prompt is the model's one sample. Leave out -i and --samples, or leave out --prompt.")
+        if self.paged and (self.module or self.reference_model):
+            raise InputError(
+                "A paged model takes other inputs than its source. Leave out --paged or --reference-model."
+            )
         if self.expected and (self.module or self.reference_model):
             raise InputError("--expected and --reference-model each say what is right. Give one of them.")
 
@@ -171,13 +178,13 @@ class Options:
         return {**self.config, PRECISION_HINT: self.precision}
 
 
-def memory_in_bytes(limit: int | str | None) -> int:
+def memory_in_bytes(limit: int | str | None, option: str = "--memory-limit") -> int:
     if limit is None:
         # A window of taps lies on the disk about twice, and takes a quarter of the limit.
         return int(min(free_memory() * _SHARE_OF_FREE_MEMORY, shutil.disk_usage(tempfile.gettempdir()).free / 2)) or 1
     match = _SIZE.fullmatch(str(limit).strip())
     if match is None or float(match[1]) <= 0:
-        raise InputError(f"--memory-limit {limit} is not a size above 0. Write it as 512M or 2G.")
+        raise InputError(f"{option} {limit} is not a size above 0. Write it as 512M or 2G.")
     return math.ceil(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
 
 

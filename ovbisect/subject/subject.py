@@ -65,6 +65,8 @@ class Subject:
         """The model on a device, as the user asked for it."""
         backend = engines.device_backend(self.frontend, engine)
         runtime = replace(backend.runtime(self.model, engine, self.options.properties), pins=self.pins)
+        if self.options.copies_inputs:
+            runtime = replace(runtime, execution_mode="copied")
         if backend.skips_passes:
             return runtime.under(Variation(changes=Changes(self.skips)))
         return runtime

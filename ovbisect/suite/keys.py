@@ -53,6 +53,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {
     "prompt": _TEXT,
     "steps": _COUNT,
     "thorough": _FLAG,
+    "paged": _FLAG,
     "allow_unchecked": _FLAG,
     "skip_pass": _TEXTS,
     "strategy": _TEXT,

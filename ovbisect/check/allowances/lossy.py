@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ovbisect.check.allowances.kinds import Bound
 from ovbisect.check.judgement import SegmentResult
 from ovbisect.model.graph import Graph
+from ovbisect.model.paging import PAGED_ATTENTION
 from ovbisect.model.quantisation import SIGNIFICANT_BITS, are_compressed_weights
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Softmax magnifies the keys' rounding. So many of the cache's steps are a loss, up to half the signal.
 _CACHE_STEPS, _MOST_CACHE_LOSS = 64, 0.5
+_PRODUCTS = ("ScaledDotProductAttention", PAGED_ATTENTION, "MatMul")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def _products_with_compressed_weights(graph: Graph, segment: Segment) -> tuple[i
 
 def _products_that_read_a_state(graph: Graph, segment: Segment) -> tuple[int, ...]:
     after = graph.downstream(port.node for port in graph.states(segment.nodes))
-    products = [index for index in segment.nodes if graph.nodes[index].op in ("ScaledDotProductAttention", "MatMul")]
+    products = [index for index in segment.nodes if graph.nodes[index].op in _PRODUCTS]
     return tuple(index for index in products if index in after)
 
 

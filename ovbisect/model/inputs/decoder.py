@@ -31,12 +31,16 @@ def is_decoder(graph: Graph) -> bool:
 
 
 def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
-    """With the tokenizer that lies beside the model."""
     if not is_decoder(graph) or IDS not in graph.inputs:
         raise InputError(
             f"--prompt needs a language model with state and the inputs {IDS} and {_BEAMS}, as optimum-intel "
             f"exports it. Give {model.name} its inputs with -i."
         )
+    return Sample({IDS: token_ids(graph, model, prompt)[None]}, {IDS: "from --prompt"})
+
+
+def token_ids(graph: Graph, model: Path, prompt: str) -> Array:
+    """With the tokenizer that lies beside the model."""
     path = model.with_name(_TOKENIZER)
     if not path.is_file():
         raise InputError(f"--prompt needs {path}. Copy it there from the original model, or give {IDS} with -i.")
@@ -47,9 +51,7 @@ def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
         raise InputError(
             f"{path} gives the token {max(ids)}, and the model knows {rows}. Use the model's own tokenizer."
         )
-    return Sample(
-        {IDS: np.array([ids], elements.CARRIED[graph.tensor(graph.inputs[IDS]).element])}, {IDS: "from --prompt"}
-    )
+    return np.array(ids, elements.CARRIED[graph.tensor(graph.inputs[IDS]).element])
 
 
 def _token_ids(path: Path, text: str) -> list[int]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.inputs.uses import uses
+from ovbisect.model.paging import table_ports
 from ovbisect.numerics.rounding import Array
 
 
@@ -11,7 +12,7 @@ def varied(graph: Graph, port: Port, values: Array, random: np.random.Generator,
     """`careful` leaves alone what may be a shape, an axis or a length."""
     used = uses(graph, port)
     may_steer = values.ndim == 1 or (values.ndim == 0 and values.dtype.kind != "f")
-    if not values.size or (careful and may_steer and used.rows is None):
+    if not values.size or port in table_ports(graph) or (careful and may_steer and used.rows is None):
         return values
     if values.dtype.kind == "f":
         # Smaller, and of the same sign, so that they stay inside any domain and any range.

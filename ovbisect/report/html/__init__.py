@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 import ovbisect
 from ovbisect.gate_results import GateReport
-from ovbisect.report import blocks, gate
+from ovbisect.report import blocks, gate, several
 from ovbisect.report.findings import finding_rows
 from ovbisect.report.html import charts, diagram
 from ovbisect.report.layers import by_run
@@ -37,7 +37,7 @@ def to_html(report: Report | GateReport) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.tests["table"] = lambda block: isinstance(block, Table)
-    environment.globals |= {"blocks": blocks, "gate": gate, "charts": charts, "diagram": diagram}
+    environment.globals |= {"blocks": blocks, "gate": gate, "several": several, "charts": charts, "diagram": diagram}
     return environment.get_template("page.jinja").render(
         report=report,
         is_gate=isinstance(report, GateReport),

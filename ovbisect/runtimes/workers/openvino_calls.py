@@ -11,6 +11,7 @@ from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.openvino_cuts import Cut
+from ovbisect.runtimes.workers.openvino_paging import new_request
 from ovbisect.runtimes.workers.openvino_taps import as_declared
 from ovbisect.runtimes.workers.openvino_tensors import from_tensor, to_tensor
 from ovbisect.runtimes.workers.serve import Context
@@ -25,11 +26,11 @@ def make_calls(
     context: Context, cut: Cut, probe: Probe, compiled: Any, compile_again: Callable[[], Any]
 ) -> Iterator[Mapping[Port, Array]]:
     """Each call's outputs, which are valid until the next call."""
-    request, held = compiled.create_infer_request(), list[Any]()
+    request, held = new_request(compiled, cut.cache_blocks), list[Any]()
     yield from _on_one_request(context, cut, probe, compiled, request, compile_again, held)
     if probe.execution_mode == "plain, then copied":
         # The first request must outlive this: the CPU plugin copies into the memory that was last shared with it.
-        copying, second = replace(probe, execution_mode="copied"), compiled.create_infer_request()
+        copying, second = replace(probe, execution_mode="copied"), new_request(compiled, cut.cache_blocks)
         yield from _on_one_request(context, cut, copying, compiled, second, compile_again, held)
 
 
@@ -44,17 +45,19 @@ def _on_one_request(
 ) -> Iterator[Mapping[Port, Array]]:
     rivals = []
     if probe.execution_mode == "concurrent":
-        rivals = [compiled.create_infer_request() for _ in range(_RIVALS)]
-    has_state, outputs = bool(cut.model.get_sinks()), dict[Port, Array]()
+        rivals = [new_request(compiled, cut.cache_blocks) for _ in range(_RIVALS)]
+    has_state, outputs = bool(cut.model.get_sinks() or cut.cache_blocks), dict[Port, Array]()
     for number, (call, continues) in enumerate(zip(probe.calls, probe.calls.continues, strict=True)):
         if number and probe.execution_mode == "recompiled" and not (continues and has_state):
-            request = compile_again().create_infer_request()
+            request = new_request(compile_again(), cut.cache_blocks)
         context.stage("infer")
         for each in (request, *rivals) if number in probe.calls.resets else ():
             each.reset_state()
         values = {port: call[port].load() for port in cut.inputs}
         if probe.greedy and number >= probe.greedy.since:
-            values[probe.greedy.ids] = outputs[probe.greedy.logits][:, -1:].argmax(axis=-1)
+            # A paged model has its tokens along the first axis.
+            logits, is_flat = outputs[probe.greedy.logits], values[probe.greedy.ids].ndim == 1
+            values[probe.greedy.ids] = (logits[-1] if is_flat else logits[:, -1:]).argmax(axis=-1)
         for rival in rivals:
             _feed(rival, cut, [_reversed(each) for each in values.values()])
         _feed(request, cut, list(values.values()), copies=probe.execution_mode == "copied")

@@ -7,8 +7,9 @@ import numpy as np
 import openvino as ov
 
 from ovbisect.model.graph import Port
+from ovbisect.model.paging import cache_blocks
 from ovbisect.model.probe import Probe, cut_name
-from ovbisect.runtimes.workers import openvino_repairs, openvino_taps
+from ovbisect.runtimes.workers import openvino_paging, openvino_repairs, openvino_taps
 from ovbisect.runtimes.workers.openvino_bodies import led_outside
 from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
 from ovbisect.runtimes.workers.openvino_names import Constant, ops
@@ -19,6 +20,8 @@ class Cut(NamedTuple):
     model: Any
     inputs: list[Port]
     outputs: list[Port]
+    cache_blocks: int = 0
+    """How many blocks its paged caches need."""
 
 
 def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
@@ -69,8 +72,10 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
                 model.set_rt_info(
                     value.astype(str) if isinstance(value, ov.OVAny) else str(value), ["runtime_options", key]
                 )
+    if blocks := cache_blocks((graph.nodes[index] for index in cone.nodes), probe.loaders):
+        openvino_paging.with_caches_as_inputs(model)
     model.validate_nodes_and_infer_types()
-    return Cut(model, inputs, [*own, *extra, *probe.body_ports])
+    return Cut(model, inputs, [*own, *extra, *probe.body_ports], blocks)
 
 
 def _as_read(copy: Copy, tap: Any, port: Port, probe: Probe, to_save: bool) -> Any:

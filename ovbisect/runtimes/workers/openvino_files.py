@@ -6,14 +6,25 @@ from typing import Any
 from ovbisect.files import read_json
 from ovbisect.model import graph_json
 from ovbisect.model.files import is_json
+from ovbisect.model.paging import PAGED_ATTENTION
+from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
 
 def read_model(core: Any, path: str) -> Any:
     if not is_json(Path(path)):
-        return core.read_model(path)
+        return _read_by_openvino(core, path)
     fields = read_json(Path(path), 2 * graph_json.MOST_WEIGHT_BYTES, "Export it again")
     if isinstance(fields, dict):
         return core.read_model(*graph_json.to_ir(fields))
     from ovbisect.runtimes.workers import ngraph_json
 
     return ngraph_json.build(fields)
+
+
+def _read_by_openvino(core: Any, path: str) -> Any:
+    try:
+        return core.read_model(path)
+    except RuntimeError as error:
+        if PAGED_ATTENTION not in str(error):
+            raise
+    return read_paged_model(path)

@@ -17,10 +17,12 @@ from ovbisect.model.bodies import BodyPath, BodyPlace
 from ovbisect.model.calls import Tensors
 from ovbisect.model.files import constant_places
 from ovbisect.model.graph import CHECKSUM, Body, Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.paging import CACHE_UPDATE, PAGED_ATTENTION
 from ovbisect.model.stored import INLINE_BYTES, Stored
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.openvino_attributes import attributes_of
 from ovbisect.runtimes.workers.openvino_names import Constant
+from ovbisect.runtimes.workers.openvino_paging import HEADS, is_cache_update
 from ovbisect.runtimes.workers.openvino_tensors import is_decodable, to_tensor
 
 # Passes name their new nodes like this, so such a name in a saved model can come up again.
@@ -139,10 +141,11 @@ class Loaded:
         info = op.get_type_info()
         version = info.version_id.removeprefix("opset")
         outputs = tuple(_tensor(output) for output in op.outputs())
+        kind = CACHE_UPDATE if is_cache_update(op) else info.name
         node = Node(
-            info.name,
+            kind,
             int(version) if version.isdecimal() else 0,
-            Layer(index, name, info.name),
+            Layer(index, name, kind),
             tuple(self._port(source) for source in op.input_values()),
             outputs,
             {} if info.name in ("Constant", "Parameter") else _attributes(op),
@@ -221,6 +224,9 @@ def _linked(op: Any, branch: int, graph: Graph) -> Body:
 def _attributes(op: Any) -> dict[str, Any]:
     if bodies := bodies_of(op):
         return {CHECKSUM: _checksum(bodies)}
+    if op.get_type_name() == PAGED_ATTENTION:
+        info = op.get_rt_info()
+        return {**attributes_of(op), **{key: int(info[key].astype(str)) for key in HEADS if key in info}}
     return attributes_of(op)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import openvino as ov
 
+from ovbisect.model.paging import PAGED_ATTENTION
 from ovbisect.model.probe import Barrier
 from ovbisect.runtimes.workers.openvino_names import ops
+from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
 # As it is set, and as newer releases read it back.
 _MARKS = ("precise_0", "DisablePrecisionConversion_0")
@@ -36,4 +38,6 @@ def with_marks_in_effect(core: Any, model: Any, folder: Path) -> Any:
     """Python can set the mark only as text, which plugins ignore until the IR's reader has made an object of it."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         ov.save_model(model, path := Path(scratch, "marked.xml"), compress_to_fp16=False)
+        if any(op.get_type_name() == PAGED_ATTENTION for op in model.get_ops()):
+            return read_paged_model(path)
         return core.read_model(path.read_bytes(), path.with_suffix(".bin").read_bytes())

@@ -16,7 +16,7 @@ from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors
 from ovbisect.model.stored import store
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.runtimes.workers import openvino_cuts, pass_filter
+from ovbisect.runtimes.workers import openvino_cuts, openvino_paging, pass_filter
 from ovbisect.runtimes.workers.openvino_calls import make_calls
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
@@ -62,6 +62,9 @@ class Actions:
             if source["shapes"]:
                 self._context.stage("build")
                 model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})
+            if source.get("paged"):
+                openvino_paging.make_paged(model)
+            openvino_paging.with_caches_as_state(model)
             self._models[key] = Loaded(model, None if source["convert"] else Path(source["path"]))
         return self._models[key]
 

@@ -131,6 +131,7 @@ class OpenVino(Backend):
         shapes: Mapping[int, Sequence[Dimension]] | None = None,
         convert: bool = False,
         skips: Sequence[Skip] | None = None,
+        paged: bool = False,
     ) -> Callable[[], Model]:
         """Begin reading a model of any format. `shapes` reshapes inputs, by their position.
 
@@ -140,6 +141,7 @@ class OpenVino(Backend):
             "path": str(path.absolute()),
             "shapes": list((shapes or {}).items()),
             "convert": convert,
+            "paged": paged,
             "skips": list(skips or ()),
             "extensions": list(map(str, self.extensions)),
         }
@@ -246,6 +248,11 @@ class OpenVino(Backend):
         """Each device present, with its full name and its properties."""
         worker = self.worker_for(self.worker_role)
         return self.pool.once(("devices", self.release), lambda: _expect(worker.send("devices")))
+
+    @property
+    def version(self) -> str:
+        worker = self.worker_for(self.worker_role)
+        return self.pool.once(("version", self.release), lambda: _expect(worker.send("version")))
 
     @property
     def default_devices(self) -> list[str]:

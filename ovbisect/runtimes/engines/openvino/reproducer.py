@@ -1,16 +1,26 @@
 """The text of `reproduce.py`, which needs only `openvino` and `numpy`."""
 
+import inspect
+import re
 import string
 from importlib import resources
 
 from ovbisect.runtimes.backend import ReproducerPlan
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import PRECISION_HINT
+from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
 _FLAKY_TRIES = 32
 _LONGEST_TIMEOUT = 1e6
 _REIMPORT = """
     compiled = core.import_model(compiled.export_model(), DEVICE, PROPERTIES)"""
+_CACHES = """
+    for port in compiled.inputs:
+        if port.any_name.startswith(("key_cache.", "value_cache.")):
+            block = [size.get_length() for size in list(port.partial_shape)[1:]]
+            cache = ov.Tensor(port.element_type, [{blocks}, *block])
+            cache.data[...] = 0
+            request.set_tensor(port, cache)"""
 _RIVALS = """
         rivals = [compiled.create_infer_request() for _ in range(3)]
         for rival in rivals:
@@ -22,13 +32,15 @@ def script_text(runtime: Runtime, plan: ReproducerPlan, load: str) -> str:
     rows = "".join(f"    {position}: {tuple(limit)!r},\n" for position, limit in plan.limits.items())
     text = _template("reproduce").substitute(
         model=repr(plan.model_file),
-        load=load,
+        load=read_paged_model.__name__ if plan.cache_blocks else load,
+        reader=f"\n\n\n{_paged_reader()}" if plan.cache_blocks else "",
         extensions="".join(f"\n    core.add_extension(str(HERE / {name!r}))" for name in plan.extensions),
         device=repr(plan.device.engine),
         properties=repr(_properties(plan)),
         calls=repr(list(plan.steps)),
         share=repr(runtime.execution_mode != "copied"),
         reimport=_REIMPORT if runtime.execution_mode == "imported" else "",
+        caches=_CACHES.format(blocks=plan.cache_blocks) if plan.cache_blocks else "",
         rivals=_RIVALS if runtime.execution_mode == "concurrent" else "",
         limits=f"{{\n{rows}}}",
     )
@@ -39,6 +51,10 @@ def script_text(runtime: Runtime, plan: ReproducerPlan, load: str) -> str:
     if runtime.tries > 1:
         check = f"any(is_wrong() for _ in range({_FLAKY_TRIES}))"
     return text + _template("numbers").substitute(check=check)
+
+
+def _paged_reader() -> str:
+    return re.sub(r": Any| -> Any|  # type: .*", "", inspect.getsource(read_paged_model)).rstrip()
 
 
 def _properties(plan: ReproducerPlan) -> dict[str, str]:

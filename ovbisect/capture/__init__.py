@@ -1,0 +1,1 @@
+"""`ovbisect run`: recording the calls that a program makes, and judging them."""

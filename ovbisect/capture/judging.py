@@ -1,0 +1,148 @@
+"""Every model of a capture, in one report."""
+
+import itertools
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ovbisect.capture.reading import Capture, Recorded, read_capture
+from ovbisect.capture.replaying import Replay
+from ovbisect.errors import InputError
+from ovbisect.hunt.several import TOKENIZER, combined, own_folders, without_a_verdict
+from ovbisect.model.files import short_name
+from ovbisect.results import Note, Program, Report, Skipped
+from ovbisect.runtimes.pool import open_pool
+from ovbisect.subject.options import Options
+from ovbisect.words import counted
+
+_NET = re.compile(rb'<net name="([^"]{1,80})"')
+_CRASHES = {-getattr(signal, name, 0) for name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")} - {0}
+_ABOUT_INPUTS = {
+    "-i": "inputs",
+    "--expected": "expected",
+    "--prompt": "prompt",
+    "--samples": "samples",
+    "--steps": "steps",
+    "--sequence": "sequence",
+    "--shape": "shape",
+    "--data-shape": "data_shape",
+    "--paged": "paged",
+}
+
+
+def refuse_inputs(options: Options) -> None:
+    for option, name in _ABOUT_INPUTS.items():
+        if getattr(options, name) or (name == "steps" and options.steps == 0):
+            raise InputError(f"A capture holds its own models and inputs. Leave out {option}.")
+
+
+def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept: bool = True) -> Report:
+    refuse_inputs(options)
+    capture, reports, skipped = read_capture(folder), [], []
+    models = _named(capture)
+    with open_pool(options.timeout, options.new_ledger()) as pool, own_folders(options) as with_own_folder:
+        for name, recorded in models.items():
+            if why := _why_skipped(capture, recorded):
+                skipped.append(Skipped(name, why))
+            elif recorded.event.problem:
+                reports.append(without_a_verdict(name, f"It was not recorded: {recorded.event.problem}."))
+            else:
+                replay = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live)
+                reports.append(replay.report(name))
+    report = combined(str(folder) if is_kept else "the program", reports, skipped, _doubts(capture, reports))
+    return replace(report, notes=(*_notes(capture), *report.notes), program=program_of(capture, is_kept))
+
+
+def summary_of(folder: Path) -> Report:
+    """For a capture that is only recorded. Nothing was compared, so it is no pass."""
+    capture = read_capture(folder)
+    listing = [
+        Skipped(
+            name,
+            _why_skipped(capture, each)
+            or each.event.problem
+            or f"{len(each.calls):,} of {counted(each.calls_made, 'call')} recorded",
+        )
+        for name, each in _named(capture).items()
+    ]
+    doubt = f"Nothing was judged. For that, run `ovbisect accuracy {folder}`."
+    has_calls = any(each.calls for each in capture.models.values())
+    report = combined(str(folder), [], listing, [doubt] if has_calls else _doubts(capture, []))
+    return replace(report, notes=tuple(_notes(capture)), program=program_of(capture, is_kept=True))
+
+
+def program_of(capture: Capture, is_kept: bool) -> Program:
+    recorders = sorted({each.event.recorder for each in capture.models.values()})
+    has_calls = any(each.calls for each in capture.models.values())
+    folder = str(capture.folder) if is_kept else None
+    return Program(tuple(capture.manifest.command), capture.manifest.exit_status, tuple(recorders), folder, has_calls)
+
+
+def _named(capture: Capture) -> dict[str, Recorded]:
+    """Compiles of the same model in the same way count as one."""
+    merged: dict[object, Recorded] = {}
+    for each in capture.models.values():
+        event = each.event
+        key = event.xml or event.id, event.weights, event.device, tuple(event.properties.items()), event.release
+        if key not in merged:
+            merged[key] = Recorded(event, each.used)
+        same = merged[key]
+        same.used, same.calls = same.used or each.used, [*same.calls, *each.calls]
+        same.counts.update({len(same.counts) + at: count for at, count in enumerate(each.counts.values())})
+    found: dict[str, Recorded] = {}
+    for recorded in merged.values():
+        own = _name_of(capture, recorded)
+        names = itertools.chain([own], (f"{own} #{number}" for number in itertools.count(2)))
+        found[next(name for name in names if name not in found)] = recorded
+    return found
+
+
+def _xml_of(capture: Capture, recorded: Recorded) -> bytes:
+    blob = recorded.event.xml
+    return b"" if blob is None or recorded.event.problem else capture.read(blob)
+
+
+def _name_of(capture: Capture, recorded: Recorded) -> str:
+    if recorded.event.source:
+        return short_name(Path(recorded.event.source.replace("\\", "/")))
+    match = _NET.search(_xml_of(capture, recorded))
+    return match[1].decode(errors="replace").replace("/", "_") if match else "a model"
+
+
+def _why_skipped(capture: Capture, recorded: Recorded) -> str:
+    if b'precision="STRING"' in _xml_of(capture, recorded):
+        return TOKENIZER
+    if recorded.used is not None and not recorded.calls_made and not capture.damaged:
+        return "the program compiled it, and never ran it"
+    return ""
+
+
+def _doubts(capture: Capture, reports: list[Report]) -> list[str]:
+    if not reports:
+        text = "The program ran no model, so nothing was judged."
+        if not capture.models:
+            text += " It may link OpenVINO statically, or clear LD_PRELOAD and PYTHONPATH for the process that uses it."
+        return [text]
+    if capture.manifest.exit_status not in _CRASHES or any(report.findings for report in reports):
+        return []
+    if any(each.used is None for each in capture.models.values()):
+        return ["The program crashed while a model was compiling, and the same model compiles here."]
+    calls = (call for each in capture.models.values() for call in each.calls)
+    if any(call.result is None and call.event.why != "history" for call in calls):
+        return ["The program crashed while a call was running, and the same call ran well when it was made again."]
+    return []
+
+
+def _notes(capture: Capture) -> Iterator[Note]:
+    if any(each.event.recorder == "python" for each in capture.models.values()):
+        text = (
+            "The native recorder was not loaded, so Python's API was wrapped. Calls from C++ and GenAI were not seen."
+        )
+        yield Note("unchecked", text)
+    if capture.damaged:
+        entries = counted(capture.damaged, "entry", "entries")
+        yield Note("unchecked", f"The capture is cut short or damaged, so {entries} of it had to be left out.")
+    for text in dict.fromkeys(capture.problems):
+        yield Note("unchecked", f"The recorder met a problem, and may have missed calls: {text}.")

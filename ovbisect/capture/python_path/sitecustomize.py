@@ -1,0 +1,66 @@
+"""Python imports this as it starts. Where the native recorder isn't loaded, it wraps OpenVINO's Python API."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # importing `typing` would slow every start
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run_file(name: str, spec: Any) -> Any:
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _has_the_native_recorder() -> bool:
+    with contextlib.suppress(Exception):
+        import ctypes
+
+        return hasattr(ctypes.CDLL(None), "ovbisect_shim_is_loaded")
+    return False
+
+
+class _AfterImport:
+    """Finds `openvino` as the other finders would, and wraps it once it has loaded."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "openvino" or _has_the_native_recorder():
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return spec
+        load = spec.loader.exec_module
+
+        def load_and_wrap(module: Any) -> None:
+            load(module)
+            with contextlib.suppress(Exception):  # the recorder must never end the program
+                wrappers = importlib.util.spec_from_file_location("_ovbisect", os.path.join(_HERE, "wrappers.py"))
+                _run_file("_ovbisect", wrappers).wrap(module, self._folder)
+
+        spec.loader.exec_module = load_and_wrap  # type: ignore[method-assign]
+        return spec
+
+
+def _start() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    sys.meta_path.insert(0, _AfterImport(os.environ["OVBISECT_CAPTURE"]))
+    # This file hides any other of its name.
+    if (hidden := importlib.machinery.PathFinder.find_spec("sitecustomize")) is not None:
+        _run_file("sitecustomize", hidden)
+
+
+if __name__ == "sitecustomize" and "OVBISECT_CAPTURE" in os.environ:
+    _start()

@@ -1,0 +1,145 @@
+"""A capture as models with their calls. Whatever is not whole is left out, and counted."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ovbisect.capture import events
+from ovbisect.capture.events import Blob, CallEvent, Manifest, ModelEvent, Result, TensorEvent
+from ovbisect.errors import InputError
+from ovbisect.files import read_json
+from ovbisect.model import elements
+from ovbisect.model.stored import Stored
+
+_MOST_MANIFEST_BYTES, _MOST_EVENT_BYTES = 2**22, 2**30
+_AGAIN = "Copy the whole folder again, or record it again."
+
+
+@dataclass
+class Call:
+    event: CallEvent
+    result: Result | None = None
+    """None if the call never ended, or was kept only as history."""
+
+
+@dataclass
+class Recorded:
+    """One compile."""
+
+    event: ModelEvent
+    used: dict[str, str] | None = None
+    """The compiled model's own properties. None if the compile never ended."""
+    calls: list[Call] = field(default_factory=list)
+    counts: dict[int, events.Counts] = field(default_factory=dict)
+
+    @property
+    def calls_made(self) -> int:
+        """At least so many."""
+        return max(sum(each.calls for each in self.counts.values()), len(self.calls))
+
+
+@dataclass
+class Capture:
+    folder: Path
+    manifest: Manifest
+    models: dict[str, Recorded] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    """What went wrong in the recorder."""
+    damaged: int = 0
+    """How many events can't be used."""
+
+    def has(self, blob: Blob) -> bool:
+        if blob.file is None:
+            return blob.hex is not None and len(blob.hex) == 2 * blob.size and set(blob.hex) <= set("0123456789abcdef")
+        path = self.folder / events.BLOBS / blob.file
+        return path.is_file() and not path.is_symlink() and path.stat().st_size == blob.size
+
+    def is_whole(self, tensor: TensorEvent) -> bool:
+        has_its_size = (
+            tensor.type in elements.DECODABLE and elements.byte_size(tensor.type, tensor.shape) == tensor.data.size
+        )
+        return has_its_size and self.has(tensor.data)
+
+    def tensor(self, tensor: TensorEvent) -> Stored:
+        if tensor.data.file is None:
+            return Stored(tensor.type, tensor.shape, self.read(tensor.data))
+        return Stored(tensor.type, tensor.shape, path=str(self.folder.absolute() / events.BLOBS / tensor.data.file))
+
+    def read(self, blob: Blob) -> bytes:
+        if blob.file is None:
+            return bytes.fromhex(blob.hex or "")
+        return (self.folder / events.BLOBS / blob.file).read_bytes()
+
+    def write(self, blobs: tuple[Blob, ...], path: Path) -> None:
+        with path.open("wb") as file:
+            for blob in blobs:
+                if blob.file is None:
+                    file.write(self.read(blob))
+                else:
+                    with (self.folder / events.BLOBS / blob.file).open("rb") as piece:
+                        shutil.copyfileobj(piece, file, 2**22)
+
+
+def is_a_capture(path: Path) -> bool:
+    return (path / events.MANIFEST).is_file() or ((path / events.EVENTS).is_file() and (path / events.BLOBS).is_dir())
+
+
+def read_capture(folder: Path) -> Capture:
+    capture, path = Capture(folder, _manifest(folder)), folder / events.EVENTS
+    if path.is_file() and path.stat().st_size > _MOST_EVENT_BYTES:
+        raise InputError(f"{path} has over {_MOST_EVENT_BYTES:,} bytes, which is the most that is read. {_AGAIN}")
+    decoder, calls = msgspec.json.Decoder(events.Event), dict[tuple[str, int], Call]()
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            # A path or a message of the program's may be in any encoding.
+            is_usable = _add(capture, calls, decoder.decode(line.decode(errors="replace")))
+        except (msgspec.MsgspecError, RecursionError):
+            is_usable = not line.strip()
+        capture.damaged += not is_usable
+    return capture
+
+
+def _manifest(folder: Path) -> Manifest:
+    path = folder / events.MANIFEST
+    if not path.is_file():
+        raise InputError(f"The capture {folder} lacks {path.name}. {_AGAIN}")
+    fields = read_json(path, _MOST_MANIFEST_BYTES, _AGAIN)
+    if isinstance(fields, dict) and (version := fields.get("capture_version")) not in (None, events.CAPTURE_VERSION):
+        raise InputError(
+            f"The capture {folder} has version {version!r}, and this ovbisect reads {events.CAPTURE_VERSION}. "
+            "Upgrade ovbisect."
+        )
+    try:
+        return msgspec.convert(fields, Manifest)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is damaged: {error}. {_AGAIN}") from error
+
+
+def _add(capture: Capture, calls: dict[tuple[str, int], Call], event: Any) -> bool:
+    """False if the event, or what it refers to, is not whole."""
+    if isinstance(event, events.Problem):
+        capture.problems.append(event.text)
+    elif isinstance(event, ModelEvent):
+        if not event.problem and not (event.xml and all(map(capture.has, (event.xml, *event.weights)))):
+            event.problem = "its files in the capture are missing or cut short"
+        capture.models[event.id] = Recorded(event)
+    elif isinstance(event, Result):
+        call = calls.get((event.request, event.number))
+        if call is None or not all(map(capture.is_whole, event.outputs)):
+            return False
+        call.result = event
+    elif (model := capture.models.get(event.model)) is None:
+        return False
+    elif isinstance(event, events.Compiled):
+        model.used = event.used
+    elif isinstance(event, events.Counts):
+        model.counts[event.process] = event
+    elif all(capture.is_whole(tensor) for tensor in event.inputs if tensor is not None):
+        calls[event.request, event.number] = Call(event)
+        model.calls.append(calls[event.request, event.number])
+    else:
+        return False
+    return True

@@ -1,0 +1,17 @@
+// What the shim and the recorder share.
+#pragma once
+
+// A name that ends in ON has a device among its arguments.
+enum Kind {
+    COMPILE, COMPILE_ON, COMPILE_IN_CONTEXT, COMPILE_FILE, COMPILE_FILE_ON, COMPILE_TEXT_ON, IMPORT_MODEL, READ_MODEL,
+    NEW_CORE, SET_PROPERTY, SET_PROPERTY_OF, CREATE_REQUEST,
+    GET_TENSOR, SET_TENSOR, SET_ONLY_TENSOR, SET_CALLBACK, INFER, START_ASYNC, WAIT, WAIT_FOR,
+    QUERY_STATE, RESET_STATE, RESET_VARIABLE, SET_STATE,
+};
+
+// On x86-64 each of these functions takes at most six words in registers: the address of its result if that is an
+// object, then `this`, then each argument or its address. So one signature serves them all.
+typedef void* (*Function)(void*, void*, void*, void*, void*, void*);
+
+// Calls `real` with the six words, exactly once, and returns its result.
+typedef void* (*Intercept)(enum Kind kind, Function real, void** words, void* libopenvino);

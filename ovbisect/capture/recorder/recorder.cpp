@@ -1,0 +1,388 @@
+// Records what a program asks of OpenVINO. Whatever goes wrong here, the program's own call is made just as it was.
+
+#include <pthread.h>
+
+#include <climits>
+#include <cstdlib>
+#include <functional>
+
+#include "hooks.h"
+#include "requests.h"
+
+namespace {
+
+using ov_api::Handle;
+using Texts = std::map<std::string, std::string>;
+using Callback = std::function<void(std::exception_ptr)>;
+
+// OpenVINO's objects are known by their addresses. One that is used again is entered anew as its object is made.
+struct Known {
+    std::mutex lock;
+    std::map<const void*, std::string> sources;
+    std::map<const void*, std::map<std::string, Texts>> properties_of_cores;
+    std::map<const void*, std::shared_ptr<Model>> models;
+    std::vector<std::shared_ptr<Model>> all_models;
+    std::map<const void*, std::shared_ptr<Request>> requests;
+    std::map<const void*, std::pair<std::weak_ptr<Request>, std::string>> states;
+    std::set<std::string> problems;
+};
+// Never freed, since other threads may still run while the process exits.
+Known& known = *new Known;
+using Guard = std::lock_guard<std::mutex>;
+
+// Set while this thread is in the recorder or in a function that it watches. OpenVINO calls those itself too.
+thread_local bool is_inside = false;
+
+struct Inside {
+    const bool before = std::exchange(is_inside, true);
+    ~Inside() { is_inside = before; }
+};
+
+template <typename Work>
+void safely(Work work) {
+    const Inside inside;
+    try {
+        work();
+    } catch (const std::exception& error) {
+        try {
+            const Guard guard(known.lock);
+            if (known.problems.size() < 8 && known.problems.insert(error.what()).second) {
+                store::add_event("problem", {{"text", store::quoted(std::string(error.what()).substr(0, 400))}}, true);
+            }
+        } catch (const std::exception&) {  // the folder is gone, or the disk is full
+        }
+    }
+}
+
+const Handle& handle_at(const void* word) { return *static_cast<const Handle*>(word); }
+
+// A Core is one pointer to what its copies share.
+const void* core_at(const void* word) { return *static_cast<const void* const*>(word); }
+
+std::string absolute(const char* path) {
+    char resolved[PATH_MAX];
+    return realpath(path, resolved) ? resolved : "";
+}
+
+// Compiling
+
+// What a call of compile_model asks for.
+struct Asked {
+    ov_api::Model model;
+    std::string device = "AUTO", source;
+    Texts properties;
+};
+
+Asked asked_in(Kind kind, void** words) {
+    const void* core = words[1];
+    Asked asked;
+    const bool is_a_file = kind == COMPILE_FILE || kind == COMPILE_FILE_ON;
+    const int last = kind == COMPILE_TEXT_ON ? 5 : kind == COMPILE || kind == COMPILE_FILE ? 3 : 4;
+    // A remote context is a GPU's, unless the compiled model says otherwise.
+    if (last > 3) asked.device = kind == COMPILE_IN_CONTEXT ? "GPU" : ov_api::text_of(words[last - 1]);
+    if (is_a_file) {
+        asked.source = absolute(ov_api::text_of(words[2]));
+        asked.model = ov_api::read_file(core, ov_api::text_of(words[2]));
+    } else if (kind == COMPILE_TEXT_ON) {
+        asked.model = ov_api::read_text(core, words[2], words[3]);
+    } else {
+        asked.model = *static_cast<const ov_api::Model*>(words[2]);
+    }
+    asked.properties = ov_api::entries_of(words[last]);
+    const Guard guard(known.lock);
+    if (!is_a_file && known.sources.count(asked.model.get())) asked.source = known.sources[asked.model.get()];
+    // What was given first wins.
+    auto& of_the_core = known.properties_of_cores[core_at(core)];
+    for (const std::string& device : {asked.device, asked.device.substr(0, asked.device.find('.')), std::string()}) {
+        asked.properties.insert(of_the_core[device].begin(), of_the_core[device].end());
+    }
+    return asked;
+}
+
+void write_model(Model& model, const Asked& asked, std::string problem) {
+    store::Fields fields{{"id", store::quoted(model.id)},
+                         {"release", store::quoted(ov_api::version())},
+                         {"library", store::quoted(absolute(ov_api::library_path().c_str()))},
+                         {"device", store::quoted(asked.device)},
+                         {"properties", store::object_of_texts(asked.properties)},
+                         {"source", store::quoted(asked.source)}};
+    try {
+        if (problem.empty()) {
+            std::ostringstream xml;
+            store::Weights pieces;
+            std::ostream weights(&pieces);
+            weights.exceptions(std::ios::badbit);
+            ov_api::serialise(asked.model, xml, weights);
+            const std::string text = xml.str();
+            const auto has = [&](const char* part) { return text.find(part) != std::string::npos; };
+            store::Fields whole = fields;
+            whole.insert(whole.end(), {{"xml", store::add_blob(text)}, {"weights", pieces.pieces()}});
+            store::add_event("model", whole);
+            model.has_state = has("type=\"ReadValue\"") || has("type=\"PagedAttentionExtension\"");
+            model.is_recorded = !has("precision=\"STRING\"");
+            return;
+        }
+    } catch (const store::NoRoom&) {
+        problem = "it does not fit the capture's limit";
+    } catch (const std::exception& error) {
+        problem = std::string("it could not be saved: ") + error.what();
+    }
+    fields.emplace_back("problem", store::quoted(problem.substr(0, 400)));
+    store::add_event("model", fields, true);
+}
+
+std::vector<Role> roles_of_inputs(const Handle& compiled) {
+    std::map<const ov_api::Port*, Role> special{{ov_api::input_named(compiled, "past_lens"), Role::PAST_LENGTHS}};
+    for (const std::string prefix : {"key_cache.", "value_cache."}) {
+        for (size_t layer = 0; const auto* port = ov_api::input_named(compiled, prefix + std::to_string(layer)); ++layer) {
+            special[port] = Role::PAGED_CACHE;
+        }
+    }
+    std::vector<Role> roles;
+    for (const ov_api::Port* port : ov_api::inputs_of(compiled)) roles.push_back(special[port]);
+    return roles;
+}
+
+void note_compiled(const std::shared_ptr<Model>& model, const Handle& compiled) {
+    {
+        const Guard guard(known.lock);
+        known.models[compiled.impl.get()] = model;
+        known.all_models.push_back(model);
+    }
+    const bool is_recorded = std::exchange(model->is_recorded, false);
+    model->inputs = roles_of_inputs(compiled);
+    model->outputs = ov_api::outputs_of(compiled).size();
+    model->is_recorded = is_recorded;
+    Texts used;
+    for (const char* name : {"INFERENCE_PRECISION_HINT", "EXECUTION_DEVICES"}) used[name] = ov_api::property_of(compiled, name);
+    store::add_event("compiled", {{"model", store::quoted(model->id)}, {"used", store::object_of_texts(used)}}, true);
+}
+
+void note_unseen(const Handle& compiled) {
+    const auto model = std::make_shared<Model>();
+    safely([&] { write_model(*model, {}, "it was imported ready compiled, so its graph is not known"); });
+    note_compiled(model, compiled);
+}
+
+// The model is stored first, so that a compile that fails can be tried again.
+void* compile(Kind kind, void** words, const std::function<void*()>& real) {
+    const auto model = std::make_shared<Model>();
+    safely([&] {
+        Asked asked;
+        std::string problem;
+        try {
+            asked = asked_in(kind, words);
+        } catch (const std::exception& error) {
+            problem = std::string("it could not be read: ") + error.what();
+        }
+        write_model(*model, asked, problem);
+    });
+    void* result = real();
+    safely([&] { note_compiled(model, handle_at(words[0])); });
+    return result;
+}
+
+// Requests
+
+std::shared_ptr<Request> request_at(const void* word) {
+    const Guard guard(known.lock);
+    const auto found = known.requests.find(handle_at(word).impl.get());
+    return found == known.requests.end() ? nullptr : found->second;
+}
+
+template <typename Work>
+void with_request(const void* word, Work work) {
+    safely([&] {
+        if (const auto request = request_at(word)) {
+            const Guard guard(request->lock);
+            work(*request);
+        }
+    });
+}
+
+void note_request(const Handle& compiled, const Handle& request) {
+    std::unique_lock<std::mutex> guard(known.lock);
+    if (!known.models.count(compiled.impl.get())) {
+        guard.unlock();
+        note_unseen(compiled);
+        guard.lock();
+    }
+    known.requests[request.impl.get()] = std::make_shared<Request>(known.models[compiled.impl.get()]);
+}
+
+void finish(const void* word, const char* error) {
+    with_request(word, [&](Request& request) { request.finish(error ? nullptr : &handle_at(word), error); });
+}
+
+// Makes a call that ends the request's inference if `has_ended` says so, or that throws.
+template <typename HasEnded>
+void* ending(const void* word, const std::function<void*()>& real, HasEnded has_ended) {
+    void* result;
+    try {
+        result = real();
+    } catch (const std::exception& error) {
+        finish(word, error.what());
+        throw;
+    }
+    if (has_ended(result)) finish(word, nullptr);
+    return result;
+}
+
+// The outputs are read before the program's own callback can start another call.
+void wrap_callback(const void* word, Callback& callback) {
+    // A copy of the handle's words that owns nothing. The request holds the callback, so it outlives it.
+    struct Borrowed {
+        alignas(Handle) char words[sizeof(Handle)];
+    } request;
+    std::memcpy(request.words, word, sizeof request.words);
+    if (!callback) return;
+    callback = [request, own = std::move(callback)](std::exception_ptr error) {
+        finish(request.words, error ? "it failed" : nullptr);
+        own(error);
+    };
+}
+
+void note_states(const void* word, const std::vector<Handle>& states) {
+    struct ForeignString {
+        const char* text;
+        char rest[24];
+        ~ForeignString() {
+            // Only a string of the new kind can be freed here. The other, one for each state, is left.
+            if (!ov_api::has_old_strings()) reinterpret_cast<std::string*>(this)->~basic_string();
+        }
+    };
+    const auto request = request_at(word);
+    if (!request) return;
+    for (const Handle& state : states) {
+        std::unique_lock<std::mutex> guard(known.lock);
+        if (known.states[state.impl.get()].first.lock() == request) continue;
+        guard.unlock();
+        const ForeignString name = ov_api::find<ForeignString(const Handle*)>(
+            {"_ZNK2ov13VariableState8get_nameB5cxx11Ev", "_ZNK2ov13VariableState8get_nameEv"})(&state);
+        guard.lock();
+        known.states[state.impl.get()] = {request, name.text};
+    }
+    const Guard guard(request->lock);
+    request->note_states(states.size());
+}
+
+template <typename Work>
+void with_state(const void* word, Work work) {
+    safely([&] {
+        std::unique_lock<std::mutex> guard(known.lock);
+        const auto [owner, variable] = known.states[handle_at(word).impl.get()];
+        guard.unlock();
+        if (const auto request = owner.lock()) {
+            const Guard inner(request->lock);
+            work(*request, variable);
+        }
+    });
+}
+
+// What follows from a call that has returned.
+void note_done(Kind kind, void** words) {
+    const auto tensor_at = [&](int place, bool is_the_programs) {
+        return [=](Request& request) { request.note_tensor(handle_at(words[place]), is_the_programs); };
+    };
+    switch (kind) {
+        case GET_TENSOR:
+            return with_request(words[1], tensor_at(0, false));
+        case SET_TENSOR:
+            return with_request(words[0], tensor_at(2, true));
+        case SET_ONLY_TENSOR:
+            return with_request(words[0], tensor_at(1, true));
+        case RESET_STATE:
+            return with_request(words[0], [](Request& request) { request.note_reset(); });
+        case RESET_VARIABLE:
+            return with_state(words[0], [&](Request& request, const std::string&) {
+                request.note_reset_of(handle_at(words[0]).impl.get());
+            });
+        case SET_STATE:
+            return with_state(words[0], [&](Request& request, const std::string& variable) {
+                request.note_write(variable, handle_at(words[1]));
+            });
+        case QUERY_STATE:
+            return note_states(words[1], *static_cast<const std::vector<Handle>*>(words[0]));
+        case CREATE_REQUEST:
+            return note_request(handle_at(words[1]), handle_at(words[0]));
+        case IMPORT_MODEL:
+            return note_unseen(handle_at(words[0]));
+        case READ_MODEL: {
+            const std::string path = absolute(ov_api::text_of(words[2]));
+            const Guard guard(known.lock);
+            known.sources[static_cast<const ov_api::Model*>(words[0])->get()] = path;
+            return;
+        }
+        case NEW_CORE: {
+            const Guard guard(known.lock);
+            known.properties_of_cores.erase(core_at(words[0]));
+            return;
+        }
+        case SET_PROPERTY:
+        case SET_PROPERTY_OF: {
+            const Texts given = ov_api::entries_of(words[kind == SET_PROPERTY ? 1 : 2]);
+            const Guard guard(known.lock);
+            const std::string device = kind == SET_PROPERTY ? "" : ov_api::text_of(words[1]);
+            for (const auto& [key, value] : given) known.properties_of_cores[core_at(words[0])][device][key] = value;
+            return;
+        }
+        default:
+            return;
+    }
+}
+
+__attribute__((destructor)) void write_counts() {
+    safely([] {
+        const Guard guard(known.lock);
+        for (const auto& model : known.all_models) {
+            if (model->calls) model->write_count();
+        }
+    });
+}
+
+}  // namespace
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+EXPORTED void ovbisect_open_capture(const char* folder) {
+    store::folder() = folder;
+    const auto in_the_child = [] {
+        for (const auto& model : known.all_models) model->calls = model->without_room = 0;
+        known.lock.unlock();
+    };
+    pthread_atfork([] { known.lock.lock(); }, [] { known.lock.unlock(); }, in_the_child);
+}
+
+EXPORTED void* ovbisect_intercept(Kind kind, Function function, void** words, void* libopenvino) {
+    const std::function<void*()> real = [&] {
+        const Inside inside;
+        return function(words[0], words[1], words[2], words[3], words[4], words[5]);
+    };
+    if (is_inside) return real();
+    static const bool is_found = (ov_api::library = libopenvino, true);
+    (void)is_found;
+    switch (kind) {
+        case COMPILE:
+        case COMPILE_ON:
+        case COMPILE_IN_CONTEXT:
+        case COMPILE_FILE:
+        case COMPILE_FILE_ON:
+        case COMPILE_TEXT_ON:
+            return compile(kind, words, real);
+        case INFER:
+        case START_ASYNC:
+            with_request(words[0], [&](Request& request) { request.begin(handle_at(words[0]), kind == START_ASYNC); });
+            return ending(words[0], real, [&](void*) { return kind == INFER; });
+        case WAIT:
+            return ending(words[0], real, [](void*) { return true; });
+        case WAIT_FOR:  // it returns a bool, in the lowest byte
+            return ending(words[0], real, [](void* result) { return (reinterpret_cast<uintptr_t>(result) & 0xff) != 0; });
+        case SET_CALLBACK:
+            safely([&] { wrap_callback(words[0], *static_cast<Callback*>(words[1])); });
+            return real();
+        default:
+            void* result = real();
+            safely([&] { note_done(kind, words); });
+            return result;
+    }
+}

@@ -1,0 +1,122 @@
+"""Running the user's program with the recorder in it."""
+
+import contextlib
+import json
+import os
+import signal
+import struct
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ovbisect.capture import events
+from ovbisect.errors import InputError
+from ovbisect.files import write_atomically
+
+DEFAULT_LIMIT = "16G"
+LEAST_LIMIT = 2**17
+_HERE = Path(__file__).parent
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+# A terminal sends these to every process in its foreground.
+_FROM_A_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH")
+
+
+def record(command: Sequence[str], folder: Path, limit: int, environment: dict[str, str]) -> None:
+    """`folder` must be new or empty. `environment` is the program's own, to which the recorder is added."""
+    manifest = events.Manifest(events.CAPTURE_VERSION, list(command), limit, events.this_processor())
+    is_new = _prepare(folder, manifest)
+    with tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch:
+        try:
+            manifest.exit_status = _run(command, _with_recorder(environment, folder, Path(scratch)))
+        except OSError as error:
+            _remove_empty(folder, is_new)
+            raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
+    with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
+        _write_manifest(folder, manifest)
+
+
+def _prepare(folder: Path, manifest: events.Manifest) -> bool:
+    """Whether the folder had to be made."""
+    is_new = not folder.exists()
+    try:
+        if not is_new and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} exists and is not an empty folder. Give --save a new one.")
+        (folder / events.BLOBS).mkdir(parents=True)
+        size = _write_manifest(folder, manifest)
+        (folder / events.ROOM).write_bytes(struct.pack("<q", manifest.limit - size - 64))
+    except OSError as error:
+        raise InputError(f"The capture can't be written to {folder}: {error.strerror}. Give another folder.") from error
+    return is_new
+
+
+def _write_manifest(folder: Path, manifest: events.Manifest) -> int:
+    text = json.dumps(msgspec.structs.asdict(manifest), indent=1) + "\n"
+    write_atomically(folder / events.MANIFEST, text)
+    return len(text)
+
+
+def _remove_empty(folder: Path, is_new: bool) -> None:
+    for name in (events.MANIFEST, events.ROOM):
+        (folder / name).unlink()
+    (folder / events.BLOBS).rmdir()
+    if is_new:
+        folder.rmdir()
+
+
+def _with_recorder(environment: dict[str, str], folder: Path, scratch: Path) -> dict[str, str]:
+    def put_first(name: str, entry: Path) -> None:
+        found[name] = os.pathsep.join(filter(None, (str(entry), environment.get(name))))
+
+    found = {**environment, "OVBISECT_CAPTURE": str(folder.absolute())}
+    put_first("PYTHONPATH", _HERE / "python_path")
+    shim, recorder = (next((_HERE / "recorder").glob(f"{name}*.so"), None) for name in ("_shim", "_recorder"))
+    if shim and recorder and environment.get("OVBISECT_RECORDER") != "python":
+        if any(character in str(shim) for character in " :"):  # LD_PRELOAD can't quote those
+            (scratch / shim.name).symlink_to(shim)
+            shim = scratch / shim.name
+        # Last, since a sanitiser insists on coming first.
+        found["LD_PRELOAD"] = ":".join(filter(None, (environment.get("LD_PRELOAD"), str(shim))))
+        found["OVBISECT_RECORDER_LIBRARY"] = str(recorder)
+    return found
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Each signal reaches the program once. Away from a terminal it gets a group of its own, and only ours."""
+    shares_a_terminal = _is_in_the_foreground()
+    own_group = None if shares_a_terminal or os.name != "posix" else os.setpgrp
+    process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=own_group)
+
+    def pass_on(number: int, frame: object) -> None:
+        with contextlib.suppress(OSError):
+            if own_group:
+                os.killpg(process.pid, number)
+            elif signal.Signals(number).name not in _FROM_A_TERMINAL:
+                process.send_signal(number)
+
+    with _handling(pass_on):
+        return process.wait()
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def _handling(handler: object) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    if threading.current_thread() is not threading.main_thread():  # only that one can have handlers
+        numbers = []
+    before = {number: signal.signal(number, handler) for number in numbers}  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

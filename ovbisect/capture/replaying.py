@@ -1,0 +1,265 @@
+"""One recorded model, hunted on its recorded calls as the program had set it up."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from ovbisect.capture.calls import Replayable, replayable, workload_of
+from ovbisect.capture.driving import RecordedOutputs
+from ovbisect.capture.events import this_processor
+from ovbisect.capture.odd_inputs import notes_on_inputs
+from ovbisect.capture.reading import Capture, Recorded
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.hunt.driver import hunt
+from ovbisect.hunt.several import without_a_verdict
+from ovbisect.model import files
+from ovbisect.model.graph import Graph
+from ovbisect.original.opening import open_original
+from ovbisect.results import Note, Report
+from ovbisect.runtimes import engines
+from ovbisect.runtimes.pool import Pool
+from ovbisect.runtimes.releases import NotInstallable
+from ovbisect.runtimes.variation import PRECISION_HINT
+from ovbisect.subject.generated import workload_from_options
+from ovbisect.subject.opening import open_subject
+from ovbisect.subject.options import PRECISIONS, Options
+from ovbisect.subject.subject import Subject
+from ovbisect.words import counted, listed
+
+# They change no result, and some would write to the program's own folders.
+_NOT_REPLAYED = (
+    "CACHE_DIR",
+    "CACHE_PATH",
+    "CACHE_MODEL_PATH",
+    "CACHE_MODE",
+    "LOG_LEVEL",
+    "PERF_COUNT",
+    "ENABLE_MMAP",
+    "WEIGHTS_PATH",
+)
+
+
+@dataclass(frozen=True)
+class Replay:
+    pool: Pool
+    capture: Capture
+    recorded: Recorded
+    options: Options
+    """The user's. What they set overrides what was recorded."""
+    is_live: bool
+    """Whether the program ran just now. A saved capture may come from anyone, so no Python that it names is run."""
+
+    def report(self, name: str) -> Report:
+        notes: list[Note] = []
+        try:
+            self.pool.reset(self.options.timeout, self.options.new_ledger())
+            report = self._hunt(notes)
+        except OvbisectError as error:
+            report = without_a_verdict(name, str(error))
+        return replace(report, model=name, notes=(*dict.fromkeys(notes), *report.notes))
+
+    def _hunt(self, notes: list[Note]) -> Report:
+        """`notes` gets those that hold whether or not a verdict is reached."""
+        compiled = self._frontend.read(self._path)().graph
+        notes += [*notes_on_inputs(self.capture, compiled, self.recorded.calls), *self._on_the_setup()]
+        chosen = replayable(self.capture, compiled, self.recorded.calls)
+        notes += chosen.notes
+        options = self._options(compiled, chosen, notes)
+        path, source = self._path, self._source
+        if source is not None and _is_unchanged(compiled, self._read(source)):
+            path, options = source, replace(options, shape=_reshaped(compiled, self._read(source)))
+        elif (onnx := source and _onnx_of(source)) and not (options.names_a_reference or options.has_an_original):
+            # The program has changed the model. With preprocessing alone, the two can still be compared.
+            with contextlib.suppress(InputError):
+                trial = self._on(path, replace(options, reference_model=onnx, locate_only=True), chosen, [])
+                if not any(finding.reference.endswith(f"on {onnx.name}") for finding in trial.findings):
+                    return (
+                        self._on(path, replace(options, reference_model=onnx), chosen, notes)
+                        if trial.findings
+                        else trial
+                    )
+            notes.append(
+                Note("scope", f"The program changed the model after it read {source.name}, so that is no reference.")
+            )
+        return self._on(path, options, chosen, notes)
+
+    def _on(self, path: Path, options: Options, chosen: Replayable, notes: list[Note]) -> Report:
+        opened = open_original(self.pool, path, options)
+        subject = open_subject(self._frontend, path, options)
+        if self.recorded.used is None and not chosen.runs:
+            notes.append(Note("scope", "The program's compile never ended, so it was tried on generated inputs."))
+            return hunt(subject, workload_from_options(subject)).report
+        if not chosen.runs:
+            raise OvbisectError(f"None of its {counted(self.recorded.calls_made, 'call')} can be made again.")
+
+        def on(calls: Replayable) -> Report:
+            outputs = RecordedOutputs(
+                self.capture, self.recorded, calls.calls, self._differences(subject), opened.original()
+            )
+            report = hunt(subject, workload_of(self.capture, subject, calls), outputs).report
+            return replace(report, notes=(*report.notes, self._on_what_was_left_out(len(calls.calls))))
+
+        try:
+            return on(chosen)
+        except InputError:
+            valid = chosen.without_failures()
+            if not valid.runs or len(valid.calls) == len(chosen.calls):
+                raise
+        failed = next(call for call in chosen.calls if call not in valid.calls)
+        text = f"Call {failed.event.number + 1} failed in the program, and the reference refuses its inputs too."
+        notes.append(Note("input", text))
+        return on(valid)
+
+    # The model
+
+    @cached_property
+    def _path(self) -> Path:
+        event, folder = self.recorded.event, self.pool.new_folder()
+        assert event.xml is not None
+        self.pool.check_disk(sum(piece.size for piece in event.weights), "a model of the capture")
+        self.capture.write((event.xml,), folder / "model.xml")
+        self.capture.write(event.weights, folder / "model.bin")
+        return folder / "model.xml"
+
+    @property
+    def _source(self) -> Path | None:
+        """The file that the program read, if it is still there."""
+        path = Path(self.recorded.event.source)
+        return path if self.recorded.event.source and path.is_file() else None
+
+    def _read(self, source: Path) -> Graph | None:
+        def read() -> Graph | None:
+            if not _onnx_of(source):  # no other file has more to tell than the recorded model
+                return None
+            try:
+                return self._frontend.read(source)().graph
+            except InputError:
+                return None
+
+        return self.pool.once_per_model(("a recorded model's source", source), read)
+
+    # The setup
+
+    @cached_property
+    def _device(self) -> str:
+        """With the program's own OpenVINO where that can be had."""
+        event = self.recorded.event
+        if self.options.devices:
+            return self.options.device
+        if (
+            self.is_live
+            and event.release != engines.open_frontend(self.pool).version
+            and (python := _python_of(event.library))
+        ):
+            with contextlib.suppress(NotInstallable, InputError):
+                if engines.open_frontend(self.pool, f"{event.device}@{python}").version == event.release:
+                    return f"{event.device}@{python}"
+        return event.device.partition("@")[0]
+
+    @cached_property
+    def _frontend(self) -> engines.Frontend:
+        return engines.open_frontend(self.pool, self._device, self.options.announce).with_extensions(
+            self.options.extension
+        )
+
+    def _options(self, graph: Graph, chosen: Replayable, notes: list[Note]) -> Options:
+        event, given = self.recorded.event, self.options
+        engine, properties, refused = engines.split_device(self._device)[0], {}, []
+        backend = engines.device_backend(self._frontend, engine)
+        backend.validate(engine, {}, graph)
+        wanted = {key: value for key, value in event.properties.items() if key not in _NOT_REPLAYED and value}
+        precision = (self.recorded.used or {}).get(PRECISION_HINT)
+        if self._is_another_processor and precision in PRECISIONS and not given.devices:
+            wanted[PRECISION_HINT] = str(precision)
+        for key, value in wanted.items():
+            try:
+                backend.validate(engine, {key: value}, graph)
+                properties[key] = value
+            except InputError:
+                refused.append(f"{key}={value}")
+        if refused:
+            notes.append(Note("scope", f"{engine} refuses {listed(refused)} here, so the replay ran without."))
+        feeding = Counter(tensor.fed for call in chosen.calls for tensor in call.event.inputs if tensor is not None)
+        return replace(
+            given,
+            devices=given.devices or [self._device],
+            config={**properties, **given.config},
+            copies_inputs=bool(feeding["copied"]) and not feeding["shared"],
+        )
+
+    @property
+    def _is_another_processor(self) -> bool:
+        return self.capture.manifest.processor != this_processor()
+
+    def _differences(self, subject: Subject) -> list[str]:
+        event = self.recorded.event
+        changed = {
+            "another release": self._frontend.version != event.release,
+            "another kind of CPU": self._is_another_processor,
+            "another device": engines.split_device(self._device)[0] != event.device.upper(),
+            "other properties": bool(self.options.properties or self.options.skip_pass),
+        }
+        return [words for words, is_so in changed.items() if is_so]
+
+    def _on_the_setup(self) -> Iterator[Note]:
+        event = self.recorded.event
+        if self._frontend.version != event.release and not self.options.devices:
+            theirs, ours = event.release.partition("-")[0], self._frontend.version.partition("-")[0]
+            text = f"The program ran OpenVINO {theirs}, and the replay {ours}."
+            yield Note("reference", f"{text} For the same, give -d {event.device}@{theirs}.")
+
+    def _on_what_was_left_out(self, judged: int) -> Note:
+        made = self.recorded.calls_made
+        text = f"All {counted(made, 'call')} of the program were judged." if made > 1 else "The program made one call."
+        if judged < made:
+            text = f"Of at least {made:,} calls, {judged:,} were judged: the first, new shapes and any with NaN or Inf."
+        if lost := sum(each.without_room for each in self.recorded.counts.values()):
+            return Note("unchecked", f"{text} At least {lost:,} more did not fit the capture. Raise --capture-limit.")
+        return Note("scope", text)
+
+
+def _onnx_of(source: Path) -> Path | None:
+    return source if files.is_onnx(source) else files.onnx_beside(source)
+
+
+def _is_unchanged(compiled: Graph, source: Graph | None) -> bool:
+    """Whether the program compiled the file as it is, but for the shapes of its inputs."""
+
+    def parts(graph: Graph) -> Counter[object]:
+        graph.fetch_weights()
+        ends = [graph.tensor(port).element for port in (*graph.inputs.values(), *graph.outputs.values())]
+        nodes = (
+            (node.op, node.value and node.value.digest(), tuple(graph.nodes[port.node].op for port in node.inputs))
+            for node in graph.nodes
+        )
+        return Counter([tuple(ends), *nodes])
+
+    return source is not None and len(source.nodes) == len(compiled.nodes) and parts(source) == parts(compiled)
+
+
+def _reshaped(compiled: Graph, source: Graph | None) -> dict[str | int, list[str]] | None:
+    assert source is not None
+    found: dict[str | int, list[str]] = {}
+    for at, (ours, theirs) in enumerate(zip(compiled.inputs.values(), source.inputs.values(), strict=True)):
+        shape = compiled.tensor(ours).shape
+        if shape is not None and shape != source.tensor(theirs).shape:
+            found[at] = [str(size) for size in shape]
+    return found or None
+
+
+def _python_of(library: str) -> Path | None:
+    """That of the environment in whose site-packages the library lies."""
+    parents = list(Path(library).parents)
+    packages = next((each for each in parents if each.name == "site-packages"), None)
+    if packages is None or len(packages.parents) < 3:
+        return None
+    python = (
+        packages.parents[1] / "Scripts" / "python.exe"
+        if sys.platform == "win32"
+        else packages.parents[2] / "bin" / "python"
+    )
+    return python if python.is_file() else None

@@ -1,0 +1,86 @@
+"""PagedAttention, the form in which OpenVINO GenAI runs a language model.
+
+Its keys and values lie in blocks of a cache, and the inputs list each sequence's blocks. The caches are inputs that
+the op changes in place. In a Graph they are state instead: a ReadValue for each op, and a CACHE_UPDATE with its Assign.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ovbisect.model.calls import Tensors
+from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.numerics.rounding import Array
+
+PAGED_ATTENTION, CACHE_UPDATE = "PagedAttentionExtension", "PagedCacheUpdate"
+CACHE_INPUTS = {3: "key_cache.", 4: "value_cache."}
+# The op's inputs past_lens, subsequence_begins, block_indices and block_indices_begins; and max_context_len.
+_TABLES, _BLOCKS, _LONGEST = slice(5, 9), 7, 12
+BLOCK_SIZES = (16, 32, 256)
+"""In tokens. The GPU plugin has the first and the last, and the CPU plugin the second."""
+
+
+def is_paged(graph: Graph) -> bool:
+    return any(node.op == PAGED_ATTENTION for node in graph.nodes)
+
+
+def table_ports(graph: Graph) -> set[Port]:
+    """The inputs that describe the cache, which no other values would fit."""
+    ops = (node for node in graph.nodes if node.op == PAGED_ATTENTION)
+    return {port for node in ops for port in (*node.inputs[_TABLES], *node.inputs[_LONGEST : _LONGEST + 1])}
+
+
+def cache_blocks(nodes: Iterable[Node], calls: Iterable[Mapping[Port, Callable[[], Array]]]) -> int:
+    """How many blocks the caches of these nodes need; 0 if none of them has one."""
+    tables = {node.inputs[_BLOCKS] for node in nodes if node.op == PAGED_ATTENTION}
+    used = [int(load().max(initial=0)) + 1 for call in calls for port, load in call.items() if port in tables]
+    return max(used, default=len(tables))
+
+
+class Sequence(NamedTuple):
+    new: slice
+    """Which of the call's tokens are its own."""
+    blocks: Array
+    offsets: Array
+    """These two give the place in the cache of each of its tokens, the earlier ones first."""
+
+    @property
+    def past(self) -> int:
+        return len(self.blocks) - (self.new.stop - self.new.start)
+
+
+def sequences(past: Array, begins: Array, blocks: Array, block_begins: Array) -> Iterator[Sequence]:
+    """The tables don't name the size of a block, so the smallest that holds every sequence is taken.
+
+    If that is not the device's, the sequences are within one block or have spare ones, and no place is shared.
+    """
+    lengths, counts = past.astype(np.int64) + np.diff(begins), np.diff(block_begins)
+    size = next((each for each in BLOCK_SIZES if (lengths <= counts * each).all()), None)
+    if size is None or (past < 0).any() or (blocks < 0).any() or (np.diff(begins) < 0).any():
+        raise ValueError("the block tables don't hold the sequences")
+    for at, length in enumerate(lengths):
+        number, offsets = np.divmod(np.arange(length), size)
+        yield Sequence(slice(int(begins[at]), int(begins[at + 1])), blocks[block_begins[at] + number], offsets)
+
+
+@dataclass
+class BlockTables:
+    """Follows the calls on one cache."""
+
+    _written: set[tuple[int, int]] = field(default_factory=set)
+
+    def follow(self, graph: Graph, call: Tensors) -> bool:
+        """False if the call reads what no earlier one wrote, as after the program has copied a block itself."""
+        ports = next(node for node in graph.nodes if node.op == PAGED_ATTENTION).inputs[_TABLES]
+        if not all(port in call for port in ports):
+            return True
+        try:
+            found = list(sequences(*(call[port].load() for port in ports)))
+        except (ValueError, IndexError):
+            return False
+        places = [list(zip(each.blocks.tolist(), each.offsets.tolist(), strict=True)) for each in found]
+        for sequence, own in zip(found, places, strict=True):
+            self._written.update(own[sequence.past :])
+        return all(map(self._written.issuperset, places))

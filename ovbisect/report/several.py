@@ -1,0 +1,85 @@
+"""What a report on several models says before the models' own reports, in no format."""
+
+import shlex
+import signal
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+from ovbisect.model.files import short_name
+from ovbisect.report.gate import finding_in_short
+from ovbisect.report.text import Block, Row, Table, plain
+from ovbisect.results import Program, Report
+from ovbisect.words import counted, percent
+
+_GRAVITY = ("diverged", "inconclusive", "pass")
+_SHORT = 70
+
+
+def is_of_several(report: Report) -> bool:
+    """A folder with one model has that model's own report."""
+    return report.program is not None or len(report.reports) > 1
+
+
+def name_of(report: Report) -> str:
+    return short_name(Path(report.model))
+
+
+def worst_first(report: Report) -> list[Report]:
+    return sorted(report.reports, key=lambda each: _GRAVITY.index(each.verdict))
+
+
+def several_headline(report: Report) -> tuple[str, str]:
+    name = "the program" if report.program else Path(report.model).name or report.model
+    if not report.reports:
+        is_recorded = report.program is not None and report.program.has_calls
+        return (
+            ("RECORDED", plain(f"The capture is {report.model}."))
+            if is_recorded
+            else ("INCONCLUSIVE", "No model was judged.")
+        )
+    counts = Counter(each.verdict for each in report.reports)
+    words = {"diverged": "diverged", "inconclusive": "inconclusive", "pass": "passed"}
+    told = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])  # type: ignore[index]
+    return report.verdict.upper(), plain(f"Of {counted(len(report.reports), 'model')} of {name}, {told}.")
+
+
+def own_doubts(report: Report) -> list[str]:
+    """Those that are of no single model."""
+    of_models = tuple(f"{each.model}: " for each in report.reports)
+    return [doubt for doubt in report.doubts if not doubt.startswith(of_models)]
+
+
+def overview(report: Report) -> list[Block]:
+    rows: list[tuple[str, ...]] = [
+        (name_of(each), each.verdict, _output_error(each), _in_short(each)) for each in worst_first(report)
+    ]
+    rows += [(each.model, "skipped" if report.reports else "-", "-", each.why) for each in report.skipped]
+    facts: list[Row] = [("Program", _program(report.program))] if report.program else []
+    facts += [("Why", doubt) for doubt in own_doubts(report)] + [("Note", note.text) for note in report.notes]
+    found: list[Block] = [Table(rows, ("model", "verdict", "output error", "")), facts]
+    return [block for block in found if block]
+
+
+def without_a_run(report: Report) -> list[Block]:
+    return [[*(("Why", doubt) for doubt in report.doubts), *(("Note", note.text) for note in report.notes)]]
+
+
+def _output_error(report: Report) -> str:
+    return percent(max(each.statistics.size for each in report.outputs)) if report.outputs else "-"
+
+
+def _in_short(report: Report) -> str:
+    if report.findings:
+        return finding_in_short(report.findings[0])
+    if report.doubts:
+        return textwrap.shorten(report.doubts[0].partition(". ")[0].rstrip("."), _SHORT, placeholder=" ...")
+    return "an input looks wrong" if any(note.kind == "input" for note in report.notes) else ""
+
+
+def _program(program: Program) -> str:
+    command, status = textwrap.shorten(shlex.join(program.command), 2 * _SHORT, placeholder=" ..."), program.exit_status
+    if status is None:
+        return f"{command} had not ended when the capture did."
+    names = {-each.value: each.name for each in signal.Signals}
+    return f"{command} was ended by {names[status]}." if status in names else f"{command} exited with {status}."

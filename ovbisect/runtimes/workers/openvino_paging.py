@@ -1,0 +1,100 @@
+"""The caches of PagedAttention: state in a model as it is held here, and inputs in one that is compiled or saved."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovbisect.model.paging import CACHE_INPUTS, CACHE_UPDATE, PAGED_ATTENTION
+from ovbisect.runtimes.workers.openvino_names import api, ops
+
+HEADS = ("k_head_size", "num_k_heads", "num_v_heads", "v_head_size")
+_NAME, _UPDATE = "ov_ext::attention/PagedAttention", f"/{CACHE_UPDATE}"
+
+
+def make_paged(model: Any) -> None:
+    """As GenAI does before it compiles a language model."""
+    from openvino._offline_transformations import paged_attention_transformation
+
+    paged_attention_transformation(model)
+    # The new nodes are numbered by a counter of the process, and each worker must give them the same names.
+    for number, op in enumerate(op for op in model.get_ordered_ops() if op.get_type_name() != "Parameter"):
+        if op.get_friendly_name() == op.get_name():
+            op.set_friendly_name(f"paged/{op.get_type_name()}.{number}")
+
+
+def _scope_of(attention: Any) -> str:
+    """The module of the first traced layer behind its query."""
+    node = attention
+    while node.get_input_size() and not node.get_friendly_name().startswith("__module."):
+        node = node.input_value(0).get_node()
+    return node.get_friendly_name().partition("/")[0] if node.get_input_size() else ""
+
+
+def is_cache_update(op: Any) -> bool:
+    return op.get_type_name() == PAGED_ATTENTION and op.get_friendly_name().partition("#")[0].endswith(_UPDATE)
+
+
+def _attentions(model: Any) -> list[Any]:
+    return [op for op in model.get_ordered_ops() if op.get_type_name() == PAGED_ATTENTION and not is_cache_update(op)]
+
+
+def with_caches_as_state(model: Any) -> None:
+    """A second PagedAttention stands for the update, since no op of OpenVINO's takes those inputs."""
+    for number, attention in enumerate(_attentions(model)):
+        caches = [attention.input_value(position).get_node() for position in CACHE_INPUTS]
+        is_read_elsewhere = any(len(each.output(0).get_target_inputs()) > 1 for each in caches)
+        if is_read_elsewhere or any(each.get_type_name() != "Parameter" for each in caches):
+            raise ValueError("its PagedAttention ops share a cache, which ovbisect can't follow")
+        if any(output.get_target_inputs() for output in attention.outputs()[1:]):
+            raise ValueError("it has the scores of PagedAttention as outputs, and ovbisect can't follow cache eviction")
+        if not attention.get_friendly_name().endswith(_NAME):
+            attention.set_friendly_name(f"{_scope_of(attention) or f'attention.{number}'}/{_NAME}")
+        info, name = api.op.util.VariableInfo(), f"cache.{number}"
+        info.data_shape, info.data_type, info.variable_id = (
+            ov.PartialShape.dynamic(),
+            attention.get_output_element_type(0),
+            name,
+        )
+        variable = api.op.util.Variable(info)
+        state = ops.read_value(ops.constant(np.zeros((0, 0, 0)), info.data_type), variable)
+        for position in CACHE_INPUTS:
+            attention.input(position).replace_source_output(state.output(0))
+        update = api.op._PagedAttentionExtension(attention.input_values())
+        grown = ops.concat([update.output(0)], 0)  # an Assign takes only a node with one output
+        assign = ops.assign(grown, variable)
+        for op, ending in ((state, "/cache"), (update, _UPDATE), (grown, "/Concat"), (assign, "/Assign")):
+            op.set_friendly_name(attention.get_friendly_name() + ending)
+        model.add_variables([variable])
+        model.add_sinks([assign])
+        for cache in caches:
+            model.remove_parameter(cache)
+
+
+def with_caches_as_inputs(model: Any) -> None:
+    """The reverse. They come after the other inputs."""
+    for sink in model.get_sinks():
+        if any(is_cache_update(each.get_node()) for each in sink.input_value(0).get_node().input_values()):
+            variable = model.get_variable_by_id(sink.get_variable_id())
+            model.remove_sink(sink)
+            model.remove_variable(variable)
+    for number, attention in enumerate(_attentions(model)):
+        if attention.input_value(3).get_node().get_type_name() != "ReadValue":
+            raise ValueError("a paged cache can't be given values")
+        for position, prefix in CACHE_INPUTS.items():
+            cache = ops.parameter(ov.PartialShape([-1] * 4), ov.Type.dynamic, name=f"{prefix}{number}")
+            cache.output(0).get_tensor().set_names({cache.get_friendly_name()})
+            attention.input(position).replace_source_output(cache.output(0))
+            model.add_parameters([cache])
+
+
+def new_request(compiled: Any, cache_blocks: int) -> Any:
+    """With empty caches, in the types and shapes that the plugin has chosen."""
+    request = compiled.create_infer_request()
+    for port in compiled.inputs if cache_blocks else ():
+        if any(name.startswith(tuple(CACHE_INPUTS.values())) for name in port.get_names()):
+            shape = [cache_blocks, *(size.get_length() for size in list(port.get_partial_shape())[1:])]
+            tensor = ov.Tensor(port.get_element_type(), shape)
+            tensor.data[...] = 0
+            request.set_tensor(port, tensor)
+    return request

@@ -1,0 +1,106 @@
+"""Generated calls for a paged language model: a prefill and decode steps, as GenAI's scheduler would make them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.model import elements, paging
+from ovbisect.model.calls import Calls
+from ovbisect.model.inputs import decoder
+from ovbisect.model.inputs.uses import uses
+from ovbisect.model.probe import Greedy, Probe, Record
+from ovbisect.numerics.rounding import Array
+from ovbisect.results import Input
+from ovbisect.subject.subject import Subject
+from ovbisect.subject.workload import Label, Workload
+
+# Two texts of different lengths. Each fills more than one block, and the second crosses into another as it is decoded.
+_LENGTHS = (37, 29)
+_STEPS = 8
+_SMALLEST_VOCABULARY = 2
+
+
+def paged_workload(subject: Subject) -> Workload:
+    options, graph = subject.options, subject.graph
+    if options.samples or options.data_shape:
+        raise InputError("--samples and --data-shape don't apply to a paged model. Use --prompt, --steps and --seed.")
+    if decoder.IDS not in graph.inputs:
+        raise InputError(
+            f"Calls can be generated only for a paged model with {decoder.IDS}. Record its program instead."
+        )
+    steps, random = _STEPS if options.steps is None else options.steps, np.random.default_rng(options.seed)
+    rows = uses(graph, graph.inputs[decoder.IDS]).rows or _SMALLEST_VOCABULARY
+    prompts, origin = [random.integers(0, rows, length) for length in _LENGTHS], f"generated: ids below {rows}"
+    if options.prompt is not None:
+        prompts = [decoder.token_ids(graph, subject.model.path, options.prompt)]
+    later = random.integers(0, rows, (steps, len(prompts)))
+    arrays = _conversation(prompts, later, random)
+    if missing := [name for name in graph.inputs if name not in arrays[0]]:
+        raise InputError(f"No values can be made up for the input {missing[0]} of a paged model. Record its program.")
+    calls = _stored(subject, arrays)
+    if options.prompt is not None and steps:
+        calls, origin = _continued_greedily(subject, calls), "from --prompt"
+
+    labels = []
+    for step, call in enumerate(calls):
+        inputs = [
+            Input(
+                name,
+                graph.tensor(port).element,
+                call[port].shape,
+                origin if name == decoder.IDS else "generated: as a scheduler would",
+            )
+            for name, port in graph.inputs.items()
+        ]
+        labels.append(Label(0, f"decode step {step}" if step else "prefill", tuple(inputs)))
+    return Workload(calls, tuple(labels), (range(len(calls)),), is_generated=options.prompt is None)
+
+
+def _conversation(prompts: Sequence[Array], later: Array, random: np.random.Generator) -> list[dict[str, Array]]:
+    """The blocks are dealt out in no order. There are enough of the smallest size, so any device can run it."""
+    size, pasts = min(paging.BLOCK_SIZES), np.zeros(len(prompts), int)
+    most = -(-(max(map(len, prompts)) + len(later)) // size)
+    blocks = random.permutation(most * len(prompts)).reshape(len(prompts), most)
+    calls = []
+    for tokens in (prompts, *later[..., None]):
+        lengths = pasts + [len(each) for each in tokens]
+        counts = -(-lengths // size)
+        calls.append(
+            {
+                decoder.IDS: np.concatenate(list(tokens)),
+                "position_ids": np.concatenate([np.arange(*ends) for ends in zip(pasts, lengths, strict=True)]),
+                "past_lens": pasts,
+                "subsequence_begins": np.cumsum([0, *(lengths - pasts)]),
+                "block_indices": np.concatenate([own[:count] for own, count in zip(blocks, counts, strict=True)]),
+                "block_indices_begins": np.cumsum([0, *counts]),
+                "max_context_len": np.array(lengths.max()),
+            }
+        )
+        pasts = lengths
+    return calls
+
+
+def _stored(subject: Subject, calls: Sequence[dict[str, Array]]) -> Calls:
+    graph = subject.graph
+    types = {name: elements.CARRIED[graph.tensor(port).element] for name, port in graph.inputs.items()}
+    return Calls(
+        tuple(
+            {port: subject.pool.store(call[name].astype(types[name])) for name, port in graph.inputs.items()}
+            for call in calls
+        )
+    )
+
+
+def _continued_greedily(subject: Subject, calls: Calls) -> Calls:
+    graph = subject.graph
+    if decoder.LOGITS not in graph.outputs:
+        return calls
+    subject.options.progress("Choosing the tokens", 0, 0)
+    ids, logits = graph.inputs[decoder.IDS], graph.outputs[decoder.LOGITS]
+    probe = Probe((), calls, whole=True, greedy=Greedy(ids, logits, 1))
+    record = subject.frontend.most_exact(subject.model).run(probe, "greedy decoding", keep=False)
+    if not isinstance(record, Record):
+        return calls
+    tokens = [call[logits].load()[-1].argmax(-1).astype(calls[0][ids].load().dtype) for call in record.calls]
+    return calls.plus([{}, *({ids: subject.pool.store(each)} for each in tokens)])
