@@ -1,4 +1,4 @@
-"""An OpenVINO worker with a fault that exists only in 16 bits: it scales one layer's result as it compiles."""
+"""An OpenVINO worker with a fault, by default only in 16 bits: it scales one layer's result as it compiles."""
 
 import os
 from collections.abc import Iterator
@@ -13,17 +13,17 @@ from ovbisect.runtimes.workers import openvino_worker
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.serve import Context
 
-_LAYER, _FACTOR = "SEEDED_LAYER", "SEEDED_FACTOR"
+_LAYER, _FACTOR, _IN_F32 = "SEEDED_LAYER", "SEEDED_FACTOR", "SEEDED_IN_F32"
 _PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 @contextmanager
-def seeded(layer: str, factor: float) -> Iterator[None]:
+def seeded(layer: str, factor: float, also_in_f32: bool = False) -> Iterator[None]:
     """Hunts that start inside this block get such workers. `layer` is an IR's name for a node."""
     from ovbisect.runtimes.engines.openvino.backend import OpenVino
 
     paths = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
-    variables = {_LAYER: layer, _FACTOR: str(factor), "PYTHONPATH": paths}
+    variables = {_LAYER: layer, _FACTOR: str(factor), _IN_F32: "yes" if also_in_f32 else "", "PYTHONPATH": paths}
     with mock.patch.dict(os.environ, variables), mock.patch.object(OpenVino, "worker_role", __name__):
         yield
 
@@ -43,7 +43,7 @@ class _FaultyCore:
 
     def compile_model(self, model: Any, device: str, properties: dict[str, str]) -> Any:
         precision = properties.get(_PRECISION) or self._core.get_property(device, _PRECISION).get_type_name()
-        if precision != "f32" and properties.get("EXECUTION_MODE_HINT") != "ACCURACY":
+        if os.environ[_IN_F32] or (precision != "f32" and properties.get("EXECUTION_MODE_HINT") != "ACCURACY"):
             model = _with_scale(model.clone(), os.environ[_LAYER], float(os.environ[_FACTOR]))
         return self._core.compile_model(model, device, properties)
 

@@ -153,6 +153,18 @@ def pytorch(folder: Path) -> dict[str, Job]:
     }
 
 
+def recording(folder: Path) -> dict[str, Job]:
+    """A program that makes 1,000 calls of MiniLM at 1x32, alone and while it is recorded."""
+    program = _script("many_calls.py", public.download("minilm")).command
+    record = [sys.executable, "-m", "ovbisect", "run", "--record-only", "--save", str(folder / "capture"), "--"]
+    anew = ["sh", "-c", 'rm -rf "$0" && exec "$@"', str(folder / "capture")]
+    return {
+        "the program": Job(program, 0),
+        "recorded": Job([*anew, *record, *program], 0),
+        "recorded by the fallback": Job([*anew, "env", "OVBISECT_RECORDER=python", *record, *program], 0),
+    }
+
+
 def nodes(folder: Path) -> dict[str, Job]:
     """A generated transformer of MiniLM's width, with MiniLM's 491 nodes and with ten times as many."""
     found = {}
@@ -225,7 +237,8 @@ def pool_of_nets(folder: Path) -> dict[str, Job]:
 
 
 SUITES = {
-    suite.__name__: suite for suite in (minilm, reduce, llm, pytorch, nodes, activations, dumps, pool, pool_of_nets)
+    suite.__name__: suite
+    for suite in (minilm, reduce, llm, pytorch, recording, nodes, activations, dumps, pool, pool_of_nets)
 }
 _ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
 

@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -138,3 +140,13 @@ def needs_bf16():
     compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
     if compiled.get_property("INFERENCE_PRECISION_HINT") != ov.Type.bf16:
         pytest.skip("this CPU can't compute in bf16")
+
+
+def build_with_openvino(source, path, *flags):
+    home = Path(ov.__file__).parent
+    runtime = next((home / "libs").glob("libopenvino.so.*"), None)
+    if not (shutil.which("c++") and runtime and (home / "include").is_dir()):
+        pytest.skip("this needs a C++ compiler, and a Linux wheel with OpenVINO's headers")
+    old_abi = [] if b"get_friendly_nameB5cxx11" in runtime.read_bytes() else ["-D_GLIBCXX_USE_CXX11_ABI=0"]
+    paths = [f"-I{home / 'include'}", f"-Wl,-rpath,{runtime.parent}"]
+    subprocess.run(["c++", "-std=c++17", *flags, *paths, *old_abi, source, runtime, "-o", path], check=True)

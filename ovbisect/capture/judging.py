@@ -50,7 +50,12 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
                 reports.append(without_a_verdict(name, f"It was not recorded: {recorded.event.problem}."))
             else:
                 replay = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live)
-                reports.append(replay.report(name))
+                report = replay.report(name)
+                # Generated inputs can show why a compile failed. They can't pass a model that the program never ran.
+                if recorded.used is None and not recorded.calls and not report.findings:
+                    skipped.append(Skipped(name, "its compile failed or never ended, and no fault was found in it"))
+                else:
+                    reports.append(report)
     report = combined(str(folder) if is_kept else "the program", reports, skipped, _doubts(capture, reports))
     return replace(report, notes=(*_notes(capture), *report.notes), program=program_of(capture, is_kept))
 
@@ -120,17 +125,16 @@ def _why_skipped(capture: Capture, recorded: Recorded) -> str:
 
 
 def _doubts(capture: Capture, reports: list[Report]) -> list[str]:
+    has_crashed = capture.manifest.exit_status in _CRASHES and not any(report.findings for report in reports)
+    if has_crashed and any(each.used is None for each in capture.models.values()):
+        return ["The program crashed while a model was compiling, and that did not happen here."]
     if not reports:
         text = "The program ran no model, so nothing was judged."
         if not capture.models:
             text += " It may link OpenVINO statically, or clear LD_PRELOAD and PYTHONPATH for the process that uses it."
         return [text]
-    if capture.manifest.exit_status not in _CRASHES or any(report.findings for report in reports):
-        return []
-    if any(each.used is None for each in capture.models.values()):
-        return ["The program crashed while a model was compiling, and the same model compiles here."]
     calls = (call for each in capture.models.values() for call in each.calls)
-    if any(call.result is None and call.event.why != "history" for call in calls):
+    if has_crashed and any(call.result is None and call.event.why != "history" for call in calls):
         return ["The program crashed while a call was running, and the same call ran well when it was made again."]
     return []
 

@@ -29,6 +29,8 @@ def notes_on_inputs(capture: Capture, graph: Graph, calls: Sequence[Call]) -> li
         oddities = [
             each for name, fed in zip(arrays, feeding, strict=True) for each in _of_one(graph, name, arrays[name], fed)
         ]
+        if arrays and not any(values.size for values in arrays.values()):
+            oddities.append(("", "empty", "every input is empty. A tensor of a dynamic shape needs set_shape() first."))
         if call.event.step and not call.event.state_writes and not is_paged(graph):
             oddities += _of_the_state(arrays)
         for name, kind, text in oddities:

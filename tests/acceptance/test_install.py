@@ -16,6 +16,7 @@ import pytest
 from reference_models import healthy
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES
+from tests.capture.programs import HAS_THE_LIBRARY, program
 from tests.helpers import converted, hunt, lone_ir, needs_fault, save
 from tests.hunt.checks import reproduce
 
@@ -60,6 +61,14 @@ def install(environment, *requirements, **options):
     run(*UV, "pip", "install", "--python", environment / "python", *requirements, **options)
 
 
+def assert_records_natively(environment, **options):
+    _, app = program('compiled("dense.xml")(normal(1, 16))')
+    report = json.loads(
+        run(environment / "ovbisect", "run", "--json", "-", "--", environment / "python", app, **options)
+    )
+    assert (report["verdict"], report["program"]["recorders"]) == ("pass", ["library" if HAS_THE_LIBRARY else "python"])
+
+
 @pytest.mark.parametrize("origin", ["sdist", "git"])
 def test_an_installed_copy_runs_demo_and_accuracy(source, environment, tmp_path, origin):
     if origin == "sdist":
@@ -74,6 +83,7 @@ def test_an_installed_copy_runs_demo_and_accuracy(source, environment, tmp_path,
     assert "DIVERGED" in demo
     assert "the pass MultiplyConvolutionFusion" in demo or "has fixed the fault" in demo
     assert run(environment / "ovbisect", "accuracy", lone_ir(healthy.transformer(), tmp_path)).startswith("PASS")
+    assert_records_natively(environment)
 
 
 def test_the_manylinux_wheel_names_a_pass_where_no_compiler_is_on_the_path(environment, tmp_path):
@@ -85,8 +95,8 @@ def test_the_manylinux_wheel_names_a_pass_where_no_compiler_is_on_the_path(envir
     assert int(re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)_', audit)[1]) <= 28
 
     with zipfile.ZipFile(wheel) as archive:
-        (library,) = (name for name in archive.namelist() if name.endswith(".so"))
-        assert b"wheel-toolchain" not in archive.read(library)
+        libraries = [archive.read(name) for name in archive.namelist() if name.endswith(".so")]
+        assert [b"wheel-toolchain" in library for library in libraries] == [False] * 3
 
     bare = {**os.environ, "PATH": str(environment), "CC": "false", "CXX": "false"}
     assert not any(shutil.which(name, path=bare["PATH"]) for name in ("cc", "c++", "gcc", "g++", "clang"))
@@ -95,6 +105,7 @@ def test_the_manylinux_wheel_names_a_pass_where_no_compiler_is_on_the_path(envir
     assert "Pass filter works" in checkup
     demo = " ".join(run(environment / "ovbisect", "demo", env=bare).split())
     assert "the pass MultiplyConvolutionFusion" in demo or "has fixed the fault" in demo
+    assert_records_natively(environment, env=bare)
 
 
 def test_without_a_compiler_the_install_succeeds_and_the_report_says_what_is_missing(source, environment):
@@ -116,6 +127,7 @@ def test_the_oldest_release_gets_its_pass_named_and_its_nodes_kept_in_f32(source
     command += ["--max-error", "0.05"]
     (finding,) = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"]
     assert finding["kept_in_f32"] == ["shifted", "centred"]
+    assert_records_natively(environment)
 
 
 def test_reproducers_need_only_openvino_and_numpy(environment, tmp_path):

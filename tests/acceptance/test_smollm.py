@@ -6,7 +6,7 @@ from pathlib import Path
 import openvino as ov
 import pytest
 
-from reference_models import planting
+from reference_models import planting, seeded_device
 from reference_models.faults import FAULTS
 from tests.helpers import hunt
 from tests.hunt.checks import assert_reproduces
@@ -41,11 +41,20 @@ def test_a_u8_cache_is_named_with_its_cure(exports):
     assert_reproduces(finding)
 
 
-def test_a_pass_fault_in_block_15_is_located(exports):
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_pass_fault_in_block_15_is_located(exports, paged):
     model = ov.Core().read_model(exports / "f16" / "openvino_model.xml")
     planted = planting.hide_in_ir(FAULTS["softmax_fusion_keepdims0"], model, f"{BLOCK_15}/aten::add/Add")
-    (finding,) = hunt(planted).findings
+    (finding,) = hunt(planted, paged=paged).findings
     assert (finding.nodes, finding.passes) == (("hidden/exp", "hidden/sum", "hidden/div"), ("SoftmaxFusion",))
+
+
+def test_the_paged_form_passes_and_an_attention_that_is_off_in_block_15_is_located(exports):
+    assert hunt(exports / "f16", paged=True).verdict == "pass"
+    attention = f"{BLOCK_15}.self_attn/ov_ext::attention/PagedAttention"
+    with seeded_device.seeded(attention, 1.1, also_in_f32=True):
+        (finding,) = hunt(exports / "f16", paged=True, locate_only=True).findings
+    assert {name[: len(attention)] for name in finding.nodes} == {attention}
 
 
 def test_a_weight_that_is_off_in_block_15_is_located(exports):

@@ -1,7 +1,5 @@
 """`--extension`, with a real library of custom ops."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import onnx
@@ -11,7 +9,7 @@ import pytest
 from ovbisect import InputError
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import blamed, command, hunt, needs_fault, note, save
+from tests.helpers import blamed, build_with_openvino, command, hunt, needs_fault, note, save
 from tests.hunt.checks import reproduce
 
 FAULT = FAULTS["softmax_fusion_keepdims0"]
@@ -19,14 +17,8 @@ FAULT = FAULTS["softmax_fusion_keepdims0"]
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    home, path = Path(ov.__file__).parent, tmp_path_factory.mktemp("extension") / "libcustom.so"
-    runtime = next((home / "libs").glob("libopenvino.so.*"), None)
-    if not (shutil.which("c++") and runtime and (home / "include").is_dir()):
-        pytest.skip("building an extension needs a C++ compiler, and a Linux wheel with OpenVINO's headers")
-    source = Path(__file__).with_name("custom_op.cpp")
-    flags = ["-std=c++17", "-shared", "-fPIC", "-DIMPLEMENT_OPENVINO_EXTENSION_API", f"-I{home / 'include'}"]
-    old_abi = [] if b"get_friendly_nameB5cxx11" in runtime.read_bytes() else ["-D_GLIBCXX_USE_CXX11_ABI=0"]
-    subprocess.run(["c++", *flags, *old_abi, source, runtime, "-o", path], check=True)
+    path, source = tmp_path_factory.mktemp("extension") / "libcustom.so", Path(__file__).with_name("custom_op.cpp")
+    build_with_openvino(source, path, "-shared", "-fPIC", "-DIMPLEMENT_OPENVINO_EXTENSION_API")
     return path
 
 

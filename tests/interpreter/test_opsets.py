@@ -10,6 +10,7 @@ import pytest
 
 from ovbisect.interpreter.registry import OPS
 from ovbisect.interpreter.run import lacks
+from ovbisect.model.paging import CACHE_UPDATE, PAGED_ATTENTION
 from reference_models.opsets import all_cases
 from reference_models.opsets.case import Case, constant, parameter
 from scripts.scoring import opset_trials, opsets
@@ -19,7 +20,9 @@ WITHOUT_A_KERNEL = {"Constant", "Parameter", "Result"}
 
 
 def test_every_version_of_every_op_has_a_case():
-    assert {f"{kind}-{version}" for kind in OPS for version in OPS[kind]} <= {case.op for case in all_cases()}
+    """The paged ops are in no opset, and need a cache. tests/hunt/test_paged.py runs them against the CPU."""
+    kinds = OPS.keys() - {PAGED_ATTENTION, CACHE_UPDATE}
+    assert {f"{kind}-{version}" for kind in kinds for version in OPS[kind]} <= {case.op for case in all_cases()}
 
 
 def test_the_manual_lists_the_ops_that_are_lacking():

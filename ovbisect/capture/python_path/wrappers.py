@@ -240,9 +240,18 @@ def wrap(ov: Any, folder: str) -> None:
 
 
 def _wrap_cores(ov: Any, store: Store) -> None:
+    sources: dict[int, str] = {}
+
     def note_read(result: Any, core: Any, model: Any = None, *rest: Any, **more: Any) -> None:
         if isinstance(model, (str, Path)):
             result._ovbisect_source = os.path.realpath(model)
+
+    def note_built(model: Any, steps: Any) -> None:
+        # The model is changed in place, but comes back as another Python object.
+        model._ovbisect_source = sources.pop(id(steps), "")
+
+    def note_steps(result: None, steps: Any, model: Any) -> None:
+        sources[id(steps)] = getattr(model, "_ovbisect_source", "")
 
     def note_properties(result: None, core: Any, *given: Any) -> None:
         device = given[0] if len(given) > 1 else ""
@@ -267,6 +276,8 @@ def _wrap_cores(ov: Any, store: Store) -> None:
         compiled._ovbisect.write(ov, None, "it was imported ready compiled, so its graph is not known")
 
     _after(ov.Core, "read_model", note_read)
+    _after(ov.preprocess.PrePostProcessor, "__init__", note_steps)
+    _after(ov.preprocess.PrePostProcessor, "build", note_built)
     _after(ov.Core, "set_property", note_properties)
     _after(ov.Core, "compile_model", note_compiled)
     _after(ov.Core, "import_model", note_imported)
