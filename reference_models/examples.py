@@ -29,6 +29,15 @@ def model():
 def inputs():
     return {"input": torch.linspace(-2, 2, 32).reshape(4, 8)}
 """
+_PROGRAM = """import numpy as np
+import openvino as ov
+from PIL import Image
+
+model = ov.compile_model("model.xml", "CPU")
+for name in ("a", "b", "c"):
+    picture = np.array(Image.open(f"photos/{name}.png").resize((32, 32)), np.float32)
+    print(name, model(picture.transpose(2, 0, 1)[None])[0].argmax())
+"""
 
 
 def write_examples(folder: Path) -> None:
@@ -38,6 +47,7 @@ def write_examples(folder: Path) -> None:
     _losses(folder)
     _with_state(folder)
     (folder / "net.py").write_text(_MODULE)
+    (folder / "app.py").write_text(_PROGRAM)
     (folder / "preprocessed").mkdir()
     pipelines.save_with_preprocessing(pipelines.image_model(), folder / "preprocessed", _bytes_in_nhwc)
 

@@ -1,5 +1,6 @@
 """`--extension`, with a real library of custom ops."""
 
+import shutil
 from pathlib import Path
 
 import onnx
