@@ -2,10 +2,11 @@
 
 import contextlib
 import inspect
+import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -28,6 +29,10 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | openvino.Model | onnx.ModelProt
 InputLike: TypeAlias = "str | os.PathLike[str] | Mapping[Any, Any] | ArrayLike | openvino.Tensor"
 ShapesLike: TypeAlias = "str | Sequence[Any] | Mapping[Any, Any] | openvino.PartialShape"
 _MODELS = "Give a path, an openvino.Model, an onnx.ModelProto or a torch.nn.Module."
+_ONLY_FOR_HUNTS = (
+    *("expected", "rtol", "atol", "strategy", "locate_only", "allow_unchecked", "layers", "skip_pass"),
+    *("thorough", "paged"),
+)
 
 
 def accuracy(
@@ -47,6 +52,7 @@ def accuracy(
     rtol: float | None = None,
     atol: float | None = None,
     max_error: float | None = None,
+    metric: "str | os.PathLike[str] | Callable[[dict[str, Any], dict[str, Any]], float] | None" = None,
     memory_limit: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     strategy: Literal["auto", "sweep", "bisect"] = "auto",
@@ -117,8 +123,7 @@ def run(
 
     if isinstance(command, str | os.PathLike) or not command:
         raise InputError('Give the command as a list, as in ["python", "app.py"].')
-    if unknown := options.keys() - inspect.signature(accuracy).parameters.keys() | options.keys() & {"model"}:
-        raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
+    _refuse_unknown("run", options, {"model"})
     if record_only and save is None:
         raise InputError("--record-only would leave nothing. Give --save a folder for the capture.")
     limit = memory_in_bytes(recording.DEFAULT_LIMIT if capture_limit is None else capture_limit, "--capture-limit")
@@ -133,6 +138,37 @@ def run(
         if record_only:
             return judging.summary_of(folder)
         return judging.judge_capture(folder, checked, is_live=True, is_kept=save is not None)
+
+
+def tune(model: ModelLike, *, time: float = 90.0, reference_model: "ModelLike | None" = None, **options: Any) -> Report:
+    """Find the fastest configuration whose error is within `max_error`, and save it in the folder `out`.
+
+    The arguments are the options of `ovbisect tune`, in the forms that `accuracy` takes. The result is in the report's
+    `tuning`. A KeyboardInterrupt during the search ends it, and the best so far is saved.
+    """
+    from ovbisect.tuning import driver
+
+    _refuse_unknown("tune", options, _ONLY_FOR_HUNTS)
+    if isinstance(time, bool) or not isinstance(time, int | float) or not 0 < time < math.inf:
+        raise InputError(f"--time is {time}. Give a number of seconds above 0.")
+    with _as_path(model) as path, _as_path(reference_model) as reference_path:
+        checked = options_from({**options, "reference_model": reference_path})
+        if not isinstance(path, Path) or path.suffix == ".py" or checked.module:
+            raise InputError(
+                "tune needs a model that OpenVINO reads, and so does its --reference-model. Convert it first."
+            )
+        if len(checked.devices) > 1:
+            raise InputError("tune works for one device at a time. Give one.")
+        if checked.metric and checked.metric_limit is None:
+            raise InputError(f"The metric {checked.metric.name} has no default limit. Give --max-error.")
+        report = driver.tune(path, checked, time)
+    return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
+
+
+def _refuse_unknown(function: str, options: Mapping[str, Any], not_taken: Collection[str]) -> None:
+    """It takes the arguments of `accuracy`, but for some."""
+    if unknown := [name for name in options if name in not_taken or name not in inspect.signature(accuracy).parameters]:
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
 
 
 @contextlib.contextmanager

@@ -69,6 +69,26 @@ class TriedRemedy:
 
 
 @dataclass(frozen=True)
+class LossSource:
+    """A tensor whose rounding to 16 bits makes a part of a loss."""
+
+    name: str
+    op: str
+    what: Literal["result", "weights", "input"]
+    output_error: float
+    """With only this tensor rounded, and all else in f32."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of the things that a mixed loss is made of."""
+
+    source: str
+    output_error: float
+    """With that alone."""
+
+
+@dataclass(frozen=True)
 class Neighbour:
     """A layer at or near a fault."""
 
@@ -164,6 +184,10 @@ class Finding:
     inside: tuple[Enclosure, ...] = ()
     """If the nodes lie in a body: the nodes around them, the outermost first."""
     source: Source | None = None
+    sources: tuple[LossSource, ...] = ()
+    """For a loss of precision: where it is made, the worst first."""
+    shares: tuple[Share, ...] = ()
+    """For a loss that several things make."""
 
     @property
     def kind(self) -> Literal["crash", "layer", "outputs"]:
@@ -366,6 +390,52 @@ class Program:
 
 
 @dataclass(frozen=True)
+class MetricResult:
+    device: str
+    name: str
+    error: float | None
+    """None if the outputs hold nothing that it measures."""
+    limit: float | None
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A saved model with its properties, as plain OpenVINO ran it."""
+
+    name: Literal["default", "tuned", "f32"]
+    precision: str
+    error: float
+    """On the samples of the search."""
+    held_out_error: float | None
+    seconds: float | None
+    """For the first sample. None on a simulated device."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    device: str
+    metric: str
+    limit: float
+    configurations: tuple[Configuration, ...]
+    """`tuned` is missing if nothing meets the limit."""
+    held_out: tuple[int, ...]
+    """The samples that the search never saw."""
+    tries: int
+    stopped: Literal["", "time", "interrupt"]
+    """Why the search ended early."""
+    model: str | None = None
+    config: str | None = None
+    properties: dict[str, str] = field(default_factory=dict)
+    kept_in_f32: tuple[str, ...] = ()
+    restored: tuple[str, ...] = ()
+    """The quantisers that are gone, and the layers that have their float weights back."""
+    products: tuple[int, int] = (0, 0)
+    """How many convolutions and matrix products the execution graph shows in f32, and how many there are."""
+    sources: tuple[LossSource, ...] = ()
+    shares: tuple[Share, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     model: str
@@ -407,6 +477,8 @@ class Report:
     """For a folder or a capture: that of each model."""
     skipped: tuple[Skipped, ...] = ()
     program: Program | None = None
+    metrics: tuple[MetricResult, ...] = ()
+    tuning: Tuning | None = None
 
     @property
     def exit_code(self) -> int:

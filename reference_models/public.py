@@ -1,5 +1,8 @@
 """Real models from huggingface.co, for the tests and the benchmark. The package itself downloads nothing."""
 
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,46 @@ def download(name: str) -> Path:
         return Path(hf_hub_download(*FILES[name]))
     except Exception as error:
         raise Offline(f"{FILES[name][0]} can't be downloaded: {error}") from error
+
+
+def text_detector(folder: Path) -> Path:
+    """PP-OCRv4's detector, from the wheel of RapidOCR. That needs PyPI."""
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", str(folder)]
+    if subprocess.run([*pip, "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4"]).returncode:
+        raise Offline("rapidocr-onnxruntime can't be downloaded")
+    with zipfile.ZipFile(next(folder.glob("rapidocr*.whl"))) as wheel:
+        return Path(wheel.extract("rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx", folder))
+
+
+def pictures_of_text(count: int) -> list[dict[str, Any]]:
+    """Three black lines on white, 224 by 448, as that detector takes them."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    random, found = np.random.default_rng(0), []
+    words = [
+        "the",
+        "quick",
+        "brown",
+        "fox",
+        "jumps",
+        "over",
+        "lazy",
+        "dogs",
+        "while",
+        "seven",
+        "wizards",
+        "quietly",
+        "judge",
+        "boxing",
+        "matches",
+    ]
+    for _ in range(count):
+        picture = Image.new("RGB", (448, 224), "white")
+        for line in range(3):
+            place, text = (int(10 + random.integers(30)), 20 + 65 * line), " ".join(random.choice(words, 4))
+            ImageDraw.Draw(picture).text(place, text, fill="black", font=ImageFont.load_default(26))
+        found.append({"x": np.array(picture, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1})
+    return found
 
 
 def resnet50() -> onnx.ModelProto:

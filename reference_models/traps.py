@@ -66,6 +66,19 @@ def rotary(first_position: int) -> tuple[onnx.ModelProto, Inputs]:
     return b.model(b.op("MatMul", "project", turned, b.normal(32, 32, scale=0.2))), b.inputs
 
 
+def distances() -> tuple[onnx.ModelProto, Inputs]:
+    """|x|^2 - 2 x.c + |c|^2 for points far from the origin: a small difference of large sums."""
+    b = Builder()
+    x, centres = b.input("x", 30 + b.normal(8, 32)), 30 + b.normal(32, 16)
+    lengths = b.op("ReduceSum", "length", b.op("Mul", "square", x, x), [1])
+    partial = b.op("Add", "partial", lengths, b.op("MatMul", "cross", x, -2 * centres))
+    near = b.op(
+        "Softmax", "near", b.op("Mul", "temper", b.op("Add", "distance", partial, (centres**2).sum(0)), -0.05), axis=1
+    )
+    mixed = b.op("Tanh", "bend", b.op("MatMul", "mix", near, b.normal(16, 64)))
+    return b.model(b.op("MatMul", "project", mixed, b.normal(64, 64))), b.inputs
+
+
 def outliers_before_compressed_weights() -> tuple[Any, Inputs]:
     """One huge activation in each group, whose weights are zero, leaves the others no steps of int8."""
     random = np.random.default_rng(0)

@@ -19,6 +19,7 @@ from tabulate import tabulate
 from ovbisect.dumps.readers import open_dump
 from reference_models import exports, healthy, large, planting, public
 from reference_models.faults import FAULTS
+from scripts import tuning_baselines
 
 ROOT = Path(__file__).parents[1]
 _POLYGRAPHY = str(Path(sys.executable).with_name("polygraphy"))
@@ -240,11 +241,12 @@ SUITES = {
     suite.__name__: suite
     for suite in (minilm, reduce, llm, pytorch, recording, nodes, activations, dumps, pool, pool_of_nets)
 }
+_TUNING = "tuning"
 _ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
 
 
 @click.command()
-@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+@click.argument("suites", nargs=-1, type=click.Choice([*SUITES, _TUNING]))
 @click.option("--rounds", type=int, help="Each figure is the median of so many runs. Default: 5, or fewer if long.")
 @click.option(
     "--against",
@@ -255,8 +257,11 @@ def main(suites: tuple[str, ...], rounds: int | None, against: Path | None) -> N
     """On the CPU in f32. Ratios are to each table's first row. Default: every suite."""
     for checkout in filter(None, (ROOT, against)):
         compileall.compile_dir(checkout / "ovbisect", quiet=1)
-    for name in suites or SUITES:
+    for name in suites or [*SUITES, _TUNING]:
         with tempfile.TemporaryDirectory() as folder:
+            if name == _TUNING:  # it compares errors, not times
+                click.echo(f"{tuning_baselines.__doc__}\n{tuning_baselines.table(Path(folder))}\n")
+                continue
             jobs = {}
             for title, job in SUITES[name](Path(folder)).items():
                 jobs[title] = job

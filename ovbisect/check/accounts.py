@@ -66,10 +66,12 @@ class Overrun(NamedTuple):
     output: str
     limit: str
     """The limit in words."""
+    by_metric: str = ""
+    """The cost in words, if the limit is on a metric."""
 
     @property
     def cost(self) -> str:
-        return cost_words(self.output, self.error)
+        return self.by_metric or cost_words(self.output, self.error)
 
 
 def cost_words(output: str, error: Error) -> str:

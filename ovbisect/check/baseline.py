@@ -98,6 +98,19 @@ class Baseline:
                 return unrounded
         return self.reported_against
 
+    @cached_property
+    def metric_by_call(self) -> dict[int, float]:
+        """The user's metric against the original, in the calls that hold something for it."""
+        metric = self.subject.options.metric
+        if metric is None or self.failure or self.original is None:
+            return {}
+        return metric.by_call(self.actual, self.original)
+
+    @property
+    def metric_error(self) -> float | None:
+        metric = self.subject.options.metric
+        return metric.overall(self.metric_by_call.values()) if metric else None
+
     def expected_by(self, reference: Reference) -> Outputs | None:
         return next(each for other, each in zip(self.references, self.expected, strict=True) if other is reference)
 

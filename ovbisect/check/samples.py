@@ -113,4 +113,11 @@ def _badness(baseline: Baseline, outputs: Sequence[Sequence[Output]], numbers: r
     chosen = [output for number in numbers for output in outputs[number]]
     breaks_a_limit = any(broken_limit(each.name, each.statistics, baseline.subject.options) for each in chosen)
     reported = max((each.statistics.rel_l2 or 0 for each in chosen), default=0)
-    return (breaks_a_limit, *_errors_beyond_rounding(baseline.pick(numbers)), reported)
+    by_metric = max(baseline.metric_by_call.get(number, 0) for number in numbers)
+    most = baseline.subject.options.metric_limit
+    return (
+        breaks_a_limit,
+        by_metric if most is not None and by_metric > most else 0,
+        *_errors_beyond_rounding(baseline.pick(numbers)),
+        reported,
+    )

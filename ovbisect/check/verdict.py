@@ -8,6 +8,7 @@ from ovbisect import results
 from ovbisect.check.accounts import OutputLoss, Overrun, Unexplained, over_the_limit
 from ovbisect.check.check import Check, MaskedFault, Reuse
 from ovbisect.check.judgement import Gap, SegmentResult, Sweep
+from ovbisect.model.outputs import worst
 from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.statistics import Statistics
@@ -133,6 +134,8 @@ def _faults(check: Check) -> list[Problem]:
 
 def _excessive_losses(check: Check, options: Options, is_generated: bool) -> list[ExcessiveLoss]:
     """One for each source. Where several references show it, the last counts, since the report is against that."""
+    if options.metric_limit is not None:
+        return _losses_over_the_metric(check, options)
     found = {}
     for account in check.accounts:
         if isinstance(account, OutputLoss) and (overrun := over_the_limit(account.errors, options, is_generated)):
@@ -140,8 +143,28 @@ def _excessive_losses(check: Check, options: Options, is_generated: bool) -> lis
     return list(found.values())
 
 
+def _losses_over_the_metric(check: Check, options: Options) -> list[ExcessiveLoss]:
+    """The metric is of the whole run, so the largest loss answers for it."""
+    losses = [account for account in check.accounts if isinstance(account, OutputLoss)]
+    if not losses or not (cost := _over_the_metric(check, options)):
+        return []
+    loss = max(reversed(losses), key=lambda each: worst(each.errors))
+    (_, name), error = max(loss.errors.items(), key=lambda each: each[1].size)
+    return [ExcessiveLoss(check, loss, Overrun(error, name, f"--max-error {options.metric_limit:g}", cost))]
+
+
+def _over_the_metric(check: Check, options: Options) -> str:
+    """The error in words, if it is over its limit."""
+    if options.metric is None or options.metric_limit is None:
+        return ""
+    error = check.whole_baseline.metric_error
+    return f"an error of {error:.3g} by {options.metric.name}" if error and error > options.metric_limit else ""
+
+
 def _broken_limits(check: Check, options: Options) -> list[Problem]:
     """The first, in any sample."""
+    if cost := _over_the_metric(check, options):
+        return [BrokenLimit(check, f"the outputs have {cost}, over --max-error {options.metric_limit:g}")]
     for outputs in check.samples.outputs if check.samples else ():
         for output in outputs:
             if text := broken_limit(output.name, output.statistics, options):
@@ -207,6 +230,8 @@ def _doubts_of_outputs(check: Check, options: Options) -> Iterator[str]:
             f"On {check.device} the output {check.nan_outputs[0]} is NaN throughout, so it could not be compared. "
             "Give valid inputs with -i, or accept that with --allow-unchecked."
         )
+    if options.metric is not None and check.whole_baseline.metric_error is None:
+        yield f"On {check.device} {options.metric.name} found nothing to compare. Give other inputs or another metric."
     if check.baseline.reported_against is None and not options.allow_unchecked:
         for sweep in check.sweeps:
             yield f"{sweep.reference.label} can't run the whole model, so no output was compared."

@@ -20,6 +20,7 @@ from ovbisect.cli.passes import passes
 from ovbisect.cli.profile import doctor, profile
 from ovbisect.cli.run import run
 from ovbisect.cli.show import show
+from ovbisect.cli.tune import tune
 from ovbisect.errors import InputError, OvbisectError
 
 _BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
@@ -28,7 +29,7 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 
 @click.group(
-    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, run, show, versions],
+    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, run, show, tune, versions],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ovbisect.__version__, prog_name="ovbisect")

@@ -97,6 +97,11 @@ _SHARED = {
         type=float,
         help="A limit on each output's relative L2 error. Default: for losses only, 0.05, or 0.5 on generated inputs.",
     ),
+    "metric": click.option(
+        "--metric",
+        metavar="NAME",
+        help="What --max-error limits instead: top1, top5 and so on, cosine, kl, iou, boxes, psnr, or FILE.py:NAME.",
+    ),
     "memory-limit": click.option(
         "--memory-limit",
         metavar="SIZE",

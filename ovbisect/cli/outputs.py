@@ -21,7 +21,7 @@ _HEAD_BYTES = 2048
 _REPORT = re.compile(
     rb'\s*(\{\s*"(schema_version|verdict)"'
     rb"|(<\?xml[^>]*>\s*)?<testsuite"
-    rb"|## (PASS|DIVERGED|INCONCLUSIVE|UPDATED|RECORDED|BROKE|FIXED): "
+    rb"|## (PASS|DIVERGED|INCONCLUSIVE|UPDATED|TUNED|RECORDED|BROKE|FIXED): "
     rb"|<!doctype html>.*default-src 'none'.*<title>[A-Z]+ )",
     re.DOTALL,
 )

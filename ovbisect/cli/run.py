@@ -18,7 +18,9 @@ from ovbisect.cli.reports import REPORTS, ReportFiles
 @click.option("--capture-limit", metavar="SIZE", help="For the whole capture, with its weights. Default: 16G.")
 @click.option("-d", "--device", multiple=True, metavar="NAME", help="Replay on this. Default: as the program did.")
 @shared("reference", "reference-model", "extension", "seed", "thorough", "precision", "config", "rtol", "atol")
-@shared("max-error", "memory-limit", "timeout", "strategy", "skip-pass", "out", "locate-only", "allow-unchecked")
+@shared(
+    "max-error", "metric", "memory-limit", "timeout", "strategy", "skip-pass", "out", "locate-only", "allow-unchecked"
+)
 @shared("layers", "verbose")
 @REPORTS
 @click.pass_obj

@@ -208,6 +208,11 @@ class OverLimit(Case):
         return found
 
     def first_broken_call(self, record: Record) -> int | None:
+        metric, most = self.options.metric, self.options.metric_limit
+        if metric is not None and most is not None:
+            errors = metric.by_call(outputs_of(self.judge.graph, record), self.wanted)
+            if (metric.overall(errors.values()) or 0) > most:
+                return next(call for call, error in errors.items() if error > most)
         return next((call for (call, _), _ in self._broken(record)), None)
 
     def _broken(self, record: Record) -> Iterator[tuple[Key, Statistics]]:

@@ -8,9 +8,11 @@ from ovbisect.check.check import Check, MaskedFault
 from ovbisect.check.judgement import Judgement, SegmentResult
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.ranges import Excess
+from ovbisect.diagnose.ranking import Ranked
+from ovbisect.diagnose.roundings import Site
 from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.model.graph import Graph, Layer
-from ovbisect.results import Cause, Enclosure, Experiment, Rewrite
+from ovbisect.results import Cause, Enclosure, Experiment, LossSource, Rewrite, Share
 from ovbisect.runtimes.variation import Variation
 
 
@@ -106,6 +108,10 @@ class Diagnosis:
     """Set if the check itself has confirmed the cause on the whole model."""
     advice: str = ""
     """A remedy that was not tried."""
+    sites: tuple[Ranked[Site], ...] = ()
+    """For a loss of precision: the tensors that are rounded, the costliest first."""
+    sources: tuple[LossSource, ...] = ()
+    shares: tuple[Share, ...] = ()
     inside: Inside | None = None
     masked: MaskedFault | None = None
     """Set if it shows only inside its body, so that a remedy must be judged there."""

@@ -11,8 +11,10 @@ from ovbisect.diagnose.experiments import Experiments
 from ovbisect.diagnose.lab import Lab
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.shrink import MinimalCase, shrink
+from ovbisect.diagnose.sources import shares_of, with_sources
 from ovbisect.diagnose.weights import costly_weights
 from ovbisect.model.naming import named_layers
+from ovbisect.model.outputs import worst
 from ovbisect.model.probe import Probe
 from ovbisect.results import Loss
 from ovbisect.search import Outcome
@@ -29,11 +31,17 @@ def diagnose_loss(problem: ExcessiveLoss, ranking: Sequence[Loss]) -> Diagnosis:
         text += f", in these layers and {loss.more_layers} that lose less"
     layers = layers_of_loss(check.graph, loss, ranking)
     diagnosis = Diagnosis(check, loss.cause, text, layers, loss.reference, advice=loss.advice)
+    can_experiment = check.target.backend.can_rerun and not options.locate_only
+    if can_experiment:
+        diagnosis = replace(diagnosis, shares=shares_of(check.baseline))
     if loss.is_of_weights and not options.locate_only:
         return _placed_at_weights(diagnosis)
     if loss.cause not in ("precision", "setting"):  # it is in the file, and no variation of the device removes it
         return diagnosis
-    return _with_experiments(diagnosis, options.with_losses_as_limits())
+    diagnosis = _with_experiments(diagnosis, options.with_losses_as_limits())
+    if can_experiment and diagnosis.cause == "precision" and check.baseline.record.precision != "f32":
+        return with_sources(diagnosis, worst(loss.errors))
+    return diagnosis
 
 
 def _placed_at_weights(diagnosis: Diagnosis) -> Diagnosis:

@@ -28,6 +28,8 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
         inside=diagnosis.inside.enclosures if diagnosis.inside else (),
         kept_in_f32=repair.kept_in_f32,
         remedies=repair.remedies,
+        sources=diagnosis.sources,
+        shares=diagnosis.shares,
         confirmed=repair.is_confirmed or bool(diagnosis.confirmation),
         confirmation=repair.confirmation or diagnosis.confirmation,
         workaround="; or ".join(filter(None, (repair.workaround, diagnosis.advice))) or None,

@@ -21,7 +21,7 @@ from ovbisect.hunt.plot_data import MOST_PLOTTED, with_plot_data
 from ovbisect.hunt.steps import steps_of
 from ovbisect.original.comparison import Comparison
 from ovbisect.repair.repair import Repair
-from ovbisect.results import Cost, Finding, Layer, Loss, Output, Report, ReuseCheck
+from ovbisect.results import Cost, Finding, Layer, Loss, MetricResult, Output, Report, ReuseCheck
 from ovbisect.subject.subject import Subject
 
 
@@ -66,6 +66,11 @@ def to_report(
         steps=tuple(step for check in checks for step in steps_of(check.whole_baseline)),
         reuse=tuple(_reuse_checks(checks)),
         warnings=warnings_of(verdict),
+        metrics=tuple(
+            MetricResult(check.device, options.metric.name, check.whole_baseline.metric_error, options.metric_limit)
+            for check in checks
+            if options.metric
+        ),
     )
 
 

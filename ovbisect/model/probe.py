@@ -43,7 +43,7 @@ class Barrier(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Alterations that should leave the model's meaning as it is."""
+    """Alterations that should leave the model's meaning as it is, but for its rounding."""
 
     skips: tuple[Skip, ...] = ()
     barriers: tuple[Barrier, ...] = ()
@@ -51,19 +51,36 @@ class Changes(NamedTuple):
     """Extra outputs, which are not recorded."""
     in_f32: tuple[int, ...] = ()
     """Nodes that a 16-bit device is told to keep in f32."""
+    shortcuts: tuple[tuple[Port, Port], ...] = ()
+    """The two ends of quantisers to leave out."""
 
     def plus(self, other: "Changes") -> "Changes":
         return Changes(*(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Changes":
-        skips, barriers, extras, in_f32 = fields
+        skips, barriers, extras, in_f32, shortcuts = fields
         return Changes(
             tuple(Skip(*s) for s in skips),
             tuple(map(Barrier.from_json, barriers)),
             tuple(Port(*p) for p in extras),
             tuple(in_f32),
+            tuple((Port(*start), Port(*end)) for start, end in shortcuts),
         )
+
+
+SWITCHES = Port(-2)
+
+
+class Rounding(NamedTuple):
+    """Groups of tensors to round in an f32 run. Each call feeds SWITCHES, with a 1 for each group that it rounds."""
+
+    precision: str
+    groups: tuple[tuple[Port, ...], ...]
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "Rounding":
+        return Rounding(fields[0], tuple(tuple(Port(*port) for port in group) for group in fields[1]))
 
 
 class Greedy(NamedTuple):
@@ -129,6 +146,7 @@ class Probe:
     """Record each output's shape in place of its values."""
     execution_mode: ExecutionMode = "plain"
     greedy: Greedy | None = None
+    rounding: Rounding | None = None
     tap_forms: Mapping[Port, TapForm] = field(default_factory=dict)
     body_taps: tuple[BodyTap, ...] = ()
     as_declared: bool = False
@@ -168,6 +186,7 @@ class Probe:
             self.watch,
             self.execution_mode,
             self.greedy,
+            self.rounding,
             self.body_taps,
             self.as_declared,
             self.followed,
@@ -191,6 +210,7 @@ class Probe:
                 **fields,
                 "outputs": tuple(Port(*port) for port in fields["outputs"]),
                 "greedy": greedy and Greedy(Port(*greedy[0]), Port(*greedy[1]), greedy[2]),
+                "rounding": fields["rounding"] and Rounding.from_json(fields["rounding"]),
                 "tap_forms": {Port(*port): TapForm(*form) for port, form in fields["tap_forms"]},
                 "body_taps": tuple(map(BodyTap.from_json, fields["body_taps"])),
                 "followed": tuple(Port(*port) for port in fields["followed"]),

@@ -9,7 +9,9 @@ from ovbisect.check.check import Check
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.ranges import F16, Excess, Ranges
+from ovbisect.diagnose.ranking import count_to_leave
 from ovbisect.diagnose.region import grown
+from ovbisect.diagnose.roundings import nodes_to_keep
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import names_of
@@ -130,9 +132,19 @@ class _Cure:
 
         first = _with_readers(graph, out_of_range & named) or _with_readers(graph, out_of_range) or named
         second = _with_readers(graph, out_of_range | named) | needed
-        for nodes in (first, second, grown(graph, second, 3), range(len(graph.nodes))):
+        guesses = (first, second) if out_of_range else (*self._around_the_sources(), first, second)
+        for nodes in (*guesses, grown(graph, second, 3), range(len(graph.nodes))):
             floats = [index for index in nodes if _computes_floats(graph, index)]
             yield tuple(sorted(floats, key=lambda index: (index in out_of_range, index in named, index)))
+
+    def _around_the_sources(self) -> Iterator[set[int]]:
+        """The nodes that keep the costliest tensors unrounded: as many as should do, and then twice that."""
+        sites = next((each.sites for each in self.diagnoses if each.sites), ())
+        enough = count_to_leave(sites, self.check.subject.options.limits().most_loss / 2)
+        for count in (enough, 2 * enough) if sites else ():
+            yield nodes_to_keep(
+                self.check.graph, [each.item for each in sites[:count]], self.check.baseline.record.executed
+            )
 
     # What is handed over
 
@@ -173,8 +185,8 @@ class _Cure:
         for excess in self._excesses:
             if graph.nodes[excess.node].layer in widened:
                 return Repair(layers=graph.layers([excess.node]), excess=excess)
-        layers = graph.layers(kept)
-        return Repair(layers=layers) if len(layers) <= _MOST_LISTED else Repair()
+        layers, has_sources = graph.layers(kept), any(diagnosis.sources for diagnosis in self.diagnoses)
+        return Repair(layers=layers) if len(layers) <= _MOST_LISTED and not has_sources else Repair()
 
     def _overflow_settings(self, needs: float) -> Iterator[TriedRemedy]:
         """Up to the first that is good enough."""

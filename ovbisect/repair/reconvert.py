@@ -177,6 +177,8 @@ class _Source:
             rtol=None,
             atol=None,
             max_error=None,
+            metric=None,
+            metric_limit=None,
             by_output={},
             layers=False,
             skip_pass=(),

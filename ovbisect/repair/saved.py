@@ -55,9 +55,8 @@ def _run_in_its_place(check: Check, target: Runtime, saved: Model) -> Result | s
 
     calls = check.calls.map(lambda call: {theirs: call[ours] for ours, theirs in inputs})
     pins = {ports[port]: pattern for port, pattern in target.pins.items()}
-    device = replace(
-        target.backend.runtime(saved, target.engine, target.properties), execution_mode=target.execution_mode
-    )
+    device = target.backend.runtime(saved, target.engine)
+    device = replace(device, properties=target.properties, execution_mode=target.execution_mode)
     result = device.run(Probe((), calls, whole=True, pins=pins), "the saved repair", keep=False)
     if not isinstance(result, Record):
         return result

@@ -10,8 +10,10 @@ from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
+from ovbisect.report.metrics import metric_rows
 from ovbisect.report.releases import bisection_rows, where_it_changed
 from ovbisect.report.text import Block, Row, Table, figure, percentage, plain, shortened, values_at_worst
+from ovbisect.report.tuning import tuning_blocks, tuning_headline
 from ovbisect.results import Coverage, Finding, Note, Output, Report
 from ovbisect.words import counted, listed, percent
 
@@ -21,6 +23,8 @@ _VERBS = {"pass": "agrees with", "diverged": "differs from", "inconclusive": "co
 
 def blocks(report: Report, everything: bool = False) -> list[Block]:
     """`everything` adds every segment's statistics, and lists all that is otherwise cut short."""
+    if report.tuning:
+        return tuning_blocks(report, report.tuning)
     found: list[Block] = [*opening(report), *finding_blocks(report, everything, with_positions=True)]
     found += closing(report, everything)
     if everything:
@@ -59,6 +63,7 @@ def opening(report: Report) -> list[Block]:
 
 def closing(report: Report, everything: bool = False) -> list[Block]:
     rows = [
+        *metric_rows(report),
         *_worst_element(report),
         *_records(report),
         *_coverage(report),
@@ -74,6 +79,8 @@ def closing(report: Report, everything: bool = False) -> list[Block]:
 
 def headline(report: Report) -> tuple[str, str]:
     """The answer in a word, and what it is about."""
+    if report.tuning:
+        return tuning_headline(report, report.tuning)
     name = short_name(Path(report.model))
     if report.bisection:
         return report.bisection.change.upper(), plain(f"{name}: {where_it_changed(report.bisection)}")

@@ -1,16 +1,18 @@
 """Findings in words."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ovbisect.report.text import Row, Table, shortened, with_op
-from ovbisect.results import THE_INPUTS, Finding, Report, Source, TriedRemedy
+from ovbisect.results import THE_INPUTS, Finding, LossSource, Report, Share, Source, TriedRemedy
 from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import as_sentence, counted, percent
 
-_LISTED_FINDINGS = 12
+_LISTED_FINDINGS, _LISTED_SOURCES = 12, 4
+_WHAT = {"result": "", "input": "", "weights": "'s constants"}
 # Each holds the name that the JSON and the manual have for it.
 _CAUSES = {
     "crash": "It is a crash",
@@ -60,9 +62,19 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
         rows.append(("It also needs", f"{shortened(finding.context)}, which are right on their own."))
     cause = "It is not the device" if is_against_saved_outputs(finding) else _CAUSES[finding.cause]
     rows.append(("Cause", as_sentence(f"{cause}: {finding.text}")))
+    rows += loss_rows(finding.sources, finding.shares)
     if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
         rows += [("  before", "; ".join(rewrite.before)), ("  after", "; ".join(rewrite.after) or "nothing")]
     return [row for row in (*rows, *_remedies(finding)) if row[1]]
+
+
+def loss_rows(sources: Sequence[LossSource], shares: Sequence[Share]) -> list[Row]:
+    tensors = (f"{with_op(each.name, each.op)}{_WHAT[each.what]}: {percent(each.output_error)}" for each in sources)
+    rows = [
+        ("Each alone costs", "; ".join(f"{each.source}: {percent(each.output_error)}" for each in shares)),
+        ("Rounding only", "; ".join(itertools.islice(tensors, _LISTED_SOURCES))),
+    ]
+    return [row for row in rows if row[1]]
 
 
 def is_against_saved_outputs(finding: Finding) -> bool:

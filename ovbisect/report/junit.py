@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 from ovbisect.gate_results import EntryResult, GateReport
 from ovbisect.report import several
+from ovbisect.report.blocks import headline
 from ovbisect.report.gate import as_entries, entry_blocks, in_short, news_of, reason
 from ovbisect.report.terminal import as_text
 from ovbisect.report.text import plain, readable
@@ -29,6 +30,11 @@ def to_junit(report: Report | GateReport) -> str:
 
 
 def _entries_of(report: Report) -> list[EntryResult]:
+    if report.tuning:
+        why = "" if report.verdict == "pass" else headline(report)[1]
+        return [
+            EntryResult(report.tuning.device, several.name_of(report), report.verdict, why, seconds=report.cost.seconds)
+        ]
     if not several.is_of_several(report):
         return list(as_entries(report))
     entries = [EntryResult("program", report.model, "inconclusive", doubt) for doubt in several.own_doubts(report)]

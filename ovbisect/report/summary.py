@@ -9,6 +9,7 @@ from ovbisect.model.inputs.shapes import show
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
 from ovbisect.report.findings import is_against_saved_outputs
 from ovbisect.report.layers import losses
+from ovbisect.report.metrics import metric_rows
 from ovbisect.report.text import Block, Row, shortened
 from ovbisect.results import Coverage, Finding, Note, Output, Report
 from ovbisect.words import counted, listed, percent
@@ -28,7 +29,8 @@ class PassSummary(NamedTuple):
 
 def of_a_pass(report: Report) -> PassSummary:
     warnings = [("Warning", text) for text in report.warnings]
-    rows = [*warnings[:1], ("Outputs", _outputs(report)), ("Checked", _checked(report)), ("Inputs", _inputs(report))]
+    rows = [*warnings[:1], ("Outputs", _outputs(report)), *metric_rows(report)]
+    rows += [("Checked", _checked(report)), ("Inputs", _inputs(report))]
     notes = [note for kind in _NOTE_ORDER for note in report.notes if note.kind == kind]
     return PassSummary([row for row in rows if row[1]], [*warnings[1:], *_note_rows(report, notes)])
 
@@ -42,7 +44,7 @@ def of_a_failure(report: Report) -> list[Block]:
     shown = [note for note in report.notes if note.kind in _NOTE_ORDER or not report.findings]
     # Both sides agree on a model that merely changed.
     has_only_changed = {finding.reference for finding in report.findings} == {THE_BASELINE}
-    rows = [("Outputs", "" if has_only_changed else _outputs(report))]
+    rows = [("Outputs", "" if has_only_changed else _outputs(report)), *metric_rows(report)]
     rows += [("Checked", "" if report.findings else _checked(report))]
     rows += [("Inputs", _inputs(report)), *_note_rows(report, shown)]
     rows += [("Also unsettled", doubt) for doubt in report.doubts if report.findings]
@@ -162,6 +164,8 @@ def _next_step(report: Report, finding: Finding) -> str:
         steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, 'issue.md')} with its folder.")
     elif finding.is_loss:
         steps.append(f"{_try_own_inputs(report)}If this loss is acceptable, allow it with --max-error.")
+        if finding.cause != "tolerance" or report.losses:
+            steps.append("`ovbisect tune` finds the fastest model within a limit.")
     elif is_between_dumps(report):
         steps.append("Give --model, to tell which side is wrong.")
     elif report.records:

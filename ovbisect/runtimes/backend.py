@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import STATE_OPS, Graph, Node
 from ovbisect.model.probe import Record
 from ovbisect.results import Excuse
@@ -13,7 +14,10 @@ from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.runtimes.runtime import Model, Runtime
-from ovbisect.runtimes.variation import Setting, Variation
+from ovbisect.runtimes.variation import LossyFeature, Setting, Variation
+
+SavedModel = tuple[Path, Mapping[str, str]]
+"""A file, and the properties to compile it with."""
 
 
 class OutputLimit(NamedTuple):
@@ -150,6 +154,13 @@ class Backend:
 
     def switch_off(self, feature: Excuse, runtime: Runtime, record: Record) -> Variation | None:
         """How to do without a lossy feature; None if this run didn't have it."""
+        return None
+
+    def lossy_features(self, runtime: Runtime, record: Record) -> Sequence[LossyFeature]:
+        return ()
+
+    def times(self, engine: str, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
+        """The seconds that each saved model takes for these calls, whose inputs are in order. None if unknown."""
         return None
 
     def cache_precision(self, record: Record) -> str:

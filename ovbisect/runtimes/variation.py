@@ -56,6 +56,16 @@ class Setting(Variation):
     """Whether skipping a pass can heal a fault merely by switching this feature off."""
 
 
+@dataclass(frozen=True)
+class LossyFeature:
+    """One that a run had on."""
+
+    name: str
+    as_it_is: Variation
+    steps: tuple[Variation, ...]
+    """Ever more exact. The last switches it off."""
+
+
 IN_F32 = Setting({PRECISION_HINT: "f32"}, name="precision", meaning="it is right in f32", cause="precision")
 
 

@@ -225,6 +225,7 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("locate_only", "allow_unchecked", "layers", "sequence", "thorough", "bgr", "paged"), _flag),
     **dict.fromkeys(("reference", "strategy", "prompt"), _text),
     **dict.fromkeys(("device", "skip_pass"), _several(_text)),
+    "metric": lambda name, value: value if callable(value) else _path_text(name, value),
     "out": as_path,
     "reference_model": lambda name, value: value if isinstance(value, ModuleSource) else as_path(name, value),
     "expected": _expected,

@@ -69,6 +69,7 @@ def open_body(subject: Subject, place: BodyPlace, constants: Tensors) -> Subject
     """A body of an If or a loop, to be checked against the interpreter. The limits on outputs don't apply to it."""
     model = subject.frontend.read_body(subject.model, place, constants)
     options = replace(subject.options, rtol=None, atol=None, max_error=None, by_output={}, layers=False)
+    options = replace(options, metric=None, metric_limit=None)
     reference = Reference(engines.interpreter(subject.pool).runtime(model), identity(model.graph))
     return Subject(subject.frontend, options, model, None, reference)
 

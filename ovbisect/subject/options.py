@@ -22,6 +22,7 @@ from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.machine import free_memory
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.arguments import as_plain_data
+from ovbisect.subject.metric import Metric, read_metric
 from ovbisect.words import choices, percent
 
 STRATEGIES = ("auto", "sweep", "bisect")
@@ -76,6 +77,9 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     max_error: float | None = None
+    metric: Metric | None = None
+    metric_limit: float | None = None
+    """With a metric, the user's `--max-error` is this, and `max_error` is None."""
     timeout: float = DEFAULT_TIMEOUT
     strategy: str = "auto"
     locate_only: bool = False
@@ -106,7 +110,8 @@ class Options:
             raise InputError(f"There is no strategy {self.strategy}. {choices(self.strategy, STRATEGIES)}")
         if self.precision not in (None, *PRECISIONS):
             raise InputError(f"There is no precision {self.precision}. {choices(str(self.precision), PRECISIONS)}")
-        limits = {"--rtol": self.rtol, "--atol": self.atol, "--max-error": self.max_error, "--seed": self.seed}
+        most = self.max_error if self.metric_limit is None else self.metric_limit
+        limits = {"--rtol": self.rtol, "--atol": self.atol, "--max-error": most, "--seed": self.seed}
         for option, value in limits.items():
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{option} is {value}. Give a finite number, 0 or more.")
@@ -147,7 +152,7 @@ class Options:
         return f"the default limit of {percent(most)}" if self.max_error is None else f"--max-error {most:g}"
 
     def with_losses_as_limits(self) -> "Options":
-        return replace(self, max_error=self.limits().most_loss)
+        return replace(self, max_error=self.limits().most_loss) if self.metric_limit is None else self
 
     @property
     def names_a_reference(self) -> bool:
@@ -192,6 +197,9 @@ def options_from(arguments: Mapping[str, Any]) -> Options:
     """From the keyword arguments of `ovbisect.accuracy`."""
     given = as_plain_data(arguments)
     given |= reference_options(given.pop("reference_model", None))
+    if "metric" in given:
+        given["metric_limit"] = given.pop("max_error", None)
+        given["metric"] = read_metric(given["metric"], given["metric_limit"])
     return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device", ()), **given)
 
 

@@ -13,6 +13,7 @@ from ovbisect.errors import InputError
 from ovbisect.model.module_source import HUB
 from ovbisect.runtimes.engines import is_simulation, split_device
 from ovbisect.runtimes.releases import version_of
+from ovbisect.subject.metric import read_metric
 from ovbisect.subject.options import Limits, Options
 from ovbisect.suite.entry import Entry
 from ovbisect.suite.keys import Table, read_tables
@@ -73,10 +74,12 @@ def _check_values(table: Table) -> None:
             elif key == "precisions":
                 for precision in set(_listed(value)) - {_AS_IT_COMES}:
                     Options(1, precision=precision)
+            elif key == "metric" and ".py" not in value.lower():
+                read_metric(value, None)
             elif key == "output":
                 for limits in value.values():
                     Options(1, **Limits(**limits)._asdict())
-            elif key not in ("path", "exclude", "name", "inputs", "reference_model"):
+            elif key not in ("path", "exclude", "name", "inputs", "reference_model", "metric"):
                 Entry("", "", settings={key: value}).options()
         except InputError as error:
             table.refuse(key, re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error)))
@@ -132,6 +135,8 @@ def _entries(folder: Path, name: str, values: Mapping[str, Any]) -> Iterator[Ent
             settings["reference_model"] = located(other)
         elif os.path.isdir(beside := located(other.removeprefix(HUB))):  # otherwise it is an id
             settings["reference_model"] = HUB + beside
+    if ".py" in values.get("metric", "").lower():
+        settings["metric"] = located(values["metric"])
     if "reference" in values:
         settings["reference"] = on_this_machine(values["reference"])
     for device in dict.fromkeys("@".join(filter(None, split_device(d))) for d in _listed(values.get("devices", "CPU"))):

@@ -85,7 +85,7 @@ struct Any {
 };
 
 inline std::string printed(const void* any) {
-    std::ostringstream text;
+    std::ostringstream text(std::ios::out);  // the default constructor needs a newer libstdc++
     find<void(const void*, std::ostream&)>({"_ZNK2ov3Any5printERSo"})(any, text);
     return text.str();
 }
@@ -200,7 +200,7 @@ inline const void* raw_type_of(const Handle& tensor) {
 
 inline std::string type_of(const Handle& tensor) {
     static const auto print = find<void*(std::ostream&, const void*)>({"_ZN2ov7elementlsERSoRKNS0_4TypeE"});
-    std::ostringstream text;
+    std::ostringstream text(std::ios::out);  // the default constructor needs a newer libstdc++
     print(text, raw_type_of(tensor));
     return text.str();
 }

@@ -108,7 +108,7 @@ void write_model(Model& model, const Asked& asked, std::string problem) {
                          {"source", store::quoted(asked.source)}};
     try {
         if (problem.empty()) {
-            std::ostringstream xml;
+            std::ostringstream xml(std::ios::out);  // the default constructor needs a newer libstdc++
             store::Weights pieces;
             std::ostream weights(&pieces);
             weights.exceptions(std::ios::badbit);

@@ -10,8 +10,8 @@ from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.spread import Spread
 from ovbisect.report.layers import by_run
-from ovbisect.report.text import figure, with_op
-from ovbisect.results import Layer, Report
+from ovbisect.report.text import figure, milliseconds, with_op
+from ovbisect.results import Layer, Report, Tuning
 
 LEFT, TOP, BOTTOM, RIGHT = 62, 10, 38, 14
 _COLOURS = 6
@@ -47,6 +47,12 @@ class Bar(NamedTuple):
     title: str
 
 
+class Label(NamedTuple):
+    x: float
+    y: float
+    text: str
+
+
 @dataclass
 class Chart:
     title: str
@@ -58,6 +64,7 @@ class Chart:
     lines: list[Line] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     bars: list[Bar] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
 
     def x(self, share: float) -> float:
         return round(LEFT + share * (self.width - LEFT - RIGHT), 1)
@@ -169,6 +176,36 @@ def by_channel(spread: Spread) -> Chart | None:
     chart.add_bars(spread.by_channel, titles, ".1e")
     room = len(spread.by_channel) * width
     chart.x_ticks = [Tick(chart.x((at + 0.425) / room), str(at)) for at in _round_numbers(0, size - 1)]
+    return chart
+
+
+def error_against_time(tuning: Tuning) -> Chart | None:
+    """The dashed line is the limit."""
+    times = [each.seconds or 0 for each in tuning.configurations]
+    if not all(times):
+        return None
+    chart, longest = Chart("Error against time; the dashed line is the limit", "ms", 540, 250), 1.25 * max(times)
+
+    def exponent(error: float) -> float:
+        return min(math.log10(max(error, 10.0**_LOWEST_DECADE)), _HIGHEST_DECADE)
+
+    exponents = [exponent(error) for error in (tuning.limit, *(each.error for each in tuning.configurations))]
+    decades = range(math.floor(min(exponents) - 0.3), math.ceil(max(exponents) + 0.3) + 1)
+
+    def height(error: float) -> float:
+        return chart.y((exponent(error) - decades[0]) / (len(decades) - 1))
+
+    shown = [each for each in decades[:: -(-len(decades) // _MOST_TICKS)] if _LOWEST_DECADE <= each <= _HIGHEST_DECADE]
+    chart.y_ticks = [Tick(height(10.0**each), _power(each)) for each in shown]
+    chart.x_ticks = [Tick(chart.x(share), milliseconds(share * longest)) for share in (0, 0.25, 0.5, 0.75)]
+    chart.lines = [Line(0, "", " ".join(f"{chart.x(edge)},{height(tuning.limit)}" for edge in (0, 1)))]
+    names: dict[tuple[float, float], list[str]] = {}
+    for each, seconds in zip(tuning.configurations, times, strict=True):
+        place = chart.x(seconds / longest), height(each.error)
+        title = f"{each.name}: {figure(each.error)} in {milliseconds(seconds)} ms"
+        chart.dots.append(Dot(*place, 0, each.error > tuning.limit, title))
+        names.setdefault(place, []).append(each.name)
+    chart.labels = [Label(x + 8, y + 4, " = ".join(here)) for (x, y), here in names.items()]
     return chart
 
 

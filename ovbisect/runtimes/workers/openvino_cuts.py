@@ -8,8 +8,8 @@ import openvino as ov
 
 from ovbisect.model.graph import Port
 from ovbisect.model.paging import cache_blocks
-from ovbisect.model.probe import Probe, cut_name
-from ovbisect.runtimes.workers import openvino_paging, openvino_repairs, openvino_taps
+from ovbisect.model.probe import SWITCHES, Probe, cut_name
+from ovbisect.runtimes.workers import openvino_paging, openvino_repairs, openvino_rounding, openvino_taps
 from ovbisect.runtimes.workers.openvino_bodies import led_outside
 from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
 from ovbisect.runtimes.workers.openvino_names import Constant, ops
@@ -55,6 +55,13 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
 
     for index in probe.changes.in_f32:
         openvino_repairs.keep_in_f32(copy.node(index))
+
+    for start, end in sorted(probe.changes.shortcuts, reverse=True):
+        openvino_repairs.leave_out(copy.output(start), copy.output(end))
+
+    if probe.rounding:
+        inputs.append(SWITCHES)
+        parameters[SWITCHES] = openvino_rounding.insert(loaded, copy, probe.rounding)
 
     taps = [computed[port] if port in computed else copy.output(port) for port in extra]
     results = [ops.result(_as_read(copy, tap, port, probe, to_save)) for port, tap in zip(extra, taps, strict=True)]

@@ -1,8 +1,9 @@
-"""Repairs: identities that no pass sees through, and nodes that stay in f32."""
+"""Repairs: identities that no pass sees through, nodes that stay in f32, and quantisers that are left out."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import openvino as ov
 
@@ -13,6 +14,12 @@ from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
 # As it is set, and as newer releases read it back.
 _MARKS = ("precise_0", "DisablePrecisionConversion_0")
+# As a file holds it for older releases, and for newer ones. Each ignores what it doesn't know.
+_SAVED_MARKS = (
+    {"name": "precise", "version": "0"},
+    {"name": "DisablePrecisionConversion", "version": "0", "value": "dynamic:f16"},
+)
+_TAG = "#kept in f32"
 _IDENTITIES = {
     # Both branches are x, so this holds for NaN too.
     "Select": lambda x: ops.select(ops.equal(x, x), x, x),
@@ -34,10 +41,38 @@ def is_kept_in_f32(node: Any) -> bool:
     return any(key in node.get_rt_info() for key in _MARKS)
 
 
+def leave_out(start: Any, end: Any) -> None:
+    names = end.get_names()
+    end.get_tensor().set_names(set())
+    start.get_tensor().add_names(names)
+    for reader in end.get_target_inputs():
+        reader.replace_source_output(start)
+
+
+def save(model: Any, path: Path) -> None:
+    """A release writes only its own form of the mark, so the file gets both afterwards."""
+    marked = [op for op in model.get_ops() if is_kept_in_f32(op)]
+    for op in marked:
+        op.set_friendly_name(op.get_friendly_name() + _TAG)
+    ov.save_model(model, path, compress_to_fp16=False)
+    for op in marked:
+        op.set_friendly_name(op.get_friendly_name().removesuffix(_TAG))
+    if not marked:
+        return
+    tree = ElementTree.parse(path)
+    for layer in (each for each in tree.iter("layer") if _TAG in each.get("name", "")):
+        layer.set("name", layer.get("name", "").replace(_TAG, ""))
+        if (info := layer.find("rt_info")) is None:
+            info = ElementTree.SubElement(layer, "rt_info")
+        info[:] = [each for each in info if all(each.get("name") != mark["name"] for mark in _SAVED_MARKS)]
+        info.extend(ElementTree.Element("attribute", mark) for mark in _SAVED_MARKS)
+    tree.write(path, "utf-8", xml_declaration=True)
+
+
 def with_marks_in_effect(core: Any, model: Any, folder: Path) -> Any:
     """Python can set the mark only as text, which plugins ignore until the IR's reader has made an object of it."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        ov.save_model(model, path := Path(scratch, "marked.xml"), compress_to_fp16=False)
+        save(model, path := Path(scratch, "marked.xml"))
         if any(op.get_type_name() == PAGED_ATTENTION for op in model.get_ops()):
             return read_paged_model(path)
         return core.read_model(path.read_bytes(), path.with_suffix(".bin").read_bytes())

@@ -16,14 +16,14 @@ from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors
 from ovbisect.model.stored import store
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.runtimes.workers import openvino_cuts, openvino_paging, pass_filter
+from ovbisect.runtimes.workers import openvino_cuts, openvino_paging, openvino_repairs, pass_filter
 from ovbisect.runtimes.workers.openvino_calls import make_calls
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_names import convert_model, ops
-from ovbisect.runtimes.workers.openvino_repairs import with_marks_in_effect
 from ovbisect.runtimes.workers.openvino_shapes import ShapeInference
 from ovbisect.runtimes.workers.openvino_taps import TAP_NAME
+from ovbisect.runtimes.workers.openvino_timing import median_times
 from ovbisect.runtimes.workers.serve import Context
 
 _INT8 = ("i8", "u8")
@@ -116,8 +116,15 @@ class Actions:
     def save(self, source: dict[str, Any], probe: dict[str, Any], path: str) -> dict[str, Any]:
         """Write the probe's model as IR, and return the order of its inputs and outputs."""
         cut = openvino_cuts.build(self._load(source), Probe.from_json(probe), to_save=True)
-        ov.save_model(cut.model, path, compress_to_fp16=False)
+        openvino_repairs.save(cut.model, Path(path))
         return {"inputs": cut.inputs, "outputs": cut.outputs}
+
+    def times(self, engine: str, files: list[Any], calls: list[Any], seconds: float) -> list[float]:
+        """`files` has saved models with their properties, and `calls` their inputs in order."""
+        self._context.stage("compile")
+        compiled = [self._core.compile_model(path, engine, properties) for path, properties in files]
+        arrays = [[tensor.load() for tensor in tensors_from_json(call).values()] for call in calls]
+        return median_times(self._context, compiled, arrays, seconds)
 
     def snapshots(self, source: dict[str, Any], engine: str, probe: dict[str, Any], folder: str) -> dict[str, Any]:
         """Compile, and have OpenVINO save the model in `folder` after each pass."""
@@ -140,7 +147,7 @@ class Actions:
         self._context.stage("build")
         cut = openvino_cuts.build(loaded, asked)
         if asked.changes.in_f32:
-            cut = cut._replace(model=with_marks_in_effect(self._core, cut.model, self._context.folder))
+            cut = cut._replace(model=openvino_repairs.with_marks_in_effect(self._core, cut.model, self._context.folder))
 
         def compile_cut() -> Any:
             self._context.stage("compile")

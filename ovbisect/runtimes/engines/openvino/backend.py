@@ -16,7 +16,7 @@ from ovbisect.model.graph import Dimension, Graph, Port
 from ovbisect.model.probe import Record, Unrunnable, tensors_to_json
 from ovbisect.model.trace import Skip, read_trace
 from ovbisect.results import Excuse
-from ovbisect.runtimes.backend import Backend, ReproducerPlan
+from ovbisect.runtimes.backend import Backend, ReproducerPlan, SavedModel
 from ovbisect.runtimes.engines import simulated
 from ovbisect.runtimes.engines.openvino import settings
 from ovbisect.runtimes.engines.openvino.reproducer import script_text
@@ -24,13 +24,15 @@ from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.process import Answer, Worker
 from ovbisect.runtimes.releases import NotInstallable, find_release, version_of
 from ovbisect.runtimes.runtime import Model, Runtime
-from ovbisect.runtimes.variation import Setting, Variation
+from ovbisect.runtimes.variation import LossyFeature, Setting, Variation
 from ovbisect.words import choices
 
 # The worker that has the pass filter loaded.
 _FILTERED = "filtered"
 # Weights of up to this many bytes are copied right away: asking later would mean waiting for a compile to end.
 _SMALL_WEIGHTS = 2**20
+# For each model that is timed.
+_TIMED_SECONDS = 0.7
 # These run a model on other devices.
 _VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 _FOR_A_GPU = (
@@ -276,6 +278,10 @@ class OpenVino(Backend):
         """The fastest way to exact results that every machine has."""
         return self.runtime(model, "CPU", settings.MOST_EXACT)
 
+    def for_rounding(self, model: Model) -> Runtime:
+        """Runs a Probe's `rounding`. Snippets would run out of registers on its long chains, or fuse them inexactly."""
+        return self.runtime(model, "CPU", {**settings.MOST_EXACT, "SNIPPETS_MODE": "DISABLE"})
+
     def validate(self, engine: str, properties: Mapping[str, str], graph: Graph) -> None:
         if engine not in self.devices and (failure := self._refusal(engine, {})):
             raise self._no_such_device(engine, failure)
@@ -311,6 +317,19 @@ class OpenVino(Backend):
 
     def switch_off(self, feature: Excuse, runtime: Runtime, record: Record) -> Variation | None:
         return settings.switch_off(feature, runtime, record)
+
+    def lossy_features(self, runtime: Runtime, record: Record) -> Sequence[LossyFeature]:
+        return settings.lossy_features(runtime, record)
+
+    def times(self, engine: str, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
+        answer = self.worker_for(self.worker_role).send(
+            "times",
+            engine=engine,
+            files=[(str(path), dict(properties)) for path, properties in files],
+            calls=[tensors_to_json(call) for call in calls],
+            seconds=_TIMED_SECONDS * len(files),
+        )
+        return None if isinstance(found := answer.get(), Unrunnable) else found
 
     def cache_precision(self, record: Record) -> str:
         return settings.cache_precision(record)

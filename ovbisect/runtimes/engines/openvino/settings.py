@@ -10,13 +10,13 @@ from ovbisect.model.probe import Record
 from ovbisect.model.quantisation import SIGNIFICANT_BITS, is_quantised
 from ovbisect.results import Excuse
 from ovbisect.runtimes.runtime import Runtime
-from ovbisect.runtimes.variation import IN_F32, PRECISION_HINT, Setting, Variation
+from ovbisect.runtimes.variation import IN_F32, PRECISION_HINT, LossyFeature, Setting, Variation
 
 MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", PRECISION_HINT: "f32"}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _CACHE = "KV_CACHE_PRECISION"
 _HALVES_OF_THE_CACHE = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
-_USUAL_SCALE = 64
+_USUAL_SCALE, _SMALL_GROUP = 64, 32
 
 
 class _Offer(NamedTuple):
@@ -140,6 +140,22 @@ def switch_off(feature: Excuse, runtime: Runtime, record: Record) -> Variation |
         keys = [_CACHE, *(key for key in _HALVES_OF_THE_CACHE if key in runtime.properties)]
         return Variation(dict.fromkeys(keys, record.precision))
     return None
+
+
+def lossy_features(runtime: Runtime, record: Record) -> list[LossyFeature]:
+    found = []
+    if _has_state(runtime.graph) and _has_attention(runtime.graph) and _CACHE in record.settings:
+        keys = [_CACHE, *(key for key in _HALVES_OF_THE_CACHE if key in runtime.properties)]
+        used = cache_precision(record)
+        finer = [each for each in ("u8", "f16", "f32") if SIGNIFICANT_BITS[each] > SIGNIFICANT_BITS[used]]
+        if finer and (used != record.precision or _CACHE in runtime.properties):
+            as_it_is = Variation({key: runtime.properties.get(key, used) for key in keys})
+            steps = tuple(Variation(dict.fromkeys(keys, each)) for each in finer)
+            found.append(LossyFeature(f"the KV cache in {used}", as_it_is, steps))
+    if _has_quantisation(runtime.graph) and (size := record.settings.get(_GROUP_SIZE, "0")) != "0":
+        steps = tuple(Variation({_GROUP_SIZE: str(each)}) for each in (_SMALL_GROUP, 0) if each < int(size))
+        found.append(LossyFeature("dynamic quantisation", Variation({_GROUP_SIZE: size}), steps))
+    return found
 
 
 def cache_precision(record: Record) -> str:

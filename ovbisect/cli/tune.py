@@ -1,0 +1,35 @@
+"""`ovbisect tune`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ovbisect.cli import console
+from ovbisect.cli.options import PATH, properties, shared
+from ovbisect.cli.outputs import Command
+from ovbisect.cli.reports import REPORTS, ReportFiles
+
+
+@click.command(cls=Command)
+@click.argument("model", type=PATH)
+@click.option("-d", "--device", metavar="NAME", help="The device to tune for. Default: CPU.")
+@click.option("--max-error", type=float, help="The limit on each output's relative L2 error. Default: 0.05.")
+@click.option("--time", type=float, default=90.0, metavar="SECONDS", show_default=True, help="For the search.")
+@click.option("-o", "--out", type=PATH, metavar="DIR", help="For tuned.xml and config.json. Default: a new folder.")
+@click.option("--reference-model", type=PATH, metavar="FILE", help="The float model, so that layers can be restored.")
+@shared("metric", "input", "mean", "scale", "bgr", "seed", "samples", "sequence", "prompt", "steps", "shape")
+@shared("data-shape", "reference", "extension", "precision", "config", "memory-limit", "timeout", "verbose")
+@REPORTS
+def tune(model: Path, **options: Any) -> int:
+    """Find the fastest way to run MODEL within a limit on its error, and save that."""
+    from ovbisect import api
+
+    files, verbose = ReportFiles(options), options.pop("verbose")
+    options["config"] = properties(options["config"])
+    with console.progress_bar(not verbose) as progress:
+        report = api.tune(model, progress=progress, log=console.log_line if verbose else None, **options)
+    if not files.takes_stdout:
+        console.print_report(report)
+    files.write(report)
+    return report.exit_code

@@ -1,0 +1,96 @@
+"""What a loss is made of: the layers whose rounding makes it, and the share of each lossy feature."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.diagnose.ranking import Ranked
+from ovbisect.diagnose.restoring import without_quantisers
+from ovbisect.diagnose.roundings import Site, rank_sites
+from ovbisect.model.graph import Graph
+from ovbisect.model.naming import names_of
+from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
+from ovbisect.model.probe import Probe, Record
+from ovbisect.numerics import tolerances
+from ovbisect.results import LossSource, Share
+from ovbisect.runtimes.variation import IN_F32, PRECISION_HINT, Variation, together
+from ovbisect.words import listed, percent
+
+_MOST_NAMED, _MOST_LISTED, _ROUNDS, _MOST_CALLS = 5, 10, 3, 3
+# The experiment stands for the device only if it loses at least this share of what the device does.
+_REPRODUCED = 0.25
+# A layer is named if it loses this share of what the worst does.
+_COMPARABLE = 0.25
+
+
+def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
+    """For a loss of precision of this size. Its layers so far are those at which the error grows."""
+    baseline, graph = diagnosis.check.baseline, diagnosis.check.graph
+    baseline.subject.options.progress("Finding where the loss is made", 0, 0)
+    last, rounds = diagnosis.call or 0, itertools.count(1)
+    calls = baseline.calls.pick(range(min(last + 1, _MOST_CALLS)) if graph.writers else [last])
+    ranking = rank_sites(baseline, baseline.record, calls, lambda: next(rounds) < _ROUNDS)
+    total = math.hypot(*(each.error for each in ranking))
+    if total < _REPRODUCED * min(size, 1):
+        return diagnosis
+    diagnosis = replace(diagnosis, sites=tuple(ranking), sources=loss_sources(graph, ranking))
+    named = [
+        each for each in ranking[:_MOST_NAMED] if each.is_measured and each.error >= _COMPARABLE * ranking[0].error
+    ]
+    if math.hypot(*(each.error for each in named)) ** 2 < total**2 / 2:
+        text = f"it is spread over many layers, of which the worst makes {percent(ranking[0].error)} alone"
+        return replace(diagnosis, layers=(), text=f"{diagnosis.text}; {text}")
+    layers = graph.layers(each.item.node for each in named)
+    inputs = [
+        f"the input {name}" for name, port in graph.inputs.items() if any(port == each.item.port for each in named)
+    ]
+    text = f"{diagnosis.text}; it is made by rounding {listed([*inputs, *['in these layers'] * bool(layers)])}"
+    # Whatever was not named makes little of it.
+    if amplifiers := names_of([layer for layer in diagnosis.layers if layer not in layers]):
+        text += f", and it grows at {listed(amplifiers)}"
+    return replace(diagnosis, layers=layers, text=text)
+
+
+def loss_sources(graph: Graph, ranking: Sequence[Ranked[Site]]) -> tuple[LossSource, ...]:
+    measured = [each for each in ranking if each.is_measured and each.error > ranking[0].error / 100]
+    inputs, found = {port: name for name, port in graph.inputs.items()}, []
+    for each in measured[:_MOST_LISTED]:
+        layer, port = graph.nodes[each.item.node].layer, each.item.port
+        name, op = (inputs[port], "Parameter") if port in inputs else (layer.name, layer.op)
+        found.append(LossSource(name, op, each.item.what, each.error))
+    return tuple(found)
+
+
+def shares_of(baseline: Baseline) -> tuple[Share, ...]:
+    """The error that each lossy feature makes alone, the worst first. It is empty unless there are several."""
+    floor = tolerances.floor("f32").rel_l2
+    found = [Share(name, error) for name, error in _errors_alone(baseline) if error > floor]
+    return tuple(sorted(found, key=lambda each: -each.output_error)) if len(found) > 1 else ()
+
+
+def _errors_alone(baseline: Baseline) -> Iterator[tuple[str, float]]:
+    target, record, graph = baseline.target, baseline.record, baseline.graph
+    features = target.backend.lossy_features(target, record)
+    has_a_source = baseline.references[-1].other_file is not None and baseline.original is not None
+    quantisers = [each.variation for each in without_quantisers(graph)] if not target.backend.is_simulation else []
+    if len(features) + (record.precision != "f32") + has_a_source + bool(quantisers) < 2:
+        return
+    all_off = together([IN_F32, *(feature.steps[-1] for feature in features)])
+
+    def outputs(*variations: Variation) -> Outputs | None:
+        result = target.under(together([all_off, *variations])).run(Probe((), baseline.calls, whole=True), "a share")
+        return outputs_of(graph, result) if isinstance(result, Record) else None
+
+    exact = outputs()
+    pairs = {feature.name: (outputs(feature.as_it_is), exact) for feature in features}
+    if record.precision != "f32":
+        pairs[f"computing in {record.precision}"] = outputs(Variation({PRECISION_HINT: record.precision})), exact
+    unquantised = outputs(*quantisers)
+    pairs["the activations' quantisers"] = exact, unquantised
+    pairs["the weights"] = unquantised, baseline.original if has_a_source else None
+    for name, (actual, expected) in pairs.items():
+        if actual is not None and expected is not None:
+            yield name, worst(errors_in_parts(actual, expected, "f32"))

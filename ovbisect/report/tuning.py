@@ -1,0 +1,87 @@
+"""What the report of `tune` says, in no format."""
+
+from pathlib import Path
+
+from ovbisect.model.files import short_name
+from ovbisect.report.findings import loss_rows
+from ovbisect.report.metrics import in_its_unit
+from ovbisect.report.text import Block, Row, Table, milliseconds, plain, shortened
+from ovbisect.results import Configuration, Report, Tuning
+from ovbisect.words import counted, listed
+
+# Times that are closer than this are the same, as far as a short measurement can tell.
+_FASTER = 0.97
+
+
+def tuning_headline(report: Report, tuning: Tuning) -> tuple[str, str]:
+    subject = f"{short_name(Path(report.model))} on {tuning.device}"
+    limit = f"the limit of {in_its_unit(tuning.metric, tuning.limit)}" + f" by {tuning.metric}" * bool(tuning.metric)
+    if tuning.model is None:
+        return "DIVERGED", plain(f"{subject} misses {limit}, even in f32.")
+    if report.verdict != "pass":
+        return "DIVERGED", plain(f"{subject} was tuned, but misses {limit} on the samples that were held out.")
+    return "TUNED", plain(f"{subject} meets {limit}, against {report.reference}.")
+
+
+def tuning_blocks(report: Report, tuning: Tuning) -> list[Block]:
+    rows = [*_result(tuning), *loss_rows(tuning.sources, tuning.shares), ("Search", _search(report, tuning))]
+    rows += [("Note", f"{each.text} At {shortened(each.nodes)}." if each.nodes else each.text) for each in report.notes]
+    return [_table(tuning), [*rows, ("Next", _next(report, tuning))]]
+
+
+def _table(tuning: Tuning) -> Table:
+    rows = [
+        (
+            each.name,
+            each.precision,
+            in_its_unit(tuning.metric, each.error),
+            *([] if each.held_out_error is None else [in_its_unit(tuning.metric, each.held_out_error)]),
+            milliseconds(each.seconds),
+        )
+        for each in tuning.configurations
+    ]
+    return Table(rows, ("", "precision", "error", *["held out"] * bool(tuning.held_out), "ms"))
+
+
+def _result(tuning: Tuning) -> list[Row]:
+    if tuning.model is None:
+        return []
+    rows = [
+        ("Files", f"{tuning.model}, to be compiled with {tuning.config}"),
+        ("Properties", listed([f"{key}={value}" for key, value in tuning.properties.items()])),
+    ]
+    if tuning.kept_in_f32:
+        wide, total = tuning.products
+        count = f"{counted(len(tuning.kept_in_f32), 'layer')}: {shortened(tuning.kept_in_f32)}."
+        rows.append(("Kept in f32", f"{count} Of {total} convolutions and matrix products, {wide} ran in f32."))
+    if tuning.restored:
+        rows.append(("No longer quantised", f"{counted(len(tuning.restored), 'layer')}: {shortened(tuning.restored)}."))
+    return [*rows, ("Speed", _speed(*tuning.configurations))]
+
+
+def _speed(default: Configuration, tuned: Configuration, f32: Configuration) -> str:
+    if not (default.seconds and tuned.seconds and f32.seconds):
+        return "It was not measured."
+    if tuned.seconds > _FASTER * f32.seconds:
+        return "Nothing that meets the limit is faster than f32."
+    of_f32, of_default = tuned.seconds / f32.seconds, tuned.seconds / default.seconds
+    return f"It takes {of_f32:.0%} of f32's time, and {of_default:.0%} of the default's."
+
+
+def _search(report: Report, tuning: Tuning) -> str:
+    seen = counted(report.samples - len(tuning.held_out), "sample")
+    held_out = f", with {len(tuning.held_out)} more held out" if tuning.held_out else ""
+    ending = {
+        "": "",
+        "time": " Its time ran out, so a longer --time may find better.",
+        "interrupt": " It was interrupted.",
+    }
+    return f"It tried {counted(tuning.tries, 'configuration')} on {seen}{held_out}.{ending[tuning.stopped]}"
+
+
+def _next(report: Report, tuning: Tuning) -> str:
+    if tuning.model is None:
+        return "Raise --max-error, or run `ovbisect accuracy` to see what is wrong in f32. No file was written."
+    if report.verdict != "pass":
+        return "Give more samples, or a lower --max-error."
+    return "Only the outputs were compared. `ovbisect accuracy` checks each layer."

@@ -1,0 +1,39 @@
+"""How long saved models take, in plain OpenVINO and side by side."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.workers.openvino_tensors import to_tensor
+from ovbisect.runtimes.workers.serve import Context
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 500
+
+
+def median_times(
+    context: Context, models: Sequence[Any], calls: Sequence[Sequence[Array]], seconds: float
+) -> list[float]:
+    """For each compiled model, that of all the calls in order. They take turns, so a busy machine slows them alike."""
+    requests = [model.create_infer_request() for model in models]
+    types = [port.get_element_type() for port in models[0].inputs]
+    tensors = [[to_tensor(values, each) for values, each in zip(call, types, strict=True)] for call in calls]
+
+    def timed(request: Any) -> float:
+        context.stage("infer")
+        request.reset_state()
+        began = time.perf_counter()
+        for call in tensors:
+            request.set_input_tensors(dict(enumerate(call)))
+            request.start_async()
+            request.wait()
+        return time.perf_counter() - began
+
+    for request in requests:  # the first call makes kernels
+        timed(request)
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
+        rounds.append([timed(request) for request in requests])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,0 +1,1 @@
+"""`ovbisect tune`: the fastest configuration of a model that meets a limit."""

@@ -1,0 +1,37 @@
+"""The folder of a tuned model. Nothing that is already there is replaced."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.repair.publish import check_folder
+
+MODEL, WEIGHTS, CONFIG = "tuned.xml", "tuned.bin", "config.json"
+
+
+def refuse_a_used_folder(out: Path) -> None:
+    check_folder(out)
+    for name in (MODEL, WEIGHTS, CONFIG):
+        if os.path.lexists(out / name):
+            raise InputError(f"{out / name} exists, and would be replaced. Give --out another folder.")
+
+
+def hand_over(model: Path, properties: Mapping[str, str], out: Path) -> None:
+    """The XML comes last, so a model that is there is whole."""
+    refuse_a_used_folder(out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as partial:
+            shutil.move(model, Path(partial, MODEL))
+            shutil.move(model.with_suffix(".bin"), Path(partial, WEIGHTS))
+            Path(partial, CONFIG).write_text(json.dumps(properties, indent=2) + "\n", "utf-8")
+            for name in (WEIGHTS, CONFIG, MODEL):
+                Path(partial, name).rename(out / name)
+    except OSError as error:
+        raise OvbisectError(
+            f"The tuned model can't be written to {out}: {error.strerror}. Give --out another folder."
+        ) from error

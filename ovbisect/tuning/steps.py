@@ -1,0 +1,139 @@
+"""The steps that make a model more exact, each with the error that it should remove and what it costs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.diagnose.ranking import Ranked, rank
+from ovbisect.diagnose.restoring import Restoration, with_float_weights, without_quantisers
+from ovbisect.diagnose.roundings import Site, nodes_to_keep, rank_sites
+from ovbisect.model.calls import Calls
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
+from ovbisect.model.probe import Changes, Probe, Record
+from ovbisect.runtimes.variation import IN_F32, LossyFeature, Variation, together
+from ovbisect.tuning.trials import Trials, error_of
+
+# Each group of quantised layers costs a compile.
+_GROUPS_OF_LAYERS = 8
+# The ranking may take this share of the time.
+_RANKING = 0.5
+# A metric that counts misses is mostly 0 for one layer's rounding. The plain error then breaks the tie.
+_TIE_BREAK = 1e-4
+
+
+class Step(NamedTuple):
+    variation: Variation
+    error: float
+    nodes: frozenset[int]
+    """Those that it slows down."""
+
+
+def is_a_product(graph: Graph, index: int) -> bool:
+    return graph.nodes[index].op.endswith(("Convolution", "ConvolutionBackpropData", "MatMul"))
+
+
+@dataclass
+class Steps:
+    trials: Trials
+    calls: Calls
+    """Those on which the errors are estimated."""
+
+    @property
+    def _baseline(self) -> Baseline:
+        return self.trials.baseline
+
+    @cached_property
+    def features(self) -> Sequence[LossyFeature]:
+        target = self._baseline.target
+        return target.backend.lossy_features(target, self._baseline.record)
+
+    @cached_property
+    def restorations(self) -> list[Restoration]:
+        """Only against the float model does a quantiser count as a loss."""
+        subject, other = self._baseline.subject, self._baseline.subject.options.reference_model
+        if other is None or self._baseline.target.backend.is_simulation:
+            return []
+        original = subject.frontend.read(self._baseline.references[-1].other_file or other)().graph
+        if any(without_quantisers(original)):
+            return []
+        found = [*without_quantisers(subject.graph), *with_float_weights(subject, original)]
+        return sorted(found, key=lambda each: each.layer)
+
+    @cached_property
+    def most_exact(self) -> Variation:
+        features = (each.steps[-1] for each in self.features)
+        return together([IN_F32, *features, *(each.variation for each in self.restorations)])
+
+    @cached_property
+    def work(self) -> list[float]:
+        """Each node's estimated share of the model's time."""
+        subject, graph = self._baseline.subject, self._baseline.graph
+        counts = subject.frontend.element_counts(subject.model, self.calls[0])
+        typical = sorted(counts.values())[len(counts) // 2] if counts else 1
+
+        def size(port: Port) -> int:
+            if port.node in graph.constant_nodes:
+                return math.prod(each.least for each in graph.tensor(port).shape or ())
+            return counts.get(port, typical)
+
+        found = []
+        for index, node in enumerate(graph.nodes):
+            is_free = index in graph.constant_nodes or node.is_source or not node.outputs
+            written = 0 if is_free else size(Port(index))
+            # For a matrix product, this is the count of its multiplications.
+            is_heavy = is_a_product(graph, index)
+            found.append(math.sqrt(written * math.prod(map(size, node.inputs[:2]))) if is_heavy else written)
+        return [each / (sum(found) or 1) for each in found]
+
+    def cost(self, nodes: Sequence[int] | frozenset[int]) -> float:
+        return sum(self.work[index] for index in nodes)
+
+    def sites(self, record: Record) -> list[Ranked[Site]]:
+        if record.precision == "f32":
+            return []
+        return rank_sites(self._baseline, record, self.calls, lambda: self.trials.has_time(_RANKING), self._error)
+
+    def marks(self, sites: Sequence[Ranked[Site]], record: Record) -> list[Step]:
+        found = []
+        for each in sites:
+            if nodes := frozenset(nodes_to_keep(self._baseline.graph, [each.item], record.executed)):
+                found.append(Step(Variation(changes=Changes(in_f32=tuple(sorted(nodes)))), each.error, nodes))
+        return found
+
+    @cached_property
+    def settings(self) -> list[Step]:
+        """A step removes the error that its feature has before it."""
+        found = []
+        for feature in self.features:
+            for before, step in zip((feature.as_it_is, *feature.steps), feature.steps, strict=False):
+                found.append(Step(step, self._distance(together([self.most_exact, before])), frozenset()))
+        return found
+
+    @cached_property
+    def restoring(self) -> list[Step]:
+        exact = together([IN_F32, *(each.steps[-1] for each in self.features)])
+
+        def errors_of(groups: Sequence[Sequence[Restoration]]) -> list[float]:
+            others = ([each.variation for each in self.restorations if each not in group] for group in groups)
+            return [self._distance(together([exact, *variations])) for variations in others]
+
+        ranking = rank(self.restorations, errors_of, _GROUPS_OF_LAYERS, lambda: self.trials.has_time(_RANKING))
+        return [Step(each.item.variation, each.error, frozenset(each.item.readers)) for each in ranking]
+
+    def _distance(self, variation: Variation) -> float:
+        """From the most exact run. It is 0 if either fails."""
+        actual, exact = self._outputs(variation, keep=False), self._outputs(self.most_exact, keep=True)
+        return min(self._error(actual, exact), 1e6) if actual and exact else 0.0
+
+    def _outputs(self, variation: Variation, keep: bool) -> Outputs | None:
+        self.trials.has_time()  # moves the progress bar
+        result = self._baseline.target.under(variation).run(Probe((), self.calls, whole=True), "one loss alone", keep)
+        return outputs_of(self._baseline.graph, result) if isinstance(result, Record) else None
+
+    def _error(self, actual: Outputs, exact: Outputs) -> float:
+        options, plain = self._baseline.subject.options, worst(errors_in_parts(actual, exact, "f32"))
+        return plain if options.metric is None else error_of(options, actual, exact) + _TIE_BREAK * plain

@@ -1,0 +1,89 @@
+"""Trying configurations on the device, on the samples of the search and within its time."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.model.outputs import Outputs, errors_in_parts, of_calls, output_precision, outputs_of, worst
+from ovbisect.model.probe import Probe, Record
+from ovbisect.runtimes.variation import Variation
+from ovbisect.subject.options import Options
+
+# What follows the search: so many compiles, and the timing.
+_LAST_RUNS, _TIMING_SECONDS = 7, 3
+
+
+class Trial(NamedTuple):
+    variation: Variation
+    record: Record | None
+    """None if the device can't run it."""
+    error: float
+
+
+def error_of(options: Options, actual: Outputs, expected: Outputs, precision: str = "f32") -> float:
+    """By the user's metric, or else that of the worst output, or part of one, in any call."""
+    if options.metric is not None:
+        return options.metric.overall(options.metric.by_call(actual, expected).values()) or 0.0
+    errors = errors_in_parts(actual, expected, precision)
+    return math.inf if any(error.lost for error in errors.values()) else worst(errors)
+
+
+@dataclass
+class Clock:
+    options: Options
+    seconds: float
+    began: float
+    doing: str = ""
+    has_run_out: bool = False
+    """Whether anything was left undone for lack of time."""
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.began
+
+    def allows(self, seconds: float) -> bool:
+        self.options.progress(self.doing, int(min(self.elapsed, self.seconds)), int(self.seconds))
+        self.has_run_out |= (is_late := self.elapsed + seconds > self.seconds)
+        return not is_late
+
+
+@dataclass
+class Trials:
+    baseline: Baseline
+    expected: Outputs
+    numbers: Sequence[int]
+    """The calls that the search may see."""
+    clock: Clock
+    made: list[Trial] = field(default_factory=list)
+    duration: float = 0.0
+    """That of the latest trial."""
+
+    def has_time(self, share: float = 1.0) -> bool:
+        """For one more trial, within this share of the time, and for the runs of the saved files after it."""
+        is_within_its_share = self.clock.elapsed < share * self.clock.seconds
+        return self.clock.allows(_LAST_RUNS * self.duration + _TIMING_SECONDS) and is_within_its_share
+
+    def run(self, variation: Variation) -> Trial:
+        if known := next((each for each in self.made if each.variation == variation), None):
+            return known
+        began, probe = time.perf_counter(), Probe((), self.baseline.calls.pick(self.numbers), whole=True)
+        result = self.baseline.target.under(variation).run(probe, _purpose(variation), keep=False)
+        trial = Trial(variation, None, math.inf)
+        if isinstance(result, Record):
+            trial = Trial(variation, result, self.error(result, self.numbers))
+        self.duration = time.perf_counter() - began
+        self.made.append(trial._replace(record=trial.record and replace(trial.record, calls=())))
+        return trial
+
+    def error(self, record: Record, numbers: Sequence[int]) -> float:
+        """`record` holds these calls alone."""
+        graph, expected = self.baseline.graph, of_calls(self.expected, numbers)
+        return error_of(self.clock.options, outputs_of(graph, record), expected, output_precision(graph, record))
+
+
+def _purpose(variation: Variation) -> str:
+    restored = len(variation.changes.shortcuts) + len(variation.constants)
+    return f"with {variation.words}, {len(variation.changes.in_f32)} nodes in f32 and {restored} tensors restored"

@@ -1,0 +1,71 @@
+"""Where a loss is made, and the searches for that on plain data."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovbisect.diagnose.ranking import count_to_leave, rank
+from ovbisect.diagnose.roundings import nodes_to_keep, sites_of
+from ovbisect.model.probe import Executed, Record
+from ovbisect.tuning.search import fewest, without_effect
+from reference_models import healthy, stateful, traps
+from reference_models.precision import LOSSES
+from tests.helpers import graph_of, hunt
+
+
+def test_the_angles_are_named_and_not_the_cosine_that_amplifies_them():
+    model, inputs = traps.rotary(4000)
+    (finding,) = hunt(model, device="simulated:bf16", inputs=inputs).findings
+    assert (finding.cause, finding.nodes, "it grows at cos" in finding.text) == ("precision", ("angle",), True)
+    large = {(each.name, each.what) for each in finding.sources if each.output_error > 0.05}
+    assert large == {("positions", "input"), ("angle", "weights"), ("angle", "result")}
+    assert set(finding.kept_in_f32) == {"angle", "cos"}
+
+
+def test_a_cancellation_in_f16_is_traced_to_the_large_sum():
+    model, inputs = LOSSES["cancellation"].build()
+    (finding,) = hunt(model, device="simulated:f16", inputs=inputs).findings
+    assert (finding.sources[0].name, finding.sources[0].what) == ("shifted", "result")
+
+
+def test_an_even_loss_names_no_layer():
+    (finding,) = hunt(healthy.transformer(4), device="simulated:bf16", max_error=1e-4).findings
+    assert (finding.nodes, "spread over many layers" in finding.text) == ((), True)
+
+
+def test_a_mixed_loss_is_split_among_its_sources():
+    options = {"steps": 2, "config": {"KV_CACHE_PRECISION": "u8"}, "max_error": 1e-3}
+    report = hunt(stateful.decoder(1, "u4"), reference_model=stateful.decoder(1, "f32"), **options)
+    shares = {each.source: each.output_error for each in report.findings[0].shares}
+    assert shares["the weights"] > 10 * shares["the KV cache in u8"] > 1e-3
+
+
+def test_a_fused_kernel_rounds_only_what_it_writes_and_is_kept_whole(tmp_path):
+    graph = graph_of(traps.rotary(0)[0], tmp_path)
+    at = {node.layer.name: index for index, node in enumerate(graph.nodes) if not node.is_source}
+    kernels = (Executed("Subgraph", (at["angle"], at["cos"]), at["cos"], "bf16"),)
+    results = {site.node: site for site in sites_of(graph, Record((), kernels, "bf16")) if site.what == "result"}
+    assert (at["angle"] in results, at["cos"] in results) == (False, True)
+    assert nodes_to_keep(graph, [results[at["cos"]]], kernels) == {at["angle"], at["cos"], at["turn"]}
+    assert without_effect([at["angle"], at["turn"]], Record((), kernels)) == [at["angle"]]
+
+
+@given(st.dictionaries(st.integers(0, 499), st.floats(0.5, 1), min_size=1, max_size=3))
+def test_a_few_causes_among_many_are_found_in_few_experiments(large):
+    measured = []
+
+    def errors_of(groups):
+        measured.extend(groups)
+        return [math.hypot(*(large.get(item, 1e-4) for item in group)) for group in groups]
+
+    ranking = rank(range(500), errors_of, 16, lambda: True)
+    assert {each.item: each.error for each in ranking[: len(large)]} == pytest.approx(large)
+    assert (len(ranking), len(measured) < 70, count_to_leave(ranking, 0.01)) == (500, True, len(large))
+
+
+@given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 250))
+def test_the_count_that_is_found_is_enough_and_nearly_the_least(most, guess, needed):
+    found = fewest(most, guess, lambda count: count >= needed)
+    assert found is None if needed > most else needed <= found <= needed * 8 / 7 + 1
