@@ -78,6 +78,9 @@ def _losses(folder: Path) -> None:
     model, inputs = LOSSES["overflow_before_a_softmax"].build()
     onnx.save(model, folder / "overflow.onnx")
     np.savez(folder / "overflow.npz", **inputs)  # type: ignore[arg-type]
+    model, inputs = traps.rotary(4000)
+    onnx.save(model, folder / "rotary.onnx")
+    np.savez(folder / "rotary.npz", **inputs)  # type: ignore[arg-type]
     (original, inputs), (quantised, _) = traps.detector(quantised=False), traps.detector(quantised=True)
     onnx.save(original, folder / "float.onnx")
     onnx.save(quantised, folder / "int8.onnx")

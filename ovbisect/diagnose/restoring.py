@@ -1,16 +1,25 @@
 """How to take single quantisers out of a model, and give single layers their float weights back."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ovbisect.interpreter.run import lacks, run
-from ovbisect.model.graph import Graph, Layer, Port
+from ovbisect.model.graph import Graph, Layer, Node, Port
 from ovbisect.model.probe import Changes
-from ovbisect.model.quantisation import STATIC_QUANTISERS, are_compressed_weights
+from ovbisect.model.quantisation import STATIC_QUANTISERS
+from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.subject import Subject
+
+# Weights in 4 bits are off by about a tenth.
+_MOST_APART = 0.4
+# Fewer could be near another constant by chance.
+_FEWEST_VALUES, _SAMPLED = 64, 4096
 
 
 class Restoration(NamedTuple):
@@ -42,23 +51,49 @@ def without_quantisers(graph: Graph) -> Iterator[Restoration]:
 
 
 def with_float_weights(subject: Subject, original: Graph) -> Iterator[Restoration]:
-    """One for each layer with compressed weights that the float model has too, under the same name."""
-    graph = subject.graph
-    theirs = {(node.layer.name, node.op): node for node in original.nodes if len(node.inputs) > 1}
-    for index, node in enumerate(graph.nodes):
-        twin = theirs.get((node.layer.name, node.op))
-        if twin is None or index in graph.constant_nodes or node.layer.op in STATIC_QUANTISERS:
-            continue
+    """One for each layer whose constants differ from the float model's.
+
+    A bias goes by its layer's name, since a quantiser may correct it freely. Any other constant goes by its values:
+    layers that a conversion has folded get other names each time.
+    """
+    graph, biases, samples = subject.graph, dict[object, Port](), defaultdict[object, dict[Port, Array]](dict)
+    for node, at, port, values in _constants(original):
+        biases[node.op, node.layer.name, at, values.shape] = port
+        samples[node.op, values.shape][port] = _sample(values)
+
+    for node, operands in itertools.groupby(_constants(graph), key=lambda each: each[0]):
         constants = {}
-        for ours, source in zip(node.inputs, twin.inputs, strict=False):
-            is_alike = graph.tensor(ours)[:2] == original.tensor(source)[:2] and graph.tensor(ours).element == "f32"
-            if is_alike and are_compressed_weights(graph, [ours]) and _is_a_known_constant(original, source):
-                ((_, values),) = run(original, [source], {})
-                constants[ours] = subject.pool.store(np.asarray(values, np.float32))
+        for _, at, port, values in operands:
+            twin = biases.get((node.op, node.layer.name, at, values.shape))
+            if node.op != "Add":
+                distances = {p: measure(_sample(values), x).size for p, x in samples[node.op, values.shape].items()}
+                is_near = twin is not None and distances[twin] < _MOST_APART
+                near = [each for each in distances if distances[each] < _MOST_APART and values.size >= _FEWEST_VALUES]
+                twin = twin if is_near else min(near, key=distances.__getitem__, default=None)
+            if twin is not None and not np.array_equal(values, before := _floats(original, twin)):
+                constants[port] = subject.pool.store(before)
         if constants:
             variation = Variation(constants=constants, description=f"float weights in {node.layer.name}")
-            yield Restoration(node.layer, variation, (index,))
+            readers = tuple(user for port in constants for user in graph.consumers[port])
+            yield Restoration(node.layer, variation, readers)
 
 
-def _is_a_known_constant(graph: Graph, port: Port) -> bool:
-    return port.node in graph.constant_nodes and not any(lacks(graph.nodes[at]) for at in graph.cone([port]).nodes)
+def _constants(graph: Graph) -> Iterator[tuple[Node, int, Port, Array]]:
+    """The float constants that layers read, each with its layer and its place among the operands."""
+    for index, node in enumerate(graph.nodes):
+        if index in graph.constant_nodes or node.layer.op in STATIC_QUANTISERS:
+            continue
+        for at, port in enumerate(node.inputs):
+            is_a_float = port.node in graph.constant_nodes and graph.tensor(port).element == "f32"
+            if is_a_float and not any(lacks(graph.nodes[each]) for each in graph.cone([port]).nodes):
+                yield node, at, port, _floats(graph, port)
+
+
+def _floats(graph: Graph, constant: Port) -> Array:
+    """After any decompression."""
+    ((_, values),) = run(graph, [constant], {})
+    return np.asarray(values, np.float32)
+
+
+def _sample(values: Array) -> Array:
+    return values.reshape(-1)[:: values.size // _SAMPLED + 1].copy()

@@ -53,19 +53,22 @@ class Changes(NamedTuple):
     """Nodes that a 16-bit device is told to keep in f32."""
     shortcuts: tuple[tuple[Port, Port], ...] = ()
     """The two ends of quantisers to leave out."""
+    in_f32_after_passes: tuple[int, ...] = ()
+    """Marked nodes that a pass would replace. The common passes then run first, so that the new nodes get the mark."""
 
     def plus(self, other: "Changes") -> "Changes":
         return Changes(*(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Changes":
-        skips, barriers, extras, in_f32, shortcuts = fields
+        skips, barriers, extras, in_f32, shortcuts, in_f32_after_passes = fields
         return Changes(
             tuple(Skip(*s) for s in skips),
             tuple(map(Barrier.from_json, barriers)),
             tuple(Port(*p) for p in extras),
             tuple(in_f32),
             tuple((Port(*start), Port(*end)) for start, end in shortcuts),
+            tuple(in_f32_after_passes),
         )
 
 
@@ -261,6 +264,12 @@ class Record:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for call in self.calls for tensor in call.values())
+
+    def in_16_bits(self, nodes: Iterable[int]) -> tuple[int, ...]:
+        """Those of these nodes that the execution graph shows only in 16 bits."""
+        narrow = {index for kernel in self.executed if kernel.precision in ("f16", "bf16") for index in kernel.nodes}
+        wide = {index for kernel in self.executed if kernel.precision == "f32" for index in kernel.nodes}
+        return tuple(index for index in nodes if index in narrow and index not in wide)
 
     def has_the_bits_of(self, other: "Record") -> bool:
         if self.precision != other.precision:

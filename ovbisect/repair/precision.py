@@ -44,6 +44,8 @@ class _Cure:
     check: Check
     diagnoses: Sequence[Diagnosis]
     _tries: int = 0
+    _replaced: tuple[int, ...] = ()
+    """Nodes whose marks were seen to have no effect."""
 
     def repairs(self) -> Repairs:
         repairs = {diagnosis: Repair() for diagnosis in self.diagnoses}
@@ -89,6 +91,10 @@ class _Cure:
             return False
         return self._is_within_limit(self._outputs_under(IN_F32))
 
+    def _keeping(self, nodes: Sequence[int]) -> Variation:
+        changes = Changes(in_f32=tuple(sorted(nodes)), in_f32_after_passes=self._replaced)
+        return Variation(changes=changes, description=f"{counted(len(nodes), 'node')} in f32")
+
     def _outputs_under(self, variation: Variation) -> Result:
         return self.check.under(variation, segments=()).baseline.result
 
@@ -97,11 +103,11 @@ class _Cure:
         if self._tries > _MOST_TRIES:
             return False
         if self._outputs_decide:
-            return self._is_within_limit(self._outputs_under(_keeping(nodes)))
+            return self._is_within_limit(self._outputs_under(self._keeping(nodes)))
         segments = [diagnosis.segment for diagnosis in self.diagnoses if diagnosis.segment]
         if not segments:
             return False
-        results = self.check.under(_keeping(nodes), segments).results
+        results = self.check.under(self._keeping(nodes), segments).results
         return bool(results) and all(result.is_healthy for result in results)
 
     # The search
@@ -119,9 +125,17 @@ class _Cure:
     def _fewest_nodes(self) -> tuple[int, ...]:
         """Empty if no set of nodes heals."""
         for guess in dict.fromkeys(self._guesses()):
-            if guess and self._heals(guess):
+            if guess and (self._heals(guess) or self._heals_with_lasting_marks(guess)):
                 return minimise(guess, lambda some: Outcome.BAD if self._heals(some) else Outcome.GOOD)
         return ()
+
+    def _heals_with_lasting_marks(self, nodes: tuple[int, ...]) -> bool:
+        if self._tries >= _MOST_TRIES or not isinstance(result := self._outputs_under(self._keeping(nodes)), Record):
+            return False
+        self._replaced = result.in_16_bits(nodes)
+        if not (heals := bool(self._replaced) and self._heals(nodes)):
+            self._replaced = ()
+        return heals
 
     def _guesses(self) -> Iterator[tuple[int, ...]]:
         """Ever wider sets. Minimising drops the first nodes first, so those that leave the range come last."""
@@ -153,10 +167,10 @@ class _Cure:
         check, path = self.check, self.check.subject.pool.new_folder() / REPAIRED
         result: Result | str | None
         if self._outputs_decide:
-            result = run_saved(check, _keeping(kept), path)
+            result = run_saved(check, self._keeping(kept), path)
             healed = self.diagnoses if isinstance(result, Record) and self._is_within_limit(result) else []
         else:
-            retrial = retry_saved(check, _keeping(kept), path)
+            retrial = retry_saved(check, self._keeping(kept), path)
             result, healed = retrial.record, [each for each in self.diagnoses if not retrial.objection(each)]
 
         names = names_of(check.graph.layers(kept))
@@ -164,7 +178,7 @@ class _Cure:
         what = listed(names) if len(names) <= _MOST_LISTED else count
         where = "in the simulation" if check.target.backend.is_simulation else f"on {check.target.device}"
         doubt = "; fewer may do" if self._tries > _MOST_TRIES else ""
-        shortfall = shortfall_of(check, _keeping(kept), result) if healed and isinstance(result, Record) else ""
+        shortfall = shortfall_of(check, self._keeping(kept), result) if healed and isinstance(result, Record) else ""
         repair = Repair(
             is_confirmed=True,
             confirmation=f"the repair heals it {where}",
@@ -180,7 +194,7 @@ class _Cure:
         """No segment is faulty, so only the cure can show which nodes lose too much."""
         graph = self.check.graph
         # The plugin widens the neighbours of a marked node too.
-        newly_wide = _nodes_in_f32(self._outputs_under(_keeping(kept))) - _nodes_in_f32(self.check.baseline.result)
+        newly_wide = _nodes_in_f32(self._outputs_under(self._keeping(kept))) - _nodes_in_f32(self.check.baseline.result)
         widened = graph.layers({*kept, *newly_wide})
         for excess in self._excesses:
             if graph.nodes[excess.node].layer in widened:
@@ -206,10 +220,6 @@ class _Cure:
         # The search may leave out what the file itself loses. What a user is told may not.
         against_the_original = replace(self._limit, wanted=self.check.baseline.original or self._limit.wanted)
         return TriedRemedy(name, error, against_the_original.assess(result).heals)
-
-
-def _keeping(nodes: Sequence[int]) -> Variation:
-    return Variation(changes=Changes(in_f32=tuple(sorted(nodes))), description=f"{counted(len(nodes), 'node')} in f32")
 
 
 def _with_readers(graph: Graph, nodes: Iterable[int]) -> set[int]:

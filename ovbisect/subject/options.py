@@ -197,10 +197,16 @@ def options_from(arguments: Mapping[str, Any]) -> Options:
     """From the keyword arguments of `ovbisect.accuracy`."""
     given = as_plain_data(arguments)
     given |= reference_options(given.pop("reference_model", None))
-    if "metric" in given:
-        given["metric_limit"] = given.pop("max_error", None)
-        given["metric"] = read_metric(given["metric"], given["metric_limit"])
+    given |= metric_options(given)
     return Options(memory_in_bytes(given.pop("memory_limit", None)), devices=given.pop("device", ()), **given)
+
+
+def metric_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of Options that `--metric` changes."""
+    if given.get("metric") is None:
+        return {}
+    limit = given.get("max_error")
+    return {"metric": read_metric(given["metric"], limit), "metric_limit": limit, "max_error": None}
 
 
 def reference_options(given: Path | ModuleSource | None) -> dict[str, Any]:

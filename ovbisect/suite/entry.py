@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.model.probe import property_text
-from ovbisect.subject.options import Limits, Options, memory_in_bytes, reference_options
+from ovbisect.subject.options import Limits, Options, memory_in_bytes, metric_options, reference_options
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Entry:
 
     def options(self, jobs: int = 1) -> Options:
         """`jobs` entries run at once, and share the memory."""
-        given = dict(self.settings)
+        given = {**self.settings, **metric_options(self.settings)}
         limit, other = given.pop("memory_limit", None), given.pop("reference_model", None)
         return Options(
             max(memory_in_bytes(None) // jobs, 1) if limit is None else memory_in_bytes(limit),
@@ -42,7 +42,7 @@ class Entry:
     @property
     def files(self) -> list[str]:
         others = [path for key in ("inputs", "expected", "extension") for path in self.settings.get(key, ())]
-        return [self.path, self.settings.get("reference_model", ""), *others]
+        return [self.path, *(self.settings.get(key, "") for key in ("reference_model", "metric")), *others]
 
     @property
     def folder_name(self) -> str:

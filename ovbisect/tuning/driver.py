@@ -29,7 +29,7 @@ from ovbisect.subject.generated import workload_from_options
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import Options
 from ovbisect.tuning import files
-from ovbisect.tuning.search import search, without_effect
+from ovbisect.tuning.search import search
 from ovbisect.tuning.steps import Steps, is_a_product
 from ovbisect.tuning.trials import Clock, Trial, Trials, error_of
 from ovbisect.words import counted
@@ -332,7 +332,7 @@ class _Tuner:
         if (
             tuned
             and tuned.trial.record
-            and (idle := without_effect(tuned.trial.variation.changes.in_f32, tuned.trial.record))
+            and (idle := tuned.trial.record.in_16_bits(tuned.trial.variation.changes.in_f32))
         ):
             text = f"The device ran {counted(len(idle), 'marked node')} in 16 bits all the same."
             yield Note("scope", text, names_of(graph.layers(idle)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ovbisect.model.graph import Graph
-from ovbisect.model.probe import Record
+from ovbisect.model.probe import Changes
 from ovbisect.runtimes.variation import Variation, together
 from ovbisect.search import Outcome, minimise
 from ovbisect.tuning.steps import Step, Steps, is_a_product
@@ -28,6 +28,8 @@ def search(trials: Trials, steps: Steps, start: Trial, offered: Sequence[Step], 
         return trials.has_time() and trials.run(variation).error <= goal
 
     guess = _likely_count(by_worth, goal / start.error if math.isfinite(start.error) else 0.1)
+    if trials.has_time():
+        start = _with_lasting_marks(trials, start, with_steps(by_worth[:guess]))
     count = fewest(len(by_worth), guess, lambda count: meets(with_steps(by_worth[:count])))
     if count is None:
         return
@@ -35,6 +37,17 @@ def search(trials: Trials, steps: Steps, start: Trial, offered: Sequence[Step], 
     needed = minimise(range(count)[::-1], lambda some: _outcome(meets(with_steps([by_worth[at] for at in some[::-1]]))))
     best = with_steps([by_worth[at] for at in needed[::-1]])
     _drop_marks(trials.baseline.graph, steps, trials.run(best), meets)
+
+
+def _with_lasting_marks(trials: Trials, start: Trial, marked: Variation) -> Trial:
+    """If some marks have no effect, and running the common passes first helps, the search goes on that way."""
+    trial = trials.run(marked)
+    if trial.record is None or not (lost := trial.record.in_16_bits(marked.changes.in_f32)) or not trials.has_time():
+        return start
+    lasting = Variation(changes=Changes(in_f32_after_passes=lost))
+    if trials.run(together([marked, lasting])).error < trial.error:
+        return start._replace(variation=together([start.variation, lasting]))
+    return start
 
 
 def fewest(most: int, guess: int, is_enough: Callable[[int], bool]) -> int | None:
@@ -63,19 +76,12 @@ def _drop_marks(graph: Graph, steps: Steps, best: Trial, meets: Callable[[Variat
     """A step marks a tensor's maker and all its readers, and the device may not need them all."""
     marks = best.variation.changes.in_f32
     assert best.record is not None
-    idle = without_effect(marks, best.record)
+    idle = list(best.record.in_16_bits(marks))
     tried = [[index] for index in marks if len(marks) <= _FEW_MARKS or is_a_product(graph, index)]
     for nodes in (*filter(None, [idle]), *sorted(tried, key=steps.cost, reverse=True)):
         fewer = tuple(index for index in marks if index not in nodes)
         if fewer != marks and meets(replace(best.variation, changes=best.variation.changes._replace(in_f32=fewer))):
             marks = fewer
-
-
-def without_effect(marks: Sequence[int], record: Record) -> list[int]:
-    """The marked nodes that the execution graph shows in 16 bits all the same."""
-    narrow = {index for kernel in record.executed if kernel.precision in ("f16", "bf16") for index in kernel.nodes}
-    wide = {index for kernel in record.executed if kernel.precision == "f32" for index in kernel.nodes}
-    return [index for index in marks if index in narrow - wide]
 
 
 def _tidy(variation: Variation) -> Variation:

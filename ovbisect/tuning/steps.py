@@ -10,6 +10,7 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.diagnose.ranking import Ranked, rank
 from ovbisect.diagnose.restoring import Restoration, with_float_weights, without_quantisers
 from ovbisect.diagnose.roundings import Site, nodes_to_keep, rank_sites
+from ovbisect.model import files
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
@@ -57,7 +58,10 @@ class Steps:
         subject, other = self._baseline.subject, self._baseline.subject.options.reference_model
         if other is None or self._baseline.target.backend.is_simulation:
             return []
-        original = subject.frontend.read(self._baseline.references[-1].other_file or other)().graph
+        path = self._baseline.references[-1].other_file or other
+        # An IR's weights are those that convert_model has folded.
+        was_converted = subject.model.path.suffix.lower() == ".xml" and files.is_onnx(path)
+        original = subject.frontend.read(path, convert=was_converted)().graph
         if any(without_quantisers(original)):
             return []
         found = [*without_quantisers(subject.graph), *with_float_weights(subject, original)]

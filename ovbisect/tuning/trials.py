@@ -13,7 +13,7 @@ from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.options import Options
 
 # What follows the search: so many compiles, and the timing.
-_LAST_RUNS, _TIMING_SECONDS = 7, 3
+_LAST_RUNS, _TIMING_SECONDS = 5, 3
 
 
 class Trial(NamedTuple):

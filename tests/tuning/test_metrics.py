@@ -69,9 +69,11 @@ def test_no_metric_excuses_a_fault_and_one_with_nothing_to_compare_passes_nothin
 def test_the_users_own_function_in_the_gate():
     save(healthy.dense_layers(), Path("suite/model.onnx"))
     Path("suite/mine.py").write_text("def size(actual, expected):\n    return len(actual) + len(expected)\n")
-    Path("suite/ovbisect.toml").write_text('[[model]]\npath = "model.onnx"\nmetric = "mine.py:size"\nmax_error = 1.5\n')
-    run = command("gate", "suite/ovbisect.toml", "--update")
-    assert (run.status, "an error of 2 by size" in " ".join(run.out.split())) == (1, True)
+    Path("suite/ovbisect.toml").write_text('[[model]]\npath = "model.onnx"\nmetric = "mine.py:size"\nmax_error = 2.5\n')
+    assert command("gate", "suite/ovbisect.toml", "--update").status == 0
+    Path("suite/mine.py").write_text("def size(actual, expected):\n    return 3\n")
+    run = command("gate", "suite/ovbisect.toml")
+    assert (run.status, "an error of 3 by size" in " ".join(run.out.split())) == (1, True)
 
 
 def test_bad_metrics_are_refused():

@@ -1,6 +1,7 @@
 """Where a loss is made, and the searches for that on plain data."""
 
 import math
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -8,11 +9,16 @@ from hypothesis import strategies as st
 
 from ovbisect.diagnose.ranking import count_to_leave, rank
 from ovbisect.diagnose.roundings import nodes_to_keep, sites_of
-from ovbisect.model.probe import Executed, Record
-from ovbisect.tuning.search import fewest, without_effect
+from ovbisect.hunt.start import hunting
+from ovbisect.model.probe import Changes, Executed, Record
+from ovbisect.repair.saved import run_saved
+from ovbisect.runtimes.variation import Variation
+from ovbisect.subject.options import options_from
+from ovbisect.tuning.search import fewest
 from reference_models import healthy, stateful, traps
+from reference_models.builder import Builder
 from reference_models.precision import LOSSES
-from tests.helpers import graph_of, hunt
+from tests.helpers import graph_of, hunt, save
 
 
 def test_the_angles_are_named_and_not_the_cosine_that_amplifies_them():
@@ -49,7 +55,22 @@ def test_a_fused_kernel_rounds_only_what_it_writes_and_is_kept_whole(tmp_path):
     results = {site.node: site for site in sites_of(graph, Record((), kernels, "bf16")) if site.what == "result"}
     assert (at["angle"] in results, at["cos"] in results) == (False, True)
     assert nodes_to_keep(graph, [results[at["cos"]]], kernels) == {at["angle"], at["cos"], at["turn"]}
-    assert without_effect([at["angle"], at["turn"]], Record((), kernels)) == [at["angle"]]
+    assert Record((), kernels).in_16_bits([at["angle"], at["turn"]]) == (at["angle"],)
+
+
+def test_a_node_that_a_pass_creates_gets_the_mark_of_the_one_that_it_replaces(tmp_path):
+    b = Builder()
+    lifted = b.op("Unsqueeze", "lift", b.op("Tanh", "before", b.input("x", b.normal(4, 3))), [2])
+    model = b.model(b.op("Cos", "after", b.op("Mul", "angle", lifted, b.normal(8))))
+    with hunting(save(model, tmp_path / "model.onnx"), options_from({"device": "CPU", "precision": "f32"})) as run:
+        (check,) = run.checks
+        lift = tuple(index for index, node in enumerate(check.graph.nodes) if node.op == "Unsqueeze")
+        record = run_saved(
+            check, Variation(changes=Changes(in_f32=lift, in_f32_after_passes=lift)), tmp_path / "marked.xml"
+        )
+        assert record.has_the_bits_of(check.baseline.record)
+    layers = ElementTree.parse(tmp_path / "marked.xml").iter("layer")
+    assert [each.get("type") for each in layers if each.find("*/attribute[@name='precise']") is not None] == ["Reshape"]
 
 
 @given(st.dictionaries(st.integers(0, 499), st.floats(0.5, 1), min_size=1, max_size=3))

@@ -82,6 +82,8 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
     if blocks := cache_blocks((graph.nodes[index] for index in cone.nodes), probe.loaders):
         openvino_paging.with_caches_as_inputs(model)
     model.validate_nodes_and_infer_types()
+    if probe.changes.in_f32_after_passes:
+        openvino_repairs.run_the_common_passes(model)
     return Cut(model, inputs, [*own, *extra, *probe.body_ports], blocks)
 
 
