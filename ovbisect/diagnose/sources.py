@@ -47,7 +47,9 @@ def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
     inputs = [
         f"the input {name}" for name, port in graph.inputs.items() if any(port == each.item.port for each in named)
     ]
-    text = f"{diagnosis.text}; it is made by rounding {listed([*inputs, *['in these layers'] * bool(layers)])}"
+    text = (
+        f"{diagnosis.text}; it is made by rounding {listed([*inputs, *['the tensors of these layers'] * bool(layers)])}"
+    )
     # Whatever was not named makes little of it.
     if amplifiers := names_of([layer for layer in diagnosis.layers if layer not in layers]):
         text += f", and it grows at {listed(amplifiers)}"
