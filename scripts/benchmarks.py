@@ -127,18 +127,60 @@ def reduce(folder: Path) -> dict[str, Job]:
     }
 
 
-def llm(folder: Path) -> dict[str, Job]:
-    """SmolLM2-135M in f16: a prefill of 2x32 tokens and 8 decode steps, against numpy."""
-    exported = subprocess.check_output([ROOT / "scripts" / "export-llm", "f16"], text=True).strip()
-    model, random = Path(exported, "f16", "openvino_model.xml"), np.random.default_rng(0)
+def _smollm(weights: str, folder: Path) -> Path:
+    """The model. Its calls are written to the folder."""
+    exported, random = (
+        subprocess.check_output([ROOT / "scripts" / "export-llm", weights], text=True).strip(),
+        np.random.default_rng(0),
+    )
     for step, (past, new) in enumerate([(0, 32), *((past, 1) for past in range(32, 40))]):
         ids, positions = random.integers(0, 49152, (2, new)), np.tile(np.arange(past, past + new), (2, 1))
         mask, beams = np.ones((2, past + new), np.int64), np.arange(2, dtype=np.int32)
         np.savez(folder / f"{step}.npz", input_ids=ids, attention_mask=mask, position_ids=positions, beam_idx=beams)
+    return Path(exported, weights, "openvino_model.xml")
+
+
+def llm(folder: Path) -> dict[str, Job]:
+    """SmolLM2-135M in f16: a prefill of 2x32 tokens and 8 decode steps, against numpy."""
+    model = _smollm("f16", folder)
     return {
-        "plain run of the same calls": _script("plain_calls.py", model, folder),
+        "plain run of the same calls": _script("plain_calls.py", model, folder, "f32"),
         "judged": _hunt(model, "-i", folder, "--sequence"),
     }
+
+
+def _by_default(model: Path, folder: Path, *options: str) -> dict[str, Job]:
+    """As users type it: a lone IR, at the CPU's own precision. The loss that it may have is allowed."""
+    return {
+        "plain run": _script("plain_calls.py", model, folder),
+        "judged": _ovbisect("accuracy", model, "-i", folder, "--max-error", 1, *options),
+    }
+
+
+def vit(folder: Path) -> dict[str, Job]:
+    """ViT-base as a lone IR, with default options."""
+    np.savez(folder / "0.npz", pixel_values=np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32))
+    return _by_default(exports.export("vit"), folder)
+
+
+def whisper(folder: Path) -> dict[str, Job]:
+    """Whisper-tiny's encoder as a lone IR, with default options."""
+    np.savez(folder / "0.npz", input_features=np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32))
+    return _by_default(exports.export("whisper", "encoder"), folder)
+
+
+def sst2(folder: Path) -> dict[str, Job]:
+    """DistilBERT SST-2 as a lone IR on two padded sentences, with default options."""
+    mask = (np.arange(16) < [[16], [7]]).astype(np.int64)
+    np.savez(
+        folder / "0.npz", input_ids=np.random.default_rng(0).integers(1000, 30522, (2, 16)) * mask, attention_mask=mask
+    )
+    return _by_default(exports.export("sst2"), folder)
+
+
+def int4(folder: Path) -> dict[str, Job]:
+    """SmolLM2-135M in int4: a prefill of 2x32 tokens and 8 decode steps, with --locate-only."""
+    return _by_default(_smollm("int4", folder), folder, "--sequence", "--locate-only")
 
 
 def pytorch(folder: Path) -> dict[str, Job]:
@@ -172,6 +214,15 @@ def nodes(folder: Path) -> dict[str, Job]:
     for blocks in (14, 144):
         onnx.save(model := healthy.transformer(blocks, width=384, heads=12), path := folder / f"{blocks}.onnx")
         found[f"{len(model.graph.node):,} nodes"] = _hunt(path)
+    return found
+
+
+def passes(folder: Path) -> dict[str, Job]:
+    """`ovbisect passes` on a narrow generated transformer, and on one with ten times its nodes."""
+    found = {}
+    for blocks in (14, 144):
+        onnx.save(model := healthy.transformer(blocks), path := folder / f"{blocks}.onnx")
+        found[f"{len(model.graph.node):,} nodes"] = _ovbisect("passes", path)
     return found
 
 
@@ -239,10 +290,26 @@ def pool_of_nets(folder: Path) -> dict[str, Job]:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (minilm, reduce, llm, pytorch, recording, nodes, activations, dumps, pool, pool_of_nets)
+    for suite in (
+        minilm,
+        reduce,
+        llm,
+        vit,
+        whisper,
+        sst2,
+        int4,
+        pytorch,
+        recording,
+        nodes,
+        passes,
+        activations,
+        dumps,
+        pool,
+        pool_of_nets,
+    )
 }
 _TUNING = "tuning"
-_ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
+_ROUNDS = {"reduce": 3, "llm": 3, "int4": 3, "passes": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
 
 
 @click.command()
@@ -254,7 +321,7 @@ _ROUNDS = {"reduce": 3, "llm": 3, "nodes": 3, "activations": 1, "pool": 1, "pool
     help="Also run each ovbisect command in this other checkout, which must have its pass filter built.",
 )
 def main(suites: tuple[str, ...], rounds: int | None, against: Path | None) -> None:
-    """On the CPU in f32. Ratios are to each table's first row. Default: every suite."""
+    """On the CPU, in f32 unless a suite says otherwise. Ratios are to each table's first row. Default: every suite."""
     for checkout in filter(None, (ROOT, against)):
         compileall.compile_dir(checkout / "ovbisect", quiet=1)
     for name in suites or [*SUITES, _TUNING]:

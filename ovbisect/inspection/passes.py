@@ -17,7 +17,7 @@ _TIMES, _NODES = 1, 2
 
 
 def trace_passes(bench: Bench, with_nodes: bool = True, watch: str = "", changes: Changes | None = None) -> Passes:
-    """Finding the changed nodes takes time in proportion to the rewrites times the nodes."""
+    """Without `with_nodes` it only times them, and so disturbs them least."""
     pool, title = bench.pool, f"{bench.model} on {bench.device}"
     log, request = pool.folder / f"{uuid.uuid4().hex}.trace", bench.request(Calls.of(), changes, watch)
     executed = log.with_suffix(".xml")

@@ -13,6 +13,7 @@ from ovbisect.inspection.pass_logs import read_pass_log
 from ovbisect.inspection.passes import trace_passes
 from ovbisect.runtimes.workers.openvino_names import api
 from ovbisect.subject.options import options_from
+from reference_models import healthy
 from tests.helpers import command, save
 from tests.inspection.models import gelu
 
@@ -140,3 +141,19 @@ def test_minilm(download):
         "nodes"
     ]
     assert sum({"Softmax", "MatMul"} <= set(node["fused"]) for node in nodes) == 6
+
+
+def test_each_rewrite_of_a_large_model_has_the_nodes_that_it_has_in_a_small_one(tmp_path):
+    """Only the nodes near each match are compared in the large one."""
+
+    def in_the_second_block(blocks):
+        with open_bench(
+            save(healthy.transformer(blocks), tmp_path / "model.onnx"), options_from({"precision": "f32"})
+        ) as bench:
+            rewrites = [each.rewrite for each in trace_passes(bench).rewrites if each.rewrite.gone]
+        own = [each for each in rewrites if any(node.name.startswith("block1/") for node in each.gone)]
+        return sorted((each.matcher, sorted(n.op for n in each.gone), sorted(n.op for n in each.new)) for each in own)
+
+    small = in_the_second_block(3)
+    assert len(small) > 10
+    assert in_the_second_block(14) == small

@@ -21,6 +21,7 @@
 #include <string>
 #include <typeinfo>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #define APPLY "_ZN2ov4pass11MatcherPass5applyESt10shared_ptrINS_4NodeEE"
@@ -60,6 +61,7 @@ const ForeignString& (*name_of_node)(const Object*);
 std::vector<Shared> (*ordered_ops)(const Object*);
 size_t (*input_count)(const Object*);
 const Object* (*input_node)(const Object*, size_t);
+Shared (*shared_input_node)(const Object*, size_t);
 
 int find_openvino(dl_phdr_info* library, size_t, void* handle) {
     if (!std::strstr(library->dlpi_name, "/libopenvino.so")) return 0;
@@ -81,6 +83,7 @@ bool attach() {
     resolve(library, ordered_ops, "_ZNK2ov5Model15get_ordered_opsEv");
     resolve(library, input_count, "_ZNK2ov4Node14get_input_sizeEv");
     resolve(library, input_node, "_ZNK2ov4Node18get_input_node_ptrEm");
+    resolve(library, shared_input_node, "_ZNK2ov4Node25get_input_node_shared_ptrEm");
     resolve(library, real_register_matcher, REGISTER_MATCHER);
     resolve(library, real_match_value, MATCH_VALUE);
     resolve(library, real_disable, DISABLE);
