@@ -59,10 +59,10 @@ def test_an_underflow_is_named_where_it_costs_the_outputs_and_passes_where_it_do
     assert hunt(b.model(b.op("Add", "join", x, tiny)), device=F16).verdict == "pass"
 
 
-def test_a_loss_within_range_is_placed_by_the_fewest_nodes_that_cure_it():
+def test_a_loss_within_range_is_placed_where_it_is_made_and_cured_with_its_reader():
     model, inputs = LOSSES["cancellation"].build()
     (finding,) = hunt(model, inputs=inputs, device=F16).findings
-    assert (finding.nodes, finding.needs) == (("shifted", "centred"), None)
+    assert (finding.nodes, finding.kept_in_f32, finding.needs) == (("shifted",), ("shifted", "centred"), None)
     assert [each.within_limit for each in finding.remedies] == [True, True]
 
 
