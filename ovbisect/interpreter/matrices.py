@@ -84,7 +84,9 @@ def attention(
 ) -> Array:
     if key.dtype.kind != "f" or value.dtype.kind != "f":
         raise Unsupported("the specification leaves the meaning of quantised keys and values to the plugin")
-    scores = shake(query @ shake(key).swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale.item()))
+    scores = query @ shake(key).swapaxes(-1, -2)
+    scores *= query.shape[-1] ** -0.5 if scale is None else scale.item()
+    scores = shake(scores)
     if node.attributes["causal"]:
         queries, keys = scores.shape[-2:]
         mask = np.tri(queries, keys, keys - queries if node.attributes.get(CAUSAL_FROM_THE_END) else 0, dtype=bool)

@@ -23,8 +23,11 @@ def _per_channel(values: Array, rank: int) -> Array:
 
 
 def softmax_along(x: Array, axis: int) -> Array:
-    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return powers / powers.sum(axis, keepdims=True)
+    # In place: for a long attention, fresh memory costs more than the arithmetic.
+    powers = np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
+    np.exp(powers, out=powers)
+    powers /= powers.sum(axis, keepdims=True)
+    return powers
 
 
 @define(
