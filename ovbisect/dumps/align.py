@@ -81,6 +81,7 @@ def _typed(first: Array, second: Array, digits: Digits, is_sample: bool = False)
         is_mixed = floats.dtype.kind == "f" and others.dtype.kind in "biu" and (digits.absolute or not any(digits))
         # Beyond this, a printed float has lost digits, and a saved one doesn't fit an integer.
         most = _EXACT_IN_F32 if any(digits) else 2.0**63
+        is_mixed = is_mixed and int(others.max(initial=0)) < 2**63  # a larger u64 would wrap around
         if is_mixed and np.all((np.abs(floats, dtype=np.float64) < most) & (floats == np.rint(floats))):
             return Sides(first.astype(np.int64), second.astype(np.int64), Digits(), is_sample)
     return Sides(first, second, digits, is_sample)

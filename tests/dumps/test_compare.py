@@ -257,6 +257,12 @@ def test_an_integer_owes_nothing_to_rounding(floats, verdict, tmp_path):
     assert (compare(first, second).verdict, compare(second, first).verdict) == (verdict, verdict)
 
 
+def test_the_largest_u64_is_not_minus_one(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([2**64 - 1, 3], np.uint64))
+    np.save(tmp_path / "b.npy", np.array([-1, 3], np.float32))
+    assert compare(tmp_path / "a.npy", tmp_path / "b.npy").verdict == "diverged"
+
+
 def test_an_integer_that_no_float_can_hold_differs_from_the_nearest(tmp_path):
     first = saved_npz(tmp_path / "a.npz", y=np.array([2**53 + 1, 7]))
     assert compare(first, saved_npz(tmp_path / "b.npz", y=np.array([2.0**53, 7]))).verdict == "diverged"
