@@ -13,6 +13,7 @@ from ovbisect.numerics.statistics import Statistics
 SCHEMA_VERSION = 1
 
 Verdict = Literal["pass", "diverged", "inconclusive"]
+WORST_FIRST: tuple[Verdict, ...] = ("diverged", "inconclusive", "pass")
 EXIT_CODES = {"pass": 0, "diverged": 1, "inconclusive": 3}
 Cause = Literal[
     "crash",

@@ -20,6 +20,8 @@ from ovbisect.numerics.metrics import HUGE, masks, norm
 from ovbisect.numerics.rounding import FORMATS, Array
 
 F16 = FORMATS["f16"]
+# Other inputs will need more than these did.
+_SPARE_RANGE = 4
 _SMALLEST_STEP = 2 * F16.unit_roundoff * F16.smallest_normal
 # A tensor this small loses more to that step than a healthy segment may be off.
 _TOO_SMALL = _SMALLEST_STEP / math.sqrt(12) / tolerances.floor("f16").rel_l2
@@ -148,3 +150,8 @@ def beyond_f16(tensors: Tensors) -> frozenset[Port]:
     """Those that hold a value too large for it."""
     extents = {port: extent_of(tensor.load()) for port, tensor in tensors.items() if tensor.element == "f32"}
     return frozenset(port for port, extent in extents.items() if extent and extent.largest > F16.largest)
+
+
+def factor_to_fit(needs: float) -> float:
+    """How many times f16's range must widen for this magnitude, with some to spare."""
+    return needs * _SPARE_RANGE / F16.largest

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 # A group that makes less of the squared error than this is not split further.
 _NEGLIGIBLE = 0.002
+# An error that is beyond all measure still has to be squared and summed.
+LARGEST_ERROR = 1e6
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,10 @@ def rank(
     return sorted(found, key=lambda each: -each.error)
 
 
-def count_to_leave(ranking: Sequence[Ranked[Item]], error: float) -> int:
-    """How many of the first must go, so that the rest should make no more than this error. At least 1."""
-    rests = itertools.accumulate(each.error**2 for each in reversed(ranking))
-    return max(sum(rest > error**2 for rest in rests), 1)
+def count_to_leave(errors: Sequence[float], most: float) -> int:
+    """How many of the first errors must go, so that the rest should make no more than `most`. At least 1."""
+    rests = itertools.accumulate(error**2 for error in reversed(errors))
+    return max(sum(rest > most**2 for rest in rests), 1)
 
 
 def _split(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:

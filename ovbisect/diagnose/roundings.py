@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ovbisect.check.baseline import Baseline
-from ovbisect.diagnose.ranking import Ranked, rank
+from ovbisect.diagnose.ranking import LARGEST_ERROR, Ranked, rank
 from ovbisect.interpreter.registry import Flow, known_op
 from ovbisect.interpreter.sixteen_bits import kept_wide
 from ovbisect.model.calls import Calls
@@ -22,8 +22,6 @@ _WITH_WEIGHTS = ("Add", "Subtract", "Multiply", "Divide", "Gather")
 _MOST_GROUPS, _FEWEST_GROUPS = 64, 4
 # Each weight that is tried is held in f32 three times.
 _BYTES_PER_WEIGHT = 12
-# An error that is beyond all measure still has to be squared and summed.
-_LARGEST_ERROR = 1e6
 
 
 class Site(NamedTuple):
@@ -107,7 +105,7 @@ def rank_sites(
             return None
         outputs = outputs_of(graph, result)
         unrounded, *others = (of_calls(outputs, range(at, at + count)) for at in range(0, len(result.calls), count))
-        return [min(error(each, unrounded), _LARGEST_ERROR) for each in others]
+        return [min(error(each, unrounded), LARGEST_ERROR) for each in others]
 
     fitting = budget * len(record.calls) // max(record.nbytes * count, 1)
     width = min(max(fitting, _FEWEST_GROUPS), _MOST_GROUPS)

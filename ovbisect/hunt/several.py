@@ -10,13 +10,12 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.start import hunt_file, hunt_in
 from ovbisect.model import files
 from ovbisect.repair.publish import check_folder, unused_folder
-from ovbisect.results import Cost, Note, Report, Skipped
+from ovbisect.results import WORST_FIRST, Cost, Note, Report, Skipped
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options
 from ovbisect.words import listed
 
 TOKENIZER = "it only turns text into tokens, or back"
-_GRAVITY = ("diverged", "inconclusive", "pass")
 
 
 def hunt_folder(folder: Path, options: Options) -> Report:
@@ -67,7 +66,7 @@ def without_a_verdict(model: str, why: str) -> Report:
 
 def combined(name: str, reports: Sequence[Report], skipped: Sequence[Skipped], doubts: Sequence[str] = ()) -> Report:
     """It has every model's findings and doubts. Its figures are those of the worst model."""
-    worst = min(reports, key=lambda report: _GRAVITY.index(report.verdict), default=without_a_verdict(name, ""))
+    worst = min(reports, key=lambda report: WORST_FIRST.index(report.verdict), default=without_a_verdict(name, ""))
     return replace(
         worst,
         verdict="inconclusive" if doubts and worst.verdict == "pass" else worst.verdict,

@@ -8,7 +8,7 @@ from functools import cached_property
 from ovbisect.check.check import Check
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
-from ovbisect.diagnose.ranges import F16, Excess, Ranges
+from ovbisect.diagnose.ranges import Excess, Ranges, factor_to_fit
 from ovbisect.diagnose.ranking import count_to_leave
 from ovbisect.diagnose.region import grown
 from ovbisect.diagnose.roundings import nodes_to_keep
@@ -27,8 +27,6 @@ from ovbisect.words import counted, listed
 # Each is a compile of the whole model.
 _MOST_TRIES = 24
 _MOST_LISTED = 4
-# Other inputs will need more than this one did.
-_SPARE_RANGE = 4
 
 
 def cure_precision(check: Check, diagnoses: Sequence[Diagnosis]) -> Repairs:
@@ -154,7 +152,7 @@ class _Cure:
     def _around_the_sources(self) -> Iterator[set[int]]:
         """The nodes that keep the costliest tensors unrounded: as many as should do, and then twice that."""
         sites = next((each.sites for each in self.diagnoses if each.sites), ())
-        enough = count_to_leave(sites, self.check.subject.options.limits().most_loss / 2)
+        enough = count_to_leave([each.error for each in sites], self.check.subject.options.limits().most_loss / 2)
         for count in (enough, 2 * enough) if sites else ():
             yield nodes_to_keep(
                 self.check.graph, [each.item for each in sites[:count]], self.check.baseline.record.executed
@@ -207,7 +205,7 @@ class _Cure:
         target, record = self.check.target, self.check.baseline.record
         if record.precision != "f16":
             return
-        for setting in target.backend.overflow_settings(target, record, needs * _SPARE_RANGE / F16.largest):
+        for setting in target.backend.overflow_settings(target, record, factor_to_fit(needs)):
             tried = self._measure(setting.words, self._outputs_under(setting))
             yield tried
             if tried.within_limit:

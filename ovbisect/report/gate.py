@@ -11,14 +11,13 @@ from ovbisect.report.blocks import blocks, with_nodes
 from ovbisect.report.findings import place
 from ovbisect.report.summary import of_a_failure
 from ovbisect.report.text import Block, Row, Table, plain, shortened, with_op
-from ovbisect.results import Finding, Report, verdict_of
+from ovbisect.results import WORST_FIRST, Finding, Report, verdict_of
 from ovbisect.words import counted, percent
 
 ROWS, _SHORT = 30, 40
 _OLD_BASELINE = (
     "It is of version 1, which can't show a change to an input's declared shape. Run `ovbisect gate --update` once."
 )
-_GRAVITY = ("diverged", "inconclusive", "pass")
 
 
 def gate_headline(gate: GateReport) -> tuple[str, str]:
@@ -31,7 +30,9 @@ def gate_headline(gate: GateReport) -> tuple[str, str]:
 
 
 def worst_first(gate: GateReport) -> list[EntryResult]:
-    return sorted(gate.entries, key=lambda entry: (_GRAVITY.index(entry.verdict), not (entry.fixed or entry.changes)))
+    return sorted(
+        gate.entries, key=lambda entry: (WORST_FIRST.index(entry.verdict), not (entry.fixed or entry.changes))
+    )
 
 
 def overview(gate: GateReport, most: int = ROWS) -> list[Block]:

@@ -9,10 +9,9 @@ from pathlib import Path
 from ovbisect.model.files import short_name
 from ovbisect.report.gate import finding_in_short
 from ovbisect.report.text import Block, Row, Table, plain
-from ovbisect.results import Program, Report
+from ovbisect.results import WORST_FIRST, Program, Report
 from ovbisect.words import counted, percent
 
-_GRAVITY = ("diverged", "inconclusive", "pass")
 _SHORT = 70
 
 
@@ -26,7 +25,7 @@ def name_of(report: Report) -> str:
 
 
 def worst_first(report: Report) -> list[Report]:
-    return sorted(report.reports, key=lambda each: _GRAVITY.index(each.verdict))
+    return sorted(report.reports, key=lambda each: WORST_FIRST.index(each.verdict))
 
 
 def several_headline(report: Report) -> tuple[str, str]:

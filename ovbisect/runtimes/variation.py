@@ -82,3 +82,7 @@ def together(variations: Iterable[Variation]) -> Variation:
             total.as_deployed or each.as_deployed,
         )
     return total
+
+
+def in_f32_without(features: Iterable[LossyFeature]) -> Variation:
+    return together([IN_F32, *(feature.steps[-1] for feature in features)])

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
-from ovbisect.diagnose.ranges import F16, Ranges
+from ovbisect.diagnose.ranges import F16, Ranges, factor_to_fit
 from ovbisect.diagnose.restoring import Restoration, without_quantisers
 from ovbisect.diagnose.sources import loss_sources, shares_of
 from ovbisect.errors import InputError, OvbisectError
@@ -39,8 +39,6 @@ _HELD_OUT_EVERY, _AIM = 4, 0.85
 _MOST_CALLS_RANKED = 3
 # A short measurement can't tell times apart that are this close. The smaller change then wins.
 _AS_FAST = 1.05
-# Other inputs will need more range than these did.
-_SPARE_RANGE = 4
 _SCALE = "ACTIVATIONS_SCALE_FACTOR"
 
 
@@ -209,7 +207,7 @@ class _Tuner:
         feeds = self.baseline.calls.plus(self.baseline.borrowed_values)[self._worst_run.start]
         excesses = Ranges(graph, list(graph.outputs.values()), feeds, self.baseline.subject.pins).excesses
         needs = max((each.needs for each in excesses), default=0)
-        for scale in target.backend.overflow_settings(target, record, needs * _SPARE_RANGE / F16.largest):
+        for scale in target.backend.overflow_settings(target, record, factor_to_fit(needs)):
             if needs <= F16.largest or self._trials.run(together([start.variation, scale])).error <= goal:
                 return
 
@@ -295,19 +293,19 @@ class _Tuner:
         ledger = subject.pool.ledger
         return Report(
             "pass" if meets else "diverged",
-            str(subject.model.path),
-            self.baseline.reference_label,
-            (),
-            (*self._notes, *self._notes_on(tuned)),
-            (),
-            (),
-            (),
-            (),
-            workload.labels[0].inputs,
-            self._options.seed,
-            workload.labels[-1].sample + 1,
-            0,
-            Cost(ledger.compiles, ledger.probes, self.clock.elapsed),
+            model=str(subject.model.path),
+            reference=self.baseline.reference_label,
+            findings=(),
+            notes=(*self._notes, *self._notes_on(tuned)),
+            doubts=(),
+            outputs=(),
+            layers=(),
+            coverage=(),
+            inputs=workload.labels[0].inputs,
+            seed=self._options.seed,
+            samples=workload.labels[-1].sample + 1,
+            sample=0,
+            cost=Cost(ledger.compiles, ledger.probes, self.clock.elapsed),
             environment=environment_of(subject, {target.device: (subject, target.engine)}),
             tuning=tuning,
         )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ovbisect.diagnose.ranking import count_to_leave
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Changes
 from ovbisect.runtimes.variation import Variation, together
@@ -27,7 +28,9 @@ def search(trials: Trials, steps: Steps, start: Trial, offered: Sequence[Step], 
     def meets(variation: Variation) -> bool:
         return trials.has_time() and trials.run(variation).error <= goal
 
-    guess = _likely_count(by_worth, goal / start.error if math.isfinite(start.error) else 0.1)
+    errors = [step.error for step in by_worth]
+    share_to_leave = goal / start.error if math.isfinite(start.error) else 0.1
+    guess = count_to_leave(errors, share_to_leave * math.hypot(*errors))
     if trials.has_time():
         start = _with_lasting_marks(trials, start, with_steps(by_worth[:guess]))
     count = fewest(len(by_worth), guess, lambda count: meets(with_steps(by_worth[:count])))
@@ -61,15 +64,6 @@ def fewest(most: int, guess: int, is_enough: Callable[[int], bool]) -> int | Non
         middle = (low + high) // 2
         low, high = (low, middle) if is_enough(middle) else (middle, high)
     return high or None
-
-
-def _likely_count(steps: Sequence[Step], share: float) -> int:
-    """After so many, this share of the error should be left."""
-    rest = total = sum(step.error**2 for step in steps)
-    for count, step in enumerate(steps, start=1):
-        if (rest := rest - step.error**2) <= share**2 * total:
-            return count
-    return len(steps)
 
 
 def _drop_marks(graph: Graph, steps: Steps, best: Trial, meets: Callable[[Variation], bool]) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ovbisect.check.baseline import Baseline
-from ovbisect.diagnose.ranking import Ranked, rank
+from ovbisect.diagnose.ranking import LARGEST_ERROR, Ranked, rank
 from ovbisect.diagnose.restoring import Restoration, with_float_weights, without_quantisers
 from ovbisect.diagnose.roundings import Site, nodes_to_keep, rank_sites
 from ovbisect.model import files
@@ -15,7 +15,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
 from ovbisect.model.probe import Changes, Probe, Record
-from ovbisect.runtimes.variation import IN_F32, LossyFeature, Variation, together
+from ovbisect.runtimes.variation import LossyFeature, Variation, in_f32_without, together
 from ovbisect.tuning.trials import Trials, error_of
 
 # Each group of quantised layers costs a compile.
@@ -69,8 +69,7 @@ class Steps:
 
     @cached_property
     def most_exact(self) -> Variation:
-        features = (each.steps[-1] for each in self.features)
-        return together([IN_F32, *features, *(each.variation for each in self.restorations)])
+        return together([in_f32_without(self.features), *(each.variation for each in self.restorations)])
 
     @cached_property
     def work(self) -> list[float]:
@@ -91,7 +90,8 @@ class Steps:
             # For a matrix product, this is the count of its multiplications.
             is_heavy = is_a_product(graph, index)
             found.append(math.sqrt(written * math.prod(map(size, node.inputs[:2]))) if is_heavy else written)
-        return [each / (sum(found) or 1) for each in found]
+        total = sum(found) or 1
+        return [each / total for each in found]
 
     def cost(self, nodes: Sequence[int] | frozenset[int]) -> float:
         return sum(self.work[index] for index in nodes)
@@ -119,7 +119,7 @@ class Steps:
 
     @cached_property
     def restoring(self) -> list[Step]:
-        exact = together([IN_F32, *(each.steps[-1] for each in self.features)])
+        exact = in_f32_without(self.features)
 
         def errors_of(groups: Sequence[Sequence[Restoration]]) -> list[float]:
             others = ([each.variation for each in self.restorations if each not in group] for group in groups)
@@ -131,7 +131,7 @@ class Steps:
     def _distance(self, variation: Variation) -> float:
         """From the most exact run. It is 0 if either fails."""
         actual, exact = self._outputs(variation, keep=False), self._outputs(self.most_exact, keep=True)
-        return min(self._error(actual, exact), 1e6) if actual and exact else 0.0
+        return min(self._error(actual, exact), LARGEST_ERROR) if actual and exact else 0.0
 
     def _outputs(self, variation: Variation, keep: bool) -> Outputs | None:
         self.trials.has_time()  # moves the progress bar

@@ -83,7 +83,11 @@ def test_a_few_causes_among_many_are_found_in_few_experiments(large):
 
     ranking = rank(range(500), errors_of, 16, lambda: True)
     assert {each.item: each.error for each in ranking[: len(large)]} == pytest.approx(large)
-    assert (len(ranking), len(measured) < 70, count_to_leave(ranking, 0.01)) == (500, True, len(large))
+    assert (len(ranking), len(measured) < 70, count_to_leave([each.error for each in ranking], 0.01)) == (
+        500,
+        True,
+        len(large),
+    )
 
 
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 250))
