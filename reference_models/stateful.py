@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import openvino as ov
@@ -10,11 +10,30 @@ import openvino as ov
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.openvino_names import api
 
-Weights = Literal["f32", "f16", "u8", "u4"]
+Weights = Literal["f32", "f16", "u8", "u4", "u8 by row"]
 WORDS = 2304
-_WIDTH, _HEADS, _SHARED_HEADS, _GROUP = 64, 4, 2, 32
+_WIDTH, _HEADS, _GROUP = 64, 4, 32
 _HEAD = _WIDTH // _HEADS
 ops = api.opset13
+
+
+class Sizes(NamedTuple):
+    """Those of a language model."""
+
+    words: int = WORDS
+    width: int = _WIDTH
+    heads: int = _HEADS
+    shared_heads: int = 2
+    """Of the keys and values."""
+    inner: int = 2 * _WIDTH
+    """The width inside a block's feed-forward layers."""
+
+    @property
+    def head(self) -> int:
+        return self.width // self.heads
+
+
+_TINY = Sizes()
 
 
 def variable(name: str, shape: list[int]) -> Any:
@@ -35,14 +54,16 @@ def streaming_rnn(gain: float = 0.5) -> Any:
 
 
 class _Decoder:
-    def __init__(self, weights: Weights) -> None:
-        self._weights, self._random = weights, np.random.default_rng(0)
+    def __init__(self, weights: Weights, sizes: Sizes) -> None:
+        self._weights, self._sizes, self._random = weights, sizes, np.random.default_rng(0)
         shapes = {"input_ids": [-1, -1], "attention_mask": [-1, -1], "position_ids": [-1, -1], "beam_idx": [-1]}
         self.inputs = [ops.parameter(s, np.int64 if len(s) > 1 else np.int32, name=n) for n, s in shapes.items()]
         self.sinks: list[Any] = []
         self._ids, mask, positions, self._beams = self.inputs
 
-        frequencies = (1e4 ** -(np.arange(_HEAD) % (_HEAD // 2) / (_HEAD // 2))).astype(np.float32)
+        frequencies = (
+            1e4 ** -(np.arange(self._sizes.head) % (self._sizes.head // 2) / (self._sizes.head // 2))
+        ).astype(np.float32)
         angles = ops.multiply(ops.unsqueeze(ops.convert(positions, "f32"), [1, 3]), frequencies)
         self._cos, self._sin = ops.cos(angles), ops.sin(angles)
         new, total = (ops.gather(ops.shape_of(each), 1, 0) for each in (self._ids, mask))
@@ -52,50 +73,61 @@ class _Decoder:
         self._mask = ops.select(visible, np.float32(0), np.float32(-65504))
 
     def logits(self, blocks: int) -> Any:
-        table = self._weight(WORDS, _WIDTH, 1.0)
+        table = self._weight(self._sizes.words, self._sizes.width, 1.0)
         x = ops.gather(table, self._ids, 0, name=_name("embed_tokens", "ov_ext::embedding/Gather"))
         for block in range(blocks):
             at = f"layers.{block}"
-            y = self._linear(f"{at}.self_attn.o_proj", self._attention(f"{at}.self_attn", self._normalised(x)), _WIDTH)
+            y = self._linear(
+                f"{at}.self_attn.o_proj", self._attention(f"{at}.self_attn", self._normalised(x)), self._sizes.width
+            )
             x = ops.add(x, y, name=_name(at, "aten::add/Add"))
             y = self._normalised(x)
-            gate, up = (self._linear(f"{at}.mlp.{each}_proj", y, 2 * _WIDTH) for each in ("gate", "up"))
-            y = self._linear(f"{at}.mlp.down_proj", ops.multiply(ops.swish(gate), up), _WIDTH)
+            gate, up = (self._linear(f"{at}.mlp.{each}_proj", y, self._sizes.inner) for each in ("gate", "up"))
+            y = self._linear(f"{at}.mlp.down_proj", ops.multiply(ops.swish(gate), up), self._sizes.width)
             x = ops.add(x, y, name=_name(at, "aten::add/Add_1"))
         small = ops.multiply(self._normalised(x), np.float32(0.25))
         return ops.matmul(small, table, False, True, name="__module.lm_head/ov_ext::linear/MatMul")
 
     def _attention(self, at: str, x: Any) -> Any:
         def heads(name: str, count: int) -> Any:
-            flat = self._linear(f"{at}.{name}_proj", x, count * _HEAD)
-            return ops.transpose(ops.reshape(flat, [0, 0, count, _HEAD], True), [0, 2, 1, 3])
+            flat = self._linear(f"{at}.{name}_proj", x, count * self._sizes.head)
+            return ops.transpose(ops.reshape(flat, [0, 0, count, self._sizes.head], True), [0, 2, 1, 3])
 
-        keys = self._cached(f"{at}.key", self._rotated(heads("k", _SHARED_HEADS)))
-        values = self._cached(f"{at}.value", heads("v", _SHARED_HEADS))
-        y = ops.scaled_dot_product_attention(self._rotated(heads("q", _HEADS)), keys, values, self._mask)
+        keys = self._cached(f"{at}.key", self._rotated(heads("k", self._sizes.shared_heads)))
+        values = self._cached(f"{at}.value", heads("v", self._sizes.shared_heads))
+        y = ops.scaled_dot_product_attention(self._rotated(heads("q", self._sizes.heads)), keys, values, self._mask)
         y.set_friendly_name(_name(at, "aten::scaled_dot_product_attention/ScaledDotProductAttention"))
-        return ops.reshape(ops.transpose(y, [0, 2, 1, 3]), [0, 0, _WIDTH], True)
+        return ops.reshape(ops.transpose(y, [0, 2, 1, 3]), [0, 0, self._sizes.width], True)
 
     def _rotated(self, x: Any) -> Any:
-        first, second = (ops.slice(x, [start], [start + _HEAD // 2], [1], [3]) for start in (0, _HEAD // 2))
+        first, second = (
+            ops.slice(x, [start], [start + self._sizes.head // 2], [1], [3]) for start in (0, self._sizes.head // 2)
+        )
         turned = ops.concat([ops.multiply(second, np.float32(-1)), first], -1)
         return ops.add(ops.multiply(x, self._cos), ops.multiply(turned, self._sin))
 
     def _cached(self, name: str, new: Any) -> Any:
         """All the keys or values so far, with each head repeated for the queries that share it."""
-        state, batch = variable(name, [-1, _SHARED_HEADS, -1, _HEAD]), ops.gather(ops.shape_of(self._ids), [0], 0)
-        empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant([_SHARED_HEADS, 0, _HEAD])], 0))
+        state, batch = (
+            variable(name, [-1, self._sizes.shared_heads, -1, self._sizes.head]),
+            ops.gather(ops.shape_of(self._ids), [0], 0),
+        )
+        empty = ops.broadcast(
+            np.float32(0), ops.concat([batch, ops.constant([self._sizes.shared_heads, 0, self._sizes.head])], 0)
+        )
         past = ops.gather(ops.read_value(empty, state, name=f"{name}.read"), self._beams, 0)
         both = ops.concat([past, new], 2, name=f"{name}.append")
         self.sinks.append(ops.assign(both, state))
-        repeats = np.array([1, 1, _HEADS // _SHARED_HEADS, 1, 1])
+        repeats = np.array([1, 1, self._sizes.heads // self._sizes.shared_heads, 1, 1])
         repeated = ops.broadcast(ops.unsqueeze(both, 2), repeats, broadcast_spec="BIDIRECTIONAL")
-        return ops.reshape(repeated, [0, _HEADS, -1, _HEAD], True)
+        return ops.reshape(repeated, [0, self._sizes.heads, -1, self._sizes.head], True)
 
     def _normalised(self, x: Any) -> Any:
         mean = ops.reduce_mean(ops.power(x, np.float32(2)), [-1], True)
         scale = ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(1e-5))))
-        return ops.multiply(1 + self._random.standard_normal(_WIDTH, np.float32) / 10, ops.multiply(x, scale))
+        return ops.multiply(
+            1 + self._random.standard_normal(self._sizes.width, np.float32) / 10, ops.multiply(x, scale)
+        )
 
     def _linear(self, module: str, x: Any, outputs: int) -> Any:
         inputs = x.get_output_partial_shape(0)[-1].get_length()
@@ -103,12 +135,22 @@ class _Decoder:
         return ops.matmul(x, weight, False, True, name=_name(module, "ov_ext::linear/MatMul"))
 
     def _weight(self, rows: int, columns: int, scale: float) -> Any:
+        if self._weights == "u8 by row":
+            return self._random_codes(rows, columns, scale)
         values = (scale * self._random.standard_normal((rows, columns))).astype(np.float32)
         if self._weights == "f32":
             return ops.constant(values)
         if self._weights == "f16":
             return ops.convert(ops.constant(values.astype(np.float16)), "f32")
         return ops.convert(ops.reshape(_in_groups(values, self._weights), [rows, columns], False), "f32")
+
+    def _random_codes(self, rows: int, columns: int, scale: float) -> Any:
+        """As NNCF compresses to int8, with a zero point and a scale for each row. Drawing codes is quick."""
+        codes = self._random.integers(0, 256, (rows, columns), np.uint8)
+        zeros = self._random.integers(127, 129, (rows, 1), np.uint8)
+        scales = (scale * 12**0.5 / 256 * self._random.uniform(0.8, 1.2, (rows, 1))).astype(np.float16)
+        shifted = ops.subtract(ops.convert(ops.constant(codes), "f16"), ops.convert(ops.constant(zeros), "f16"))
+        return ops.convert(ops.multiply(shifted, ops.constant(scales)), "f32")
 
 
 def _in_groups(values: Array, element: str) -> Any:
@@ -129,9 +171,9 @@ def _name(module: str, op: str) -> str:
     return f"__module.model.{module}/{op}"
 
 
-def decoder(blocks: int = 2, weights: Weights = "f16") -> Any:
+def decoder(blocks: int = 2, weights: Weights = "f16", sizes: Sizes = _TINY) -> Any:
     """A language model with the inputs, the KV cache and the names that optimum-intel gives a Llama."""
-    built = _Decoder(weights)
+    built = _Decoder(weights, sizes)
     logits = built.logits(blocks)
     logits.output(0).get_tensor().set_names({"logits"})
     return ov.Model([ops.result(logits)], built.sinks, built.inputs)

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 COMMAND = (sys.executable, "-m", "ovbisect")
 LACKS_PYTORCH = importlib.util.find_spec("torch") is None and not os.environ.get("OVBISECT_TESTS_NEED_PYTORCH")
 NEEDS_PYTORCH = pytest.mark.skipif(LACKS_PYTORCH, reason="PyTorch is not installed")
+
+
+def allow_ctrl_c():
+    """For Popen's `preexec_fn`. A background job inherits SIGINT as ignored, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def hunt(model, **options):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ovbisect.check.right_answers import with_nearer_answer
+from ovbisect.check.allowances import lossy
+from ovbisect.check.right_answers import is_exact_in_f32, with_nearer_answer
 from ovbisect.check.taps import tap_forms
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.calls import Calls
@@ -45,6 +46,8 @@ class Baseline:
     run_to_run_error: float = 0.0
     """For a flaky target: how far its outputs were seen to move between runs."""
     of_the_original: OriginalOutputs | None = None
+    lacks_other_answers: bool = False
+    """Whether the search for a nearer right answer was put off."""
 
     @property
     def graph(self) -> Graph:
@@ -153,10 +156,20 @@ class Baseline:
         )
 
 
-def take_baseline(subject: Subject, target: Runtime, workload: Workload) -> Baseline:
-    """A reference that can't run the workload gives way to another, and so does one with a nearer right answer."""
+def take_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_check: bool = False) -> Baseline:
+    """A reference that can't run the workload gives way to another, and so does one with a nearer right answer.
+
+    Looking for that answer costs a further run of the reference. A lossy feature moves the outputs of nearly every
+    language model, so `for_a_check` leaves the search to `check_target`, which first sees what the feature explains.
+    """
     baseline = run_both_sides(subject, target, workload)
-    if fallback := _without_failed_reference(baseline) or with_nearer_answer(baseline):
+    if fallback := _without_failed_reference(baseline):
+        return take_baseline(fallback, target, workload, for_a_check)
+    if for_a_check and not baseline.failure and lossy.may_be_at_work(target, baseline.record):
+        return replace(baseline, lacks_other_answers=True)
+    if for_a_check and not baseline.failure and is_exact_in_f32(baseline):
+        return baseline
+    if fallback := with_nearer_answer(baseline):
         return take_baseline(fallback, target, workload)
     return baseline
 

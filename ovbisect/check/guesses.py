@@ -16,7 +16,7 @@ from ovbisect.subject.workload import Label, Workload
 _REMEDY = "Give valid inputs with -i, or shapes with --data-shape."
 
 
-def first_baseline(subject: Subject, target: Runtime, workload: Workload) -> Baseline:
+def first_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_check: bool = False) -> Baseline:
     """The baseline of the first guess that is valid. Raises InputError if none is."""
     subject = check_memory(subject, workload.calls)
     tried: dict[tuple[Label, ...], Baseline] = {}
@@ -26,7 +26,7 @@ def first_baseline(subject: Subject, target: Runtime, workload: Workload) -> Bas
             continue
         if last_resort is not None and _reference_refuses_sizes(subject, target, guess):
             continue
-        baseline = tried[guess.labels] = take_baseline(subject, target, guess.settled())
+        baseline = tried[guess.labels] = take_baseline(subject, target, guess.settled(), for_a_check)
         wanted = subject.references(target.engine)[0].label
         has_its_reference = baseline.expected[0] is not None and baseline.references[0].label == wanted
         if not (has_its_reference or baseline.failure) and _reference_refuses_sizes(subject, target, guess):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovbisect.check.allowances.evidence import SegmentEvidence
 from ovbisect.check.allowances.kinds import LocalAllowance
-from ovbisect.check.judgement import Judgement
+from ovbisect.check.judgement import Judgement, Presumption
 from ovbisect.check.screening import may_amplify
 from ovbisect.interpreter.registry import Rounds, traits_of
 from ovbisect.model.bodies import computed_types
@@ -48,6 +48,8 @@ class Judge:
     """Accept nothing above the floor, to find what an excused difference comes from."""
     states_coverage: bool = False
     """Size the noise of segments below the floor too, where it may be large enough to hide a fault."""
+    presumptions: Mapping[int, Presumption] = field(default_factory=dict)
+    """For the nodes at which a lossy feature may act."""
 
     @property
     def pool(self) -> Pool:
@@ -93,6 +95,8 @@ class Judge:
         return replace(judgement, reach=evidence.reach, nodes=evidence.noise.amplifiers)
 
     def _weigh(self, evidence: SegmentEvidence) -> Judgement:
+        if self._looks_like_a_lossy_feature(evidence):
+            return Judgement("faulty", evidence.error, evidence.floor, is_presumed=True)
         for allowance in self.allowances:
             if (self.strict and allowance.excuse) or not allowance.applies(evidence):
                 continue
@@ -125,6 +129,10 @@ class Judge:
             unexplained=evidence.unexplained,
             graph_agrees=evidence.graph_agrees,
         )
+
+    def _looks_like_a_lossy_feature(self, evidence: SegmentEvidence) -> bool:
+        found = [self.presumptions[index] for index in evidence.segment.nodes if index in self.presumptions]
+        return any(each.covers(evidence.error, evidence.floor) for each in found)
 
     def _kernel_precisions(self, segment: Segment) -> set[str]:
         return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}

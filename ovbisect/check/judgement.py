@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ovbisect.check.allowances.kinds import Allowance, NoteText, ProvenAllowance
 from ovbisect.model.bodies import BodyPath
@@ -15,6 +15,16 @@ from ovbisect.numerics.statistics import Statistics
 from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.results import Excuse, Status
 from ovbisect.subject.reference import Reference
+
+
+class Presumption(NamedTuple):
+    """The errors that are put down to a lossy feature before their noise is sized."""
+
+    least_floors: float
+    largest_error: float
+
+    def covers(self, error: Error, floor: Tolerance) -> bool:
+        return self.least_floors * floor.rel_l2 < error.size <= self.largest_error
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Judgement:
     in_int8: bool = False
     reach: float | None = None
     """The largest error that the segment's noise and ties could pass for, if they were sized."""
+    is_presumed: bool = False
+    """Whether the error was put down to a lossy feature without sizing the noise, and that is still to be proven."""
 
     def capped(self, left: Error) -> "Judgement":
         """For an accepted error, of which `left` is not excused element by element.

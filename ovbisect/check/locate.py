@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbisect.check.accounts import Account
-from ovbisect.check.allowances import table
+from ovbisect.check.allowances import lossy, table
 from ovbisect.check.allowances.granting import grant_allowances
 from ovbisect.check.allowances.kinds import OutputAllowance
 from ovbisect.check.allowances.outputs import OutputEvidence, judge_outputs
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.bisect import bisect_segments
 from ovbisect.check.check import Check, candidate_taps, required_taps, tappable_tensors
+from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import Gap, SegmentResult, Sweep
 from ovbisect.check.sweep import Prefetch, sweep_segments
 from ovbisect.check.taps import Taps
@@ -57,19 +58,38 @@ def _with_sweep(check: Check, reference: Reference, prefetch: Prefetch | None) -
                 return replace(check, sweeps=(*check.sweeps, bisected))
         remarks = (_SWEPT_AFTER_ALL,)
 
-    taps, sweep = sweep_segments(baseline, check.taps, judge, options.layers, prefetch)
+    taps, sweep = _sweep(check, judge, prefetch)
     check = replace(check, taps=taps)
     if check.is_flaky:
         return check
     if sweep is None and options.strategy == "auto":
-        sweep = bisect_segments(baseline, judge, tappable_tensors(baseline))
-        remarks = (_BISECTED_INSTEAD,) if sweep else ()
+        bisected = bisect_segments(baseline, judge, tappable_tensors(baseline))
+        sweep, remarks = (_finished(check, bisected), (_BISECTED_INSTEAD,)) if bisected else (None, ())
     if sweep is None:
         outputs = dict.fromkeys(check.graph.outputs.values())
         unchecked = [SegmentResult.unchecked(segment_at(check.graph, port, ()), NOISY_TAPS) for port in outputs]
-        sweep = Sweep(reference, unchecked)
-    sweep = _finished(check, replace(sweep, remarks=(*remarks, *sweep.remarks)))
-    return replace(check, sweeps=(*check.sweeps, sweep))
+        sweep = _finished(check, Sweep(reference, unchecked))
+    return replace(check, sweeps=(*check.sweeps, replace(sweep, remarks=(*remarks, *sweep.remarks))))
+
+
+def _sweep(check: Check, judge: Judge, prefetch: Prefetch | None) -> tuple[Taps, Sweep | None]:
+    """A lossy feature moves every product of a language model, and sizing their noise would take most of the time.
+
+    So such errors are first presumed to be the feature's. Segments for which that isn't proven are judged again.
+    """
+    baseline, with_statistics = check.baseline, check.subject.options.layers
+    can_be_proven = judge.reference.other_file is None and check.target.backend.can_rerun
+    presuming = replace(judge, presumptions=lossy.presumptions(check)) if can_be_proven else judge
+    taps, sweep = sweep_segments(baseline, check.taps, presuming, with_statistics, prefetch)
+    sweep = sweep and _finished(replace(check, taps=taps), sweep)
+    if sweep is None or not any(result.judgement.is_presumed for result in sweep.results):
+        return taps, sweep
+    settled = [result for result in sweep.results if not result.judgement.is_presumed]
+    taps, again = sweep_segments(baseline, taps, judge, with_statistics, settled=settled)
+    again = again and _finished(replace(check, taps=taps), again)
+    if again and sweep.outputs_without_features:  # that run lacked the features of the settled segments too
+        again = replace(again, outputs_without_features=sweep.outputs_without_features)
+    return taps, again
 
 
 def _finished(check: Check, sweep: Sweep) -> Sweep:

@@ -8,6 +8,7 @@ from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.masked import with_masked_faults
 from ovbisect.check.reuse import UsedModel
+from ovbisect.check.right_answers import with_nearer_answer
 from ovbisect.check.samples import check_workload
 from ovbisect.errors import OvbisectError
 from ovbisect.model.outputs import errors_between, worst
@@ -32,7 +33,7 @@ def check_all(subject: Subject, workload: Workload) -> list[Check]:
             target = subject.target(device)
             subject.options.progress(f"Running the model on {target.name}", 0, 0)
             observe = first_baseline if device == devices[0] else take_baseline
-            first, *further = check_device(observe(subject, target, workload))
+            first, *further = check_device(observe(subject, target, workload, for_a_check=True))
             if checks and device == devices[0]:
                 first = replace(first, doubts=(*first.doubts, *_other_reading(checks[0], first)))
             checks += [first, *further]
@@ -88,18 +89,33 @@ def check_device(baseline: Baseline) -> Iterator[Check]:
     yield check
     if not baseline.failure and baseline.record.precision != "f32":
         in_f32 = replace(check.target.under(IN_F32), name=f"{target.name} in f32")
-        again = check_target(take_baseline(baseline.subject, in_f32, baseline.workload))
+        again = check_target(take_baseline(check.subject, in_f32, baseline.workload, for_a_check=True))
         yield replace(with_masked_faults(again), role="in f32")
 
 
 def check_target(baseline: Baseline, with_reuse: bool = False) -> Check:
     """If the target turns out to be flaky, the check starts again and repeats each probe."""
     check = _check_with_reuse(baseline) if with_reuse else check_workload(baseline)
-    if not check.is_flaky:
-        return check
     subject, target = baseline.subject, baseline.target
+    if not check.is_flaky:
+        may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)
+        if may_have_another_answer and (nearer := with_nearer_answer(baseline)):
+            return check_target(take_baseline(nearer, target, baseline.workload), with_reuse)
+        return check
     subject.options.log(f"{target.name}: results change from run to run, so each probe is now repeated")
     return check_workload(take_baseline(subject, target.as_flaky(), baseline.workload))
+
+
+def _is_explained_by_features(check: Check) -> bool:
+    """Whether no segment is faulty, and without the lossy features the outputs differ by mere rounding."""
+    if not check.sweeps or any(sweep.faulty for sweep in check.sweeps):
+        return False
+    without, expected = check.sweeps[0].outputs_without_features, check.baseline.expected[0]
+    if without is None or expected is None or len(check.calls) < len(check.whole_baseline.calls):
+        return False
+    precision = check.baseline.output_precision
+    rounding = tolerances.accumulated("f32", len(check.results)) if precision == "f32" else tolerances.floor(precision)
+    return rounding.admits_all(errors_between(without, expected, precision).values())
 
 
 def _check_with_reuse(baseline: Baseline) -> Check:

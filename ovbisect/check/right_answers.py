@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ovbisect.check.accounts import over_the_limit
-from ovbisect.model.outputs import Outputs, errors_between, worst
-from ovbisect.model.probe import Unrunnable
+from ovbisect.model.outputs import Outputs, errors_between, output_errors, worst
+from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.results import Note
+from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
 from ovbisect.words import percent
@@ -42,6 +43,24 @@ def _differs(baseline: "Baseline", expected: Outputs) -> bool:
     if over_the_limit(errors, baseline.subject.options):
         return True
     return not tolerances.floor(baseline.output_precision).admits_all(errors.values())
+
+
+def is_exact_in_f32(baseline: "Baseline") -> bool:
+    """Whether a 16-bit target, within the user's limits, gives the interpreter's own answer when it runs in f32.
+
+    It then chose no other answer. Its check in f32 needs that run anyway.
+    """
+    target, expected = baseline.target, baseline.expected[0]
+    if baseline.record.precision == "f32" or target.backend.is_simulation or not target.backend.can_rerun:
+        return False
+    if expected is None or [each.backend.is_interpreter for each in baseline.references] != [True]:
+        return False
+    if over_the_limit(errors_between(baseline.actual, expected, baseline.output_precision), baseline.subject.options):
+        return False
+    in_f32 = target.under(IN_F32).run(Probe((), baseline.calls, whole=True), "the untouched model in f32")
+    if isinstance(in_f32, Unrunnable):
+        return False
+    return tolerances.floor("f32").admits_all(output_errors(baseline.graph, in_f32, expected).values())
 
 
 def _with_other_answer(baseline: "Baseline", reference: Reference, expected: Outputs) -> Subject | None:

@@ -29,6 +29,8 @@ from ovbisect.subject.reference import Reference
 _ON_DISK = 2
 # Sizing a segment's noise holds about so many times its result: several copies of each step, in 64 bits.
 _TO_SIZE_NOISE = 22
+# For a longer sequence, inferring the shapes of each call would cost more than a run.
+_MOST_INFERRED = 32
 
 
 class Prefetch(NamedTuple):
@@ -58,11 +60,20 @@ class _TappedWindow(NamedTuple):
 
 
 def sweep_segments(
-    baseline: Baseline, taps: Taps, judge: Judge, with_statistics: bool = False, prefetch: Prefetch | None = None
+    baseline: Baseline,
+    taps: Taps,
+    judge: Judge,
+    with_statistics: bool = False,
+    prefetch: Prefetch | None = None,
+    settled: Sequence[SegmentResult] = (),
 ) -> tuple[Taps, Sweep | None]:
-    """The taps that proved quiet, and every segment between them; None if the taps have `trouble`."""
+    """The taps that proved quiet, and every segment between them; None if the taps have `trouble`.
+
+    The `settled` results of an earlier sweep are taken as they are.
+    """
     options, reference = baseline.subject.options, judge.reference
     describe_sides = _describer(judge, options.rtol, options.atol) if with_statistics else None
+    known = {result.segment: result for result in settled}
     results: list[SegmentResult] = []
     over_limit = 0.0
     for tapped in _tapped_windows(baseline, taps, reference):
@@ -73,10 +84,14 @@ def sweep_segments(
         is_the_only_window = not results and len(window.items) == tapped.remaining
         if prefetch and is_the_only_window:  # with several, memory is short
             prefetch.start()
-        judged = replay_record(judge, window.items, baseline.calls, record, tapped.cuts, describe_sides)
-        if describe_sides:
-            judged = _with_accumulated(judged, record, _own_run(baseline, reference, window.items), describe_sides)
-        results += with_bodies_run(baseline, judged, baseline.calls.plus(Calls(record.calls).only(tapped.cuts)))
+        if segments := [segment for segment in window.items if segment not in known]:
+            fresh = replay_record(judge, segments, baseline.calls, record, tapped.cuts, describe_sides)
+            if describe_sides:
+                fresh = _with_accumulated(fresh, record, _own_run(baseline, reference, segments), describe_sides)
+            fresh = with_bodies_run(baseline, fresh, baseline.calls.plus(Calls(record.calls).only(tapped.cuts)))
+            known |= {result.segment: result for result in fresh}
+        judged = [known[segment] for segment in window.items]
+        results += judged
         if (needed := _memory_needed(window, judged)) > options.memory_limit:
             over_limit = max(over_limit, needed)
     if taps.trouble:
@@ -193,9 +208,15 @@ def tap_sizes(baseline: Baseline, taps: Collection[Port]) -> dict[Port, int]:
     in_one_call = subject.frontend.element_counts(subject.model, largest_call)
     counts = {port: in_one_call[port] * len(calls) for port in ports if port in in_one_call}
 
-    # That estimate is too rough to plan several windows by, and some sizes depend on values. A run tells those.
-    is_rough = len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget
-    if unknown := tuple(port for port in ports if is_rough or port not in counts):
+    # That estimate is too rough to plan several windows by.
+    if len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget:
+        is_short_sequence = len(calls) <= _MOST_INFERRED and all(calls.continues[1:])
+        counts = (
+            dict(subject.frontend.counts_in_sequence(subject.model, list(calls), ports)) if is_short_sequence else {}
+        )
+
+    # Some sizes depend on values. A run tells those.
+    if unknown := tuple(port for port in ports if port not in counts):
         shapes = baseline.target.run(Probe(unknown, calls, whole=True, shapes_only=True), "the taps' shapes")
         if isinstance(shapes, Record):
             for port in unknown:

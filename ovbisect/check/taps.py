@@ -146,6 +146,14 @@ def changed_precisions(before: Sequence[Executed], after: Sequence[Executed]) ->
     return found
 
 
+def unfused(graph: Graph, before: Sequence[Executed], after: Sequence[Executed]) -> set[Fusion]:
+    """The kernels that had taken in, without naming it, an operand's node which the other graph runs apart."""
+    named = {index for kernel in before for index in kernel.nodes}
+    apart = {kernel.nodes[0] for kernel in after if len(kernel.nodes) == 1} - named - graph.constant_nodes
+    readers = {reader for index in apart for port in graph.ports(index) for reader in graph.consumers[port]}
+    return {kernel.nodes for kernel in before if readers.intersection(kernel.nodes)}
+
+
 def _growing_caches(graph: Graph) -> set[Port]:
     """A cache grows in place, and can't if it is an output."""
     updates = [graph.nodes[index].inputs[0] for index in graph.writers.values()]

@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from ovbisect.interpreter import slack as slacks
 from ovbisect.interpreter.control import Control
 from ovbisect.interpreter.open_results import undefined_elements
 from ovbisect.interpreter.registry import Flow, Op, Rounds
-from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, op_of
+from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, linear_weights, op_of
 from ovbisect.interpreter.walk import through, walk
+from ovbisect.interpreter.weights import Weight, is_linear_layer, linear_layer
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics import tolerances
@@ -33,6 +34,8 @@ from ovbisect.numerics.rounding import FORMATS, Array, round_to, widened
 _TERMS_PER_UNIT = 64
 _AMPLIFIES = 10
 _STOCK, _SAMPLE = 65521, 4099
+# In elements. A larger weight is decompressed anew for each copy.
+_WIDENED_AT_ONCE = 2**24
 # Steps whose output also follows the input between the jumps.
 _PIECEWISE_SMOOTH = ("Mod", "FloorMod", "TopK")
 
@@ -59,6 +62,7 @@ class Noise:
 @dataclass(frozen=True)
 class _Value:
     exact: Array
+    """For a big weight of a product, a Weight stands in."""
     noisy: Sequence[Array] = ()
     slack: Array | None = None
     spread: float = 0.0
@@ -79,7 +83,7 @@ class Simulation:
     copies: int = 3
     opens_undefined: bool = True
     """False where the model means what another standard says, which may define more than OpenVINO's does."""
-    open_in_any_standard: Collection[str] = ()
+    open_in_any_standard: Collection[str] = ("ReduceProd",)
     """The ops whose open elements stay open even then."""
     has_wide_inputs: bool = False
     """Whether the inputs are the interpreter's own, and so have more digits than f32 holds."""
@@ -94,8 +98,14 @@ class Simulation:
 
     def size(self, output: Port, feeds: Mapping[Port, Callable[[], Array]]) -> Noise:
         """Raises Unsupported if the interpreter can't run the segment."""
+        # A language model's weights would fill the memory in float64, so they pass through their products in blocks.
+        big = {} if self.compressed or self.pins else linear_weights(self.graph, output, feeds)
+
+        def fed(port: Port) -> _Value:
+            return _Value(cast(Array, big[port])) if port in big else self._as_held(feeds[port]())
+
         with np.errstate(all="ignore"):
-            ((_, value),) = walk(self.graph, [output], feeds, lambda port: self._as_held(feeds[port]()), self._step)
+            ((_, value),) = walk(self.graph, [output], {*feeds, *big}, fed, self._step)
             slack = value.slack
             # Noise can push an input out of an op's domain, as for the root of a variance near zero.
             undefined = sum(np.isfinite(copy) != np.isfinite(value.exact) for copy in value.noisy)
@@ -118,18 +128,25 @@ class Simulation:
             return [self._constant(index)]
         if node.bodies and not lacks(node):
             return self._control(index, inputs)
+        if inputs and isinstance(weight := inputs[-1].exact, Weight):
+            can_stay_in_blocks = inputs[0].slack is None and is_linear_layer(node, [inputs[0].exact, weight])
+            if not can_stay_in_blocks or math.prod(weight.shape) <= _WIDENED_AT_ONCE:
+                inputs = [inputs[0], _Value(weight.whole)]
         op, exact_inputs = op_of(node), [value.exact for value in inputs]
         options = {"rounded": False} if index in self.unrounded else {}
-        results = apply(node, exact_inputs, **options)
+
+        def compute(values: Sequence[Array], **more: Any) -> list[Array]:
+            if values and isinstance(values[-1], Weight):
+                return linear_layer(node, values[:1], values[-1], most_bytes=0)
+            return apply(node, values, **options, **more)
+
+        results = compute(exact_inputs)
         ports = self.graph.ports(index)
         if op.flow is Flow.SHAPE or ports[0] in self.pins:
             pinned = zip(ports, results, strict=True)
             return [
                 _Value(np.resize(self.pins[p], r.shape).astype(r.dtype) if p in self.pins else r) for p, r in pinned
             ]
-
-        def compute(values: Sequence[Array], **more: Any) -> list[Array]:
-            return apply(node, values, **options, **more)
 
         steps = op.steps(node) and not options
         if index in self.graph.constant_nodes and results[0].size > _SAMPLE and not steps and _are_exact(inputs):
@@ -281,6 +298,8 @@ class Simulation:
 
     def _rounded(self, values: Array, sigma: float) -> Array:
         """As if a kernel had rounded them. Mask values are all alike, and stay so."""
+        if isinstance(weight := values, Weight):
+            return cast(Array, Weight(weight.shape, lambda which: self._rounded(weight.rows(which), sigma)))
         if values.dtype.kind != "f" or not values.size:
             return values
         reach = sigma * np.abs(values, dtype=np.float64)

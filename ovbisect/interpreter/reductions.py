@@ -7,7 +7,7 @@ import numpy as np
 
 from ovbisect.interpreter.registry import ANY, Flow, Rounds, axes_of, define, shrinkage
 from ovbisect.model.graph import Node
-from ovbisect.numerics.rounding import Array
+from ovbisect.numerics.rounding import FORMATS, Array
 
 
 def _extreme(x: Array, highest: bool) -> Any:
@@ -33,6 +33,21 @@ def _of_nothing_or_nan(node: Node, x: Array, axes: Array) -> Array:
     return np.isnan(x).any(along, keepdims=node.attributes["keep_dims"]) | _of_nothing(node, x, axes)
 
 
+def _leaves_the_range_on_the_way(node: Node, x: Array, axes: Array) -> Array:
+    """The order of a product is open. In some order it may overflow or underflow, though its result doesn't."""
+    if x.dtype.kind != "f":
+        return np.array(False)
+    options: dict[str, Any] = {
+        "axis": axes_of(axes, x.ndim) if x.ndim else (),
+        "keepdims": node.attributes["keep_dims"],
+    }
+    limits, exponents = FORMATS["f64" if node.outputs[0].element == "f64" else "f32"], np.log2(np.abs(x))
+    highest, lowest, total = np.log2(limits.largest), np.log2(limits.smallest_normal), exponents.sum(**options)
+    overflows = (np.maximum(exponents, 0).sum(**options) > highest) & (total <= highest)
+    underflows = (np.minimum(exponents, 0).sum(**options) < lowest) & (total >= lowest)
+    return overflows | underflows
+
+
 def _reduction(
     name: str, function: Callable[..., Array], flow: Flow, rounds: Rounds = Rounds.NEVER, **traits: Any
 ) -> None:
@@ -56,7 +71,7 @@ def _l2(x: Array, **options: Any) -> Array:
 
 _reduction("ReduceSum-1", np.sum, Flow.MONOTONE, Rounds.SUM)
 _reduction("ReduceMean-1", _mean, Flow.MONOTONE, Rounds.SUM, undefined=_of_nothing)
-_reduction("ReduceProd-1", np.prod, Flow.MIXES, Rounds.ARGUMENT)
+_reduction("ReduceProd-1", np.prod, Flow.MIXES, Rounds.ARGUMENT, undefined=_leaves_the_range_on_the_way)
 _reduction("ReduceMax-1", _max, Flow.MONOTONE, undefined=_of_nothing_or_nan)
 _reduction("ReduceMin-1", _min, Flow.MONOTONE, undefined=_of_nothing_or_nan)
 _reduction("ReduceL1-4", lambda x, **options: np.abs(x).sum(**options), Flow.MIXES, Rounds.RESULT)

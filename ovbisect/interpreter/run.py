@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ from ovbisect.interpreter import weights
 from ovbisect.interpreter.control import CONTROL_OPS, Control
 from ovbisect.interpreter.open_results import following, undefined_elements
 from ovbisect.interpreter.registry import ANY, ANY_NUMBER, OPS, Flow, Op, Rounds, Unsupported, define, known_op
-from ovbisect.interpreter.walk import through, walk_calls
+from ovbisect.interpreter.walk import Progress, through, walk, walk_calls
 from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
 from ovbisect.model.graph import CHECKSUM, RANDOM_OPS, STATE_OPS, Graph, Node, Port
@@ -117,11 +117,12 @@ class Interpreter:
     """Round each result to its type, and f64 to `widest`."""
     widest: str = "f64"
     most_bytes: float = 2**28
-    """A product with a weight that would widen to more is made in parts."""
+    """No weight of a product is widened as a whole to more than this."""
     followed: Mapping[Port, Iterator[Array]] = field(default_factory=dict)
     """Another runtime's values, call by call. Where one of these results is open, its choice is taken."""
     open_ports: set[Port] | None = None
     """If given, it collects the tensors that had open elements."""
+    progress: Progress = lambda done, total: None
 
     def run(
         self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool]
@@ -131,28 +132,46 @@ class Interpreter:
         def fed(call: int, port: Port) -> Array | Weight:
             return calls[call][port]()
 
-        found = walk_calls(self.graph, outputs, calls[0], fed, self.step, continues)
+        found = walk_calls(self.graph, outputs, calls[0], fed, self.step, continues, self._step_in_each, self.progress)
         return ((call, port, weights.whole(value)) for call, port, value in found)
 
     def step(self, index: int, inputs: list[Array | Weight]) -> Sequence[Array | Weight]:
         node, ports = self.graph.nodes[index], self.graph.ports(index)
         if node.op == "Constant":
             return [self._constant(index)]
-        if any(isinstance(value, Weight) for value in inputs):
-
-            def compute(values: Sequence[Array]) -> Array:
-                return apply(node, values)[0]
-
-            if index in self.graph.constant_nodes:
-                if later := weights.derived(node, inputs, lambda values: self._finish(ports[0], compute(values))):
-                    return [later]
-            elif (result := weights.in_parts(node, inputs, compute, self.most_bytes)) is not None:
-                return [self._finish(ports[0], result)]
+        reads_a_weight = any(isinstance(value, Weight) for value in inputs) and not lacks(node)
+        if reads_a_weight and (result := self._with_a_weight(index, inputs)) is not None:
+            return [result]
         arrays = [weights.whole(value) for value in inputs]
         results = apply(node, arrays, **self._options(node))
         if self.open_ports is not None or any(port in self.followed for port in ports):
             results = self._where_open(index, arrays, results)
         return [self._finish(port, value) for port, value in zip(ports, results, strict=True)]
+
+    def _step_in_each(self, index: int, calls: list[list[Array | Weight]]) -> list[Sequence[Array | Weight]]:
+        """One node in several calls. They share the work of decompressing a weight."""
+        node, weight = self.graph.nodes[index], calls[0][-1]
+        if not isinstance(weight, Weight) or lacks(node) or not all(weights.is_linear_layer(node, x) for x in calls):
+            return [self.step(index, inputs) for inputs in calls]
+        results = weights.linear_layer(node, [weights.whole(x) for x, _ in calls], weight, self.most_bytes)
+        return [[self._finish(Port(index), result)] for result in results]
+
+    def _with_a_weight(self, index: int, inputs: list[Array | Weight]) -> Array | Weight | None:
+        """The node's result, if it can do without widening the weight as a whole."""
+        node, port = self.graph.nodes[index], Port(index)
+
+        def compute(values: Sequence[Array]) -> Array:
+            return apply(node, values)[0]
+
+        if index in self.graph.constant_nodes:
+            is_changed = self.as_declared or port in self.pins or port in self.nudges
+            if not is_changed and weights.is_exact_step(node, self.graph.tensor(node.inputs[0]).element):
+                return weights.derived(node, inputs, None)
+            return weights.derived(node, inputs, lambda values: self._finish(port, compute(values)))
+        if weights.is_linear_layer(node, inputs):
+            return self._step_in_each(index, [inputs])[0][0]
+        rows = weights.looked_up(node, inputs, compute)
+        return None if rows is None else self._finish(port, rows)
 
     def _options(self, node: Node) -> dict[str, object]:
         if node.bodies:
@@ -177,7 +196,7 @@ class Interpreter:
         if value is None or not value.has_whole_rows or math.prod(value.shape) <= weights.BLOCK:
             return constant(self.graph, index)
         self.graph.fetch_weights()
-        return Weight(value.shape, value.rows)
+        return Weight(value.shape, value.row_reader())
 
     def _finish(self, port: Port, value: Array) -> Array:
         if port in self.pins:
@@ -190,6 +209,24 @@ class Interpreter:
         if element not in FORMATS:
             return values
         return round_to(values, self.widest if element == "f64" else element)
+
+
+def linear_weights(graph: Graph, output: Port, cuts: Container[Port]) -> dict[Port, Weight]:
+    """The big weights behind this tensor that only one product reads, and of which no part is fed."""
+    found, step = {}, Interpreter(graph).step
+    nodes = graph.cone([output], cuts, updates=False).nodes
+    for index in nodes:
+        node = graph.nodes[index]
+        if node.op != "MatMul" or index in graph.constant_nodes or lacks(node):
+            continue
+        port = node.inputs[1]
+        if port.node not in graph.constant_nodes or port in cuts or graph.cone([port], cuts).inputs:
+            continue
+        if node.inputs[0] != port and set(graph.consumers[port]).intersection(nodes) == {index}:
+            ((_, weight),) = walk(graph, [port], (), lambda _: np.empty(0), step)
+            if isinstance(weight, Weight):
+                found[port] = weight
+    return found
 
 
 def constant(graph: Graph, index: int) -> Array:

@@ -9,6 +9,10 @@ from ovbisect.model.graph import Graph, Port
 Value = TypeVar("Value")
 Step = Callable[[int, list[Value]], Sequence[Value]]
 """Takes a node and its inputs, and gives its outputs."""
+StepInEach = Callable[[int, list[list[Value]]], Sequence[Sequence[Value]]]
+"""The same for several calls at once."""
+Progress = Callable[[int, int], None]
+"""Takes how many of how many steps are done."""
 # So many calls of a stateful model go through each layer together, and share one widening of its weights.
 _IN_LOCKSTEP = 16
 
@@ -34,12 +38,14 @@ def walk_calls(
     fed: Callable[[int, Port], Value],
     step: Step[Value],
     continues: Sequence[bool],
+    step_in_each: StepInEach[Value] | None = None,
+    progress: Progress = lambda done, total: None,
 ) -> Iterator[tuple[int, Port, Value]]:
     """Yield each call's outputs. `continues` tells for each call whether it finds the state of the one before."""
     nodes, wanted, calls = graph.cone(outputs, cuts, updates=any(continues)).nodes, set(outputs), range(len(continues))
     inputs = [port for port in wanted if graph.nodes[port.node].op == "Parameter"]
     yield from ((call, port, fed(call, port)) for call in calls for port in inputs)
-    size = _IN_LOCKSTEP if any(continues) and graph.states(nodes) else 1
+    size = _IN_LOCKSTEP if any(continues) and graph.writers else 1
     order = _order(graph, nodes, cuts, in_lockstep=size > 1)
 
     def carries(index: int, call: int) -> bool:
@@ -55,27 +61,44 @@ def walk_calls(
         ]
 
     visits = [
-        (index, call, sources(index, call))
+        (index, [(call, sources(index, call)) for call in together])
         for first in calls[::size]
         for group in order
-        for call in calls[first : first + size]
-        for index in group
-        if call == first or index not in graph.constant_nodes
+        for index, together in _visits(graph, group, calls[first : first + size])
     ]
-    last_use = {source: at for at, (_, _, read) in enumerate(visits) for source in read}
+    last_use = {source: at for at, (_, reads) in enumerate(visits) for _, read in reads for source in read}
     live: dict[tuple[Port, int], Value] = {}
-    for at, (index, call, read) in enumerate(visits):
-        values = [fed(number, port) if port in cuts else live[port, number] for port, number in read]
-        results = values if carries(index, call) else step(index, values)
-        for port, value in zip(graph.ports(index), results, strict=True):
-            if port in wanted:
-                served = calls[call : call + size] if index in graph.constant_nodes else [call]
-                yield from ((number, port, value) for number in served)
-            if (port, call) in last_use and port not in cuts:
-                live[port, call] = value
-        for source in read:
-            if last_use[source] == at:
-                live.pop(source, None)
+    for at, (index, reads) in enumerate(visits):
+        progress(at, len(visits))
+        values = [[fed(n, port) if port in cuts else live[port, n] for port, n in read] for _, read in reads]
+        by_call: Sequence[Sequence[Value]]
+        if carries(index, reads[0][0]):
+            by_call = values
+        elif step_in_each and len(values) > 1:
+            by_call = step_in_each(index, values)
+        else:
+            by_call = [step(index, each) for each in values]
+        ports = graph.ports(index)
+        for (call, read), results in zip(reads, by_call, strict=True):
+            for port, value in zip(ports, results, strict=True):
+                if port in wanted:
+                    served = calls[call : call + size] if index in graph.constant_nodes else [call]
+                    yield from ((number, port, value) for number in served)
+                if (port, call) in last_use and port not in cuts:
+                    live[port, call] = value
+            for source in read:
+                if last_use[source] == at:
+                    live.pop(source, None)
+
+
+def _visits(graph: Graph, group: Sequence[int], calls: range) -> Iterator[tuple[int, Sequence[int]]]:
+    """The group's nodes, each with the calls that visit it together. Only in a state's loop do they take turns."""
+    varying = [index for index in group if index not in graph.constant_nodes]
+    if len(varying) == 1 and varying[0] not in graph.writers:
+        yield from ((index, calls if index in varying else calls[:1]) for index in group)
+        return
+    for call in calls:
+        yield from ((index, [call]) for index in (group if call == calls[0] else varying))
 
 
 def _order(graph: Graph, nodes: Sequence[int], cuts: Container[Port], in_lockstep: bool) -> list[list[int]]:

@@ -1,19 +1,22 @@
 """Big weights stay in their files, in their own type. Only the rows that an op needs are widened."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from ovbisect.interpreter.matrices import product
+from ovbisect.interpreter.threads import for_each, slices
 from ovbisect.model import elements
 from ovbisect.model.graph import Node
-from ovbisect.numerics.rounding import Array
+from ovbisect.numerics.rounding import Array, widened
 
 Compute = Callable[[Sequence[Array]], Array]
 # In elements. A block stays in the cache through all the steps of its decompression.
 BLOCK = 2**17
+_MANY_ROWS = 128
 _ROW_BY_ROW = ("Convert", "Subtract", "Multiply")
 
 
@@ -23,15 +26,14 @@ class Weight:
     rows: Callable[[slice | Array], Array]
     """Computes a part of the first axis."""
 
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
-        count = max(1, BLOCK // math.prod(self.shape[1:]))
-        return ((part := slice(start, start + count), self.rows(part)) for start in range(0, self.shape[0], count))
+    def parts(self, most_elements: int) -> list[slice]:
+        return slices(self.shape[0], most_elements // math.prod(self.shape[1:]))
 
-    @cached_property
+    @functools.cached_property
     def whole(self) -> Array:
         whole = np.empty(self.shape, self.rows(slice(1)).dtype)
-        for part, values in self.blocks():
-            whole[part] = values
+        for part in self.parts(BLOCK):
+            whole[part] = self.rows(part)
         return whole
 
 
@@ -39,8 +41,11 @@ def whole(value: Array | Weight) -> Array:
     return value.whole if isinstance(value, Weight) else value
 
 
-def derived(node: Node, inputs: Sequence[Array | Weight], compute: Compute) -> Weight | None:
-    """A step of a weight's decompression, left for later; None if it mixes rows."""
+def derived(node: Node, inputs: Sequence[Array | Weight], compute: Compute | None) -> Weight | None:
+    """A step of a weight's decompression, left for later; None if it mixes rows.
+
+    Without `compute`, the step is exact arithmetic in float64.
+    """
     first, declared = inputs[0], node.outputs[0].shape
     if not isinstance(first, Weight) or not declared or not all(size.is_static for size in declared):
         return None
@@ -59,20 +64,62 @@ def derived(node: Node, inputs: Sequence[Array | Weight], compute: Compute) -> W
             return whole(value)
         return value.rows(which) if isinstance(value, Weight) else value[which]
 
-    return Weight(shape, lambda which: compute([part(value, which) for value in inputs]))
+    step = compute or functools.partial(_in_place, node.op)
+    return Weight(shape, lambda which: step([part(value, which) for value in inputs]))
 
 
-def in_parts(node: Node, inputs: Sequence[Array | Weight], compute: Compute, most_bytes: float) -> Array | None:
-    """A lookup in a table, or a product with a weight that would widen beyond `most_bytes`; otherwise None."""
+def is_exact_step(node: Node, source: str) -> bool:
+    """Whether float64 arithmetic is all there is to this node, whose first input has the type `source`."""
+    element = node.outputs[0].element
+    if element not in ("f16", "f32", "f64") or source not in elements.CARRIED:
+        return False
+    return node.op != "Convert" or np.can_cast(elements.CARRIED[source], elements.NATIVE[element])
+
+
+def _in_place(op: str, operands: Sequence[Array]) -> Array:
+    """Fresh memory would cost more than the arithmetic. Rows that can be written were made for this one reader."""
+    rows = widened(operands[0])
+    if op == "Convert":
+        return rows
+    function = np.subtract if op == "Subtract" else np.multiply
+    with np.errstate(all="ignore"):
+        return np.asarray(function(rows, operands[1], out=rows if rows.flags.writeable else None))
+
+
+def looked_up(node: Node, inputs: Sequence[Array | Weight], compute: Compute) -> Array | None:
+    """The result of a Gather in a table, which widens only the rows that it uses; None for any other node."""
     if node.op == "Gather" and isinstance(table := inputs[0], Weight) and not node.attributes.get("batch_dims"):
         ids, axis = whole(inputs[1]).astype(np.int64), whole(inputs[2])
         if axis.item() == 0 and ids.size and ids.min() >= 0 and ids.max() < table.shape[0]:
             used, places = np.unique(ids, return_inverse=True)
             return compute([table.rows(used), places.reshape(ids.shape), axis])
-    if node.op == "MatMul" and isinstance(weight := inputs[1], Weight):
-        x, is_float = whole(inputs[0]), elements.is_float(node.outputs[0].element)
-        if len(weight.shape) == 2 and 8 * math.prod(weight.shape) > most_bytes and not node.attributes["transpose_a"]:
-            if node.attributes["transpose_b"]:
-                return np.concatenate([compute([x, rows]) for _, rows in weight.blocks()], axis=-1)
-            return np.asarray(sum(compute([x[..., at], rows]) for at, rows in weight.blocks())) if is_float else None
     return None
+
+
+def is_linear_layer(node: Node, inputs: Sequence[Array | Weight]) -> bool:
+    """Whether the node multiplies each row of its first input with a Weight."""
+    if node.op != "MatMul" or node.attributes["transpose_a"] or not elements.is_float(node.outputs[0].element):
+        return False
+    x, weight = inputs
+    if not isinstance(weight, Weight) or len(weight.shape) != 2:
+        return False
+    return x.shape[-1:] == (weight.shape[1 if node.attributes["transpose_b"] else 0],)
+
+
+def linear_layer(node: Node, inputs: Sequence[Array], weight: Weight, most_bytes: float) -> list[Array]:
+    """The products of several calls' inputs with one weight, which is read once for all of them."""
+    flat = [widened(x).reshape(-1, x.shape[-1]) for x in inputs]
+    rows = flat[0] if len(flat) == 1 else np.concatenate(flat)
+    with np.errstate(all="ignore"):
+        if node.attributes["transpose_b"]:
+            result = np.empty((len(rows), weight.shape[0]))
+            # With many rows, the BLAS would spend its time on packing them again for each small block.
+            parts = weight.parts(BLOCK * (1 if len(rows) < _MANY_ROWS else 4))
+            for_each(lambda part: np.matmul(rows, widened(weight.rows(part)).T, out=result[:, part]), parts)
+        elif 8 * math.prod(weight.shape) <= most_bytes:
+            result = product(rows, widened(weight.whole))
+        else:
+            result = np.asarray(sum(product(rows[:, at], widened(weight.rows(at))) for at in weight.parts(BLOCK)))
+    ends = np.cumsum([len(each) for each in flat])
+    by_call = np.split(result, ends[:-1])
+    return [each.reshape(*x.shape[:-1], result.shape[1]) for x, each in zip(inputs, by_call, strict=True)]

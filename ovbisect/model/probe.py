@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ovbisect.model.bodies import BodyPath, BodyPlace
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
-from ovbisect.model.stored import Stored
+from ovbisect.model.stored import Stored, own
 from ovbisect.model.trace import Skip, Trace
 from ovbisect.numerics.rounding import Array
 
@@ -286,7 +286,8 @@ class Record:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Record":
         """The Record takes over its files, which last as long as any of its tensors is held."""
-        calls = tuple({p: t.owned() for p, t in tensors_from_json(call).items()} for call in fields["calls"])
+        calls = tuple(tensors_from_json(call) for call in fields["calls"])
+        own(tensor for call in calls for tensor in call.values())
         executed = tuple(Executed(kind, tuple(nodes), *rest) for kind, nodes, *rest in fields["executed"])
         open_ports = tuple(Port(*port) for port in fields["open_ports"])
         return Record(calls, executed, fields["precision"], fields["settings"], open_ports=open_ports)

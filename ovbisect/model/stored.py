@@ -7,9 +7,10 @@ import mmap
 import os
 import uuid
 import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from ovbisect.model import elements
 from ovbisect.numerics.rounding import Array
 
 INLINE_BYTES = 1024
-_READ_BYTES = 2**15
+_READ_BYTES = 2**16
+_PACK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,25 @@ class Stored:
 
     def load(self) -> Array:
         """A read-only array, mapped if the tensor is in a file."""
-        return elements.decode(self._raw(), self.element, self.shape)
+        return elements.decode(self.raw(), self.element, self.shape)
 
-    def rows(self, which: slice | Array) -> Array:
-        """A part of the first axis, without unpacking the rest."""
-        raw = self._raw().reshape(self.shape[0], -1)[which]
-        return elements.decode(raw.reshape(-1), self.element, (len(raw), *self.shape[1:]))
+    def row_reader(self) -> Callable[[slice | Array], Array]:
+        """Gives a part of the first axis, without unpacking the rest. The file stays mapped as long as it is held."""
+        by_row = self.raw().reshape(self.shape[0], -1)
+
+        def rows(which: slice | Array) -> Array:
+            raw = by_row[which]
+            return elements.decode(raw.reshape(-1), self.element, (len(raw), *self.shape[1:]))
+
+        return rows
 
     def digest(self) -> str:
         found = hashlib.sha256(f"{self.element}{list(self.shape)}".encode())
-        found.update(self._raw().data)
+        found.update(self.raw().data)
         return found.hexdigest()
 
-    def _raw(self) -> Array:
+    def raw(self) -> Array:
+        """Its bytes."""
         if self.path is None or not self.nbytes:
             return np.frombuffer(self.data, np.uint8)
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
@@ -69,8 +77,7 @@ class Stored:
 
     def owned(self) -> "Stored":
         """Delete the file once this object is dropped."""
-        if self.path is not None:
-            weakref.finalize(self, _remove, self.path)
+        own([self])
         return self
 
     def to_json(self) -> list[Any]:
@@ -86,9 +93,52 @@ def store(array: Array, folder: Path) -> Stored:
     element, shape = elements.name_of(array.dtype), tuple(array.shape)
     if array.nbytes <= INLINE_BYTES:
         return Stored(element, shape, array.tobytes())
-    path = folder / f"{uuid.uuid4().hex}.tensor"
+    path = _new_path(folder)
     path.write_bytes(np.ascontiguousarray(array).data.cast("B"))
     return Stored(element, shape, path=str(path))
+
+
+class Packer:
+    """Stores the tensors of one run. Small ones share files, since a long sequence has tens of thousands of them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+
+    def store(self, array: Array) -> Stored:
+        """The tensor can be read once the Packer is closed."""
+        if not INLINE_BYTES < array.nbytes <= _READ_BYTES:
+            return store(array, self._folder)
+        if self._file is None or self._file.tell() >= _PACK_BYTES:
+            self.close()
+            self._file = _new_path(self._folder).open("wb")
+        offset = self._file.tell()
+        self._file.write(array.tobytes())
+        return Stored(elements.name_of(array.dtype), tuple(array.shape), path=self._file.name, offset=offset)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def own(tensors: Iterable[Stored]) -> None:
+    """Delete each of their files once all its tensors are dropped."""
+    files: dict[str, _File] = {}
+    for tensor in tensors:
+        if tensor.path is not None:
+            if tensor.path not in files:
+                files[tensor.path] = _File(tensor.path)
+            # Not a field: a copy of the tensor is equal to it, and keeps nothing alive.
+            object.__setattr__(tensor, "_file", files[tensor.path])
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        weakref.finalize(self, _remove, path)
+
+
+def _new_path(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4().hex}.tensor"
 
 
 def _remove(path: str) -> None:

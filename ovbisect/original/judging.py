@@ -58,7 +58,7 @@ def judge(
         precision,
         compressed=storage.rounded,
         opens_undefined=False,
-        open_in_any_standard=("Convert",),
+        open_in_any_standard=("Convert", "ReduceProd"),
         has_wide_inputs=True,
     )
     feeds = {each: tensor.load for each, tensor in cuts.items()}

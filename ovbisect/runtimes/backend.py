@@ -104,13 +104,19 @@ class Backend:
 
     def warm_up(self) -> None:
         """Start its worker, so that it can import while others work."""
-        self.pool.worker(self.worker_role).start()
+        self._worker().start()
 
     def runtime(self, model: Model, engine: str = "", properties: Mapping[str, str] | None = None) -> Runtime:
         return Runtime(self.name, self, model, self.name)
 
     def worker(self, runtime: Runtime) -> Worker:
-        return self.pool.worker(self.worker_role)
+        return self._worker()
+
+    def _worker(self) -> Worker:
+        return self.pool.worker(self.worker_role, environment=self.worker_environment())
+
+    def worker_environment(self) -> Mapping[str, str]:
+        return {}
 
     def source(self, model: Model) -> dict[str, Any]:
         """Tells the worker which model to run. By default that is a file with the Graph as JSON."""

@@ -13,6 +13,7 @@ class Ledger:
 
     budget: int
     log: Callable[[str], None] = lambda line: None
+    progress: Callable[[str, int, int], None] = lambda doing, done, total: None
     probes: int = 0
     compiles: int = 0
     began: float = field(default_factory=time.perf_counter)

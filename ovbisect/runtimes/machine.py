@@ -1,6 +1,7 @@
-"""How much memory there is."""
+"""How much memory and how many cores there are."""
 
 import contextlib
+import os
 from pathlib import Path
 
 # cgroups of version 2 and 1. Other systems have neither.
@@ -18,6 +19,12 @@ def free_memory() -> int:
     import psutil
 
     return min(psutil.virtual_memory().available, _container_limit())
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # only Linux can tell which ones this process may use
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _container_limit() -> int:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from ovbisect.errors import OvbisectError
 from ovbisect.model.probe import Stage, Unrunnable
 from ovbisect.runtimes.releases import INSTALLED, Release
 
+Progress = Callable[[int, int], None]
 _LAUNCHER = Path(__file__).parent / "workers" / "launch.py"
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
 # Otherwise the idle threads of NumPy's BLAS spin on the cores that the other runtime needs.
@@ -119,13 +120,14 @@ class Worker:
         self._lines = queue.Queue()
         threading.Thread(target=_pump, args=(self._process.stdout, self._lines), daemon=True).start()
 
-    def _receive(self) -> Any:
+    def _receive(self, progress: Progress | None) -> Any:
         stage: Stage = "read"
-        self._waiting = None
+        self._waiting, stage_began = None, time.monotonic()
         while True:
             limit = max(self.timeout, _LEAST_SECONDS_TO_READ) if stage == "read" else self.timeout
             try:
-                line, self._heard = self._lines.get(timeout=min(limit, threading.TIMEOUT_MAX))
+                left = max(limit - (time.monotonic() - stage_began), 0)
+                line, self._heard = self._lines.get(timeout=min(left, threading.TIMEOUT_MAX))
             except queue.Empty:
                 self.close()
                 return Unrunnable("hung", stage, f"no answer within {limit:g} s")
@@ -133,7 +135,10 @@ class Worker:
                 return Unrunnable("died", stage, self._cause_of_death())
             message = json.loads(line)
             if "stage" in message:
-                stage = message["stage"]
+                stage, stage_began = message["stage"], time.monotonic()
+            elif "progress" in message:
+                if progress:
+                    progress(*message["progress"])
             elif any(words in message.get("error", "") for words in ("No space left on device", "quota exceeded")):
                 raise OvbisectError(DISK_IS_FULL)
             elif message.get("lacks_api") and self._is_other_release:  # that would look like a crash of the device
@@ -168,9 +173,9 @@ class Answer:
         self.arrived = 0.0
         """When the worker last spoke, which can be long before the result is wanted."""
 
-    def get(self) -> Any:
+    def get(self, progress: Progress | None = None) -> Any:
         if self._worker is not None:
-            self._value = self._worker._receive()
+            self._value = self._worker._receive(progress)
             self.arrived, self._worker = self._worker._heard, None
         return self._value
 

@@ -149,7 +149,7 @@ class Runtime:
         answer = worker.send("run", **request)
 
         def wait() -> Result:
-            fields = answer.get()
+            fields = answer.get(functools.partial(ledger.progress, f"{self.name}: {purpose}"))
             if may_be_corrupted and isinstance(fields, Unrunnable) and fields.how == "died":
                 ledger.log(f"{self.name}: {fields}; an earlier probe may be to blame, so this one is repeated")
                 if trace:

@@ -170,7 +170,7 @@ class Options:
         return self.memory_limit // COPIES_OF_A_TENSOR
 
     def new_ledger(self) -> Ledger:
-        return Ledger(self.tensor_budget, self.log)
+        return Ledger(self.tensor_budget, self.log, self.progress)
 
     def announce(self, doing: str) -> None:
         self.progress(doing, 0, 0)

@@ -13,7 +13,7 @@ from onnx import helper
 
 from reference_models import healthy
 from reference_models.builder import Builder
-from tests.helpers import COMMAND, accuracy_command, blamed, hunt, lone_ir, save
+from tests.helpers import COMMAND, accuracy_command, allow_ctrl_c, blamed, hunt, lone_ir, save
 from tests.hunt.checks import assert_reproduces
 
 
@@ -95,7 +95,7 @@ def start(path, temporary):
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_ctrl_c,
     )
 
 

@@ -134,11 +134,15 @@ class Scripted(Check):
 
     healed: tuple = ()
     tried: list = None
+    left: float = 0.0
 
     def under(self, variation, segments=None, reference=None, result=None):
         self.tried.append(variation.properties)
         status = {True: "healthy", False: "faulty"}
-        results = [SegmentResult(each.segment, Judgement(status[each.segment in self.healed])) for each in segments]
+        error = Error(self.left, self.left)
+        results = [
+            SegmentResult(each.segment, Judgement(status[each.segment in self.healed], error)) for each in segments
+        ]
         return Check(self.baseline, sweeps=(Sweep(reference, results),))
 
 
@@ -163,6 +167,17 @@ def test_a_lossy_feature_is_granted_only_where_switching_it_off_heals():
     sweep, tried = grant([feature("A")], (0.01, 0.01), healed=SEGMENTS[:1])
     assert (statuses(sweep), tried) == (["healthy", "faulty"], [{"A": "off"}])
     assert sweep.results[0].judgement.tolerance.rel_l2 == 0.05
+
+
+def test_an_error_that_was_only_presumed_to_be_a_features_must_halve_without_it():
+    check = Scripted(plain.baseline(GRAPH), healed=tuple(SEGMENTS), tried=[], left=0.004)
+    results = [
+        SegmentResult(segment, Judgement("faulty", Error(size, size), is_presumed=True))
+        for segment, size in zip(SEGMENTS, (0.009, 0.007), strict=True)
+    ]
+    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results), [feature("A")])
+    assert statuses(sweep) == ["healthy", "faulty"]
+    assert [result.judgement.is_presumed for result in sweep.results] == [False, True]
 
 
 def test_an_error_beyond_a_features_bound_stays_a_fault_and_costs_no_run():

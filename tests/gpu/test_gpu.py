@@ -194,3 +194,9 @@ def test_a_fault_of_three_percent_that_only_f16_has_is_located(tmp_path):
     with seeded("query", 1.03):
         report = hunt(lone_ir(model, tmp_path), inputs=inputs, device="GPU", precision="f16", locate_only=True)
     assert [(finding.precision, "query" in finding.nodes) for finding in report.findings] == [("f16", True)]
+
+
+def test_generated_models_are_screened_on_the_gpu():
+    seeds = [part for seed in ("ir.1/unary.1", "onnx.2/matmul.2") for part in ("--replay", seed)]
+    run = command("fuzz", "-d", "GPU", "-j", 1, "--timeout", 300, *seeds, "--json", "-")
+    assert (run.status, run.json["models_tried"], run.json["campaign"]["precision"]) == (0, 2, "f16")

@@ -10,6 +10,7 @@ from ovbisect.check.check import candidate_taps
 from ovbisect.check.taps import changed_precisions, split_fusions
 from ovbisect.hunt.start import hunting
 from ovbisect.model.probe import Probe
+from ovbisect.numerics import tolerances
 from ovbisect.subject.options import options_from
 from reference_models import healthy, stateful, traps
 from reference_models.builder import Builder
@@ -49,6 +50,27 @@ def test_taps_keep_every_bit_and_every_kernel(build, tmp_path):
     in_bf16, in_f32 = report.coverage
     assert (report.verdict, in_bf16.precision, report.cost.compiles <= 6) == ("pass", "bf16", True)
     assert in_bf16.segments >= 0.8 * in_f32.segments
+
+
+def test_an_error_that_f32_removes_costs_no_further_run_of_the_whole_reference(tmp_path):
+    b, lines = Builder(), []
+    angles = b.op("MatMul", "angles", b.input("x", b.normal(8, 16)), b.normal(16, 16, scale=9))
+    report = hunt(
+        lone_ir(b.model(b.op("Sin", "sin", angles)), tmp_path), precision="bf16", max_error=1, log=lines.append
+    )
+    assert report.outputs[0].statistics.rel_l2 > tolerances.floor("bf16").rel_l2
+    assert any("untouched model in f32" in line for line in lines)
+    assert not any("declared types" in line for line in lines)
+
+
+def test_a_fault_within_the_bound_of_dynamic_quantisation_is_not_taken_for_it(tmp_path):
+    product, lines = "__module.model.layers.0.mlp.down_proj/ov_ext::linear/MatMul", []
+    export = stateful.export(stateful.decoder(1, "u8"), tmp_path)
+    with seeded(product, 1.03):
+        report = hunt(export, precision="bf16", steps=1, max_error=0.5, locate_only=True, log=lines.append)
+    (finding,) = report.findings
+    assert (finding.is_loss, product in finding.nodes) == (False, True)
+    assert any("DYNAMIC_QUANTIZATION_GROUP_SIZE=0" in line for line in lines)
 
 
 def test_a_fault_of_three_percent_that_only_bf16_has_is_located(tmp_path):

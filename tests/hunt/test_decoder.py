@@ -8,6 +8,7 @@ from ovbisect import InputError
 from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import planting, stateful
 from reference_models.faults import FAULTS
+from reference_models.seeded_device import seeded
 from tests.helpers import F32, accuracy_command, hunt, kinds
 from tests.hunt.checks import assert_reproduces
 
@@ -109,3 +110,41 @@ def test_options_that_do_not_fit_the_model_are_refused(export, tmp_path):
         hunt(ov.Model([api.opset13.relu(x)], [x]), steps=2)
     with pytest.raises(InputError, match="Leave out -i"):
         hunt(export, prompt="w1", inputs={"input_ids": [[1]]})
+
+
+def test_a_loss_that_the_cache_explains_costs_no_further_run_of_the_whole_reference(export):
+    run = accuracy_command(export, "-v", "--config", "KV_CACHE_PRECISION=u8", "--max-error", "0.5")
+    assert (run.status, "The KV cache's precision" in run.out) == (0, True)
+    assert "numpy: the untouched model" in run.err
+    assert "declared types" not in run.err
+
+
+def test_a_loss_of_the_cache_is_proven_in_one_sweep(export):
+    run = accuracy_command(export, "-v", "--config", "KV_CACHE_PRECISION=u8", "--max-error", "0.5")
+    proof = "the whole model with KV_CACHE_PRECISION=f32"
+    assert (run.status, run.err.count(proof), run.err.count("numpy: replay of")) == (0, 1, 2)
+
+
+def test_a_fault_that_is_smaller_than_the_loss_of_the_cache_is_not_taken_for_it(export):
+    with seeded(ATTENTION.format(1), 1.002, also_in_f32=True):
+        report = hunt(export, config=COARSE, max_error=0.5, locate_only=True)
+    (finding,) = report.findings
+    assert (finding.is_loss, ATTENTION.format(1) in finding.nodes) == (False, True)
+    assert any(ATTENTION.format(0) in note.nodes for note in report.notes if note.kind == "loss")
+
+
+def test_a_rounding_on_purpose_beside_a_coarse_cache_is_still_recognised(tmp_path):
+    model, ops = stateful.decoder(), api.opset13
+    small = ops.sin(ops.convert(model.input("input_ids"), "f32"))
+    large = ops.add(ops.convert(model.input("position_ids"), "f32"), np.float32(2**22))
+    model.add_results([ops.result(ops.subtract(ops.add(small, large), large))])
+    report = hunt(stateful.export(model, tmp_path), config=COARSE, steps=2)
+    assert (report.verdict, report.findings) == ("pass", ())
+    assert any("depends on that rounding" in note.text for note in report.notes)
+
+
+def test_the_sizes_of_a_sequences_taps_are_inferred_without_a_run(export):
+    tight = accuracy_command(export, "-v", "--memory-limit", "2M", "--config", "EXECUTION_MODE_HINT=ACCURACY")
+    assert tight.status == 0
+    assert tight.err.count("replay of") > 1
+    assert "the taps' shapes" not in tight.err

@@ -8,12 +8,13 @@ import openvino as ov
 import pytest
 from onnx import helper
 
-from ovbisect.check.taps import split_fusions
+from ovbisect.check.taps import split_fusions, unfused
 from ovbisect.interpreter.registry import OPS
 from ovbisect.model.probe import Executed
 from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, healthy
 from reference_models.builder import Builder
+from tests.check import plain
 from tests.helpers import converted, hunt, kinds, lone_ir, note, on_onnxruntime, on_openvino, read, save
 
 
@@ -57,6 +58,16 @@ def test_a_split_fusion_is_noticed_but_a_larger_or_copied_one_is_not():
 
     before = executed((1, 2, 3), (4, 5), (6, 7), (8, 9))
     assert split_fusions(before, executed((1, 2), (3,), (4, 5, 6, 7), (7,), (9,))) == {(1, 2, 3)}
+
+
+def test_a_node_that_a_kernel_held_without_naming_it_is_seen_to_be_split_off():
+    def executed(*groups):
+        return [Executed("MatMul", nodes, nodes[-1], "f32") for nodes in groups]
+
+    graph = plain.chain("Exp", "Tanh", "Relu", "Sin")
+    assert unfused(graph, executed((2, 3), (4,)), executed((1,), (2, 3), (4,))) == {(2, 3)}
+    assert unfused(graph, executed((1,), (2, 3), (4,)), executed((1,), (2, 3), (4,))) == set()
+    assert unfused(graph, executed((2, 3), (4,)), executed((1, 2, 3), (4,))) == set()
 
 
 def test_the_operand_that_a_convolution_adds_onto_is_not_tapped():
@@ -174,6 +185,19 @@ def test_a_fault_of_onnxruntime_is_not_blamed_on_openvino():
         pytest.skip("this onnxruntime is accurate in the sigmoid's tail")
     report = hunt(model, inputs=b.inputs)
     assert (report.verdict, note(report, "reference").nodes) == ("pass", ("sigmoid",))
+
+
+@pytest.mark.parametrize("reference", ["onnxruntime", "numpy"])
+def test_a_product_that_overflows_only_in_some_order_is_no_fault(reference):
+    b, rows = Builder(), np.full((2, 64), 1.01, np.float32)
+    rows[0, 0::2], rows[0, 1::2] = 1e20, 1e-20  # each lane of a vector gets only one kind
+    model = b.model(b.op("ReduceProd", "product", b.input("x", rows), axes=[1]))
+    if np.isfinite(on_openvino(model, b.inputs)[0]).all():
+        pytest.skip("this CPU multiplies them in order")
+    report = hunt(model, inputs=b.inputs, reference=reference)
+    # A NaN in an output is still told, but no layer is blamed for it.
+    assert all(finding.is_loss for finding in report.findings)
+    assert "undefined" in note(report, "tie").text
 
 
 @pytest.mark.parametrize("form", ["onnx", "lone", "beside"])

@@ -8,7 +8,8 @@ import ovbisect
 from ovbisect.runtimes.workers.openvino_names import ops
 from reference_models import edges, heads
 from reference_models.opsets.case import Case, parameter
-from tests.helpers import blamed, hunt, needs_release, note, only_some
+from tests.helpers import F32, blamed, hunt, needs_release, note, only_some
+from tests.hunt.checks import assert_reproduces
 
 
 def saved(model, folder):
@@ -36,6 +37,16 @@ def test_an_undefined_result_is_left_out_and_named(tmp_path):
     assert (report.verdict, blamed(report)) == ("pass", [])
     assert "undefined" in note(report, "tie").text
     assert report.coverage[0].unchecked == 1
+
+
+def test_a_fault_in_a_model_whose_constants_are_all_empty_gets_its_reproducer(tmp_path):
+    x = ops.parameter([1, 1, 7, 2, 7, 7], np.float32)
+    model = ov.Model([ops.reduce_sum(x, ops.constant(np.zeros(0, np.int64)), False)], [x])
+    values = np.random.default_rng(0).standard_normal(x.shape, np.float32)
+    if np.array_equal(ov.compile_model(model, "CPU", F32)(values)[0], values):
+        pytest.skip("this OpenVINO sums over no axes correctly")
+    (finding,) = hunt(saved(model, tmp_path), inputs=[values]).findings
+    assert_reproduces(finding)
 
 
 def test_a_form_that_the_reference_does_not_know_is_unchecked(tmp_path):

@@ -67,4 +67,6 @@ def test_a_product_with_a_big_packed_weight_is_made_in_parts(tmp_path, transpose
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         np.testing.assert_allclose(found, values @ (exact.T if transposed else exact), rtol=1e-9, atol=1e-9)
-    assert peaks[1] < exact.nbytes / 3 < exact.nbytes < peaks[0]
+    assert peaks[1] < exact.nbytes / 3
+    # In this layout each block of the weight gives its own part of the result, so it is never widened as a whole.
+    assert peaks[0] < exact.nbytes / 3 if transposed else peaks[0] > exact.nbytes

@@ -13,6 +13,9 @@ from ovbisect.runtimes.variation import Variation, together
 if TYPE_CHECKING:
     from ovbisect.check.check import Check
 
+# An error that was only presumed to be a feature's must fall so many times without it.
+_FALL = 2
+
 
 class _Claim(NamedTuple):
     """A faulty segment that a lossy feature may explain."""
@@ -55,10 +58,17 @@ def _prove(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) 
         return replace(_granted(sweep, claims), unproven={**sweep.unproven, **proof.properties})
 
     without = check.under(proof, [claim.result for claim in claims.values()], reference=sweep.reference)
-    healed = {result.segment: claims[result.segment] for result in without.results if result.is_healthy}
+    healed = {each.segment: claims[each.segment] for each in without.results if _heals(claims[each.segment], each)}
     if healed and not proof.constants:
         sweep = replace(sweep, outputs_without_features=without.baseline.actual)
     return _granted(sweep, healed)
+
+
+def _heals(claim: _Claim, without: SegmentResult) -> bool:
+    """Where the noise was not sized, it may be what made the error. Then that doesn't fall."""
+    if claim.result.judgement.is_presumed and claim.bound.error.size < _FALL * without.judgement.size:
+        return False
+    return without.is_healthy
 
 
 def _claims(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) -> dict[Segment, _Claim]:
@@ -98,6 +108,11 @@ def _excused(claim: _Claim) -> SegmentResult:
     if bound.holds:
         error = bound.error if bound.error.size > judgement.size else judgement.error
         judgement = replace(
-            judgement, status="healthy", error=error, tolerance=bound.tolerance, unexplained=bound.error
+            judgement,
+            status="healthy",
+            error=error,
+            tolerance=bound.tolerance,
+            unexplained=bound.error,
+            is_presumed=False,
         ).capped(bound.error)
     return replace(claim.result, judgement=judgement)

@@ -1,19 +1,21 @@
 """Lossy features that no graph shows: activations that are quantised at run time, and a coarse KV cache."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ovbisect.check.allowances.kinds import Bound
-from ovbisect.check.judgement import SegmentResult
-from ovbisect.model.graph import Graph
+from ovbisect.check.judgement import Presumption, SegmentResult
+from ovbisect.model.graph import Graph, Port
 from ovbisect.model.paging import PAGED_ATTENTION
+from ovbisect.model.probe import Record
 from ovbisect.model.quantisation import SIGNIFICANT_BITS, are_compressed_weights
 from ovbisect.model.segments import Segment
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.results import Excuse
+from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import Variation
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class Feature:
     excuse: Excuse
     acts_at: Callable[[Graph, Segment], tuple[int, ...]]
     largest_error: Callable[["Check"], float]
+    presumed_from: float
+    """In floors. Below that, an error at its nodes is more likely to be plain rounding."""
 
     def applies(self, check: "Check", result: SegmentResult) -> bool:
         return self.proof(check, ()) is not None and bool(self.acts_at(check.graph, result.segment))
@@ -52,7 +56,10 @@ def _products_with_compressed_weights(graph: Graph, segment: Segment) -> tuple[i
 
 
 def _products_that_read_a_state(graph: Graph, segment: Segment) -> tuple[int, ...]:
-    after = graph.downstream(port.node for port in graph.states(segment.nodes))
+    after = {port.node for port in graph.states(segment.nodes)}
+    for index in segment.nodes:
+        if any(port.node in after for port in graph.nodes[index].inputs):
+            after.add(index)
     products = [index for index in segment.nodes if graph.nodes[index].op in _PRODUCTS]
     return tuple(index for index in products if index in after)
 
@@ -66,5 +73,26 @@ def _error_of_the_cache(check: "Check") -> float:
     return min(_CACHE_STEPS * step, _MOST_CACHE_LOSS)
 
 
-DYNAMIC_QUANTISATION = Feature("dynamic", _products_with_compressed_weights, _error_of_int8)
-KV_CACHE = Feature("cache", _products_that_read_a_state, _error_of_the_cache)
+DYNAMIC_QUANTISATION = Feature("dynamic", _products_with_compressed_weights, _error_of_int8, presumed_from=1)
+KV_CACHE = Feature("cache", _products_that_read_a_state, _error_of_the_cache, presumed_from=10)
+
+
+def may_be_at_work(target: Runtime, record: Record) -> bool:
+    """Whether this run had one of the features switched on, and the model a node at which it acts."""
+    return any(nodes for _, nodes in _switched_on(target, record))
+
+
+def presumptions(check: "Check") -> dict[int, Presumption]:
+    """For each node at which a feature may have acted in this run."""
+    found: dict[int, Presumption] = {}
+    for feature, nodes in _switched_on(check.target, check.baseline.record):
+        found |= dict.fromkeys(nodes, Presumption(feature.presumed_from, feature.largest_error(check)))
+    return found
+
+
+def _switched_on(target: Runtime, record: Record) -> Iterator[tuple[Feature, tuple[int, ...]]]:
+    """Each with the nodes at which it acts."""
+    everything = Segment(Port(0), tuple(range(len(target.graph.nodes))), ())
+    for feature in (KV_CACHE, DYNAMIC_QUANTISATION):
+        if target.backend.switch_off(feature.excuse, target, record):
+            yield feature, feature.acts_at(target.graph, everything)

@@ -201,7 +201,7 @@ def _loss_of_features(evidence: OutputEvidence) -> OutputLoss:
     return OutputLoss(
         evidence.label,
         "setting",
-        " and ".join(feature.name for feature in features),
+        " together with ".join(feature.name for feature in features),
         evidence.losses,
         tuple(dict.fromkeys(layers)),
         more_layers=max(len(excused) - _MOST_NAMED, 0),
@@ -287,4 +287,8 @@ def comes_from_features(evidence: OutputEvidence) -> bool:
 def amplified_features(evidence: OutputEvidence) -> list[Account]:
     if _is_due_to_the_type(evidence):
         return narrow_type(evidence)
-    return [_loss_of_features(evidence)]
+    if evidence.without_features is None:
+        return [_loss_of_features(evidence)]
+    # Most of the error stays without the features, so they answer only for how far they move the outputs.
+    moved = errors_in_parts(evidence.actual, evidence.without_features, evidence.precision)
+    return [replace(_loss_of_features(evidence), errors=moved), *judge_outputs(_without_features(evidence))]

@@ -1,7 +1,14 @@
 """`numpy`: OpenVINO's graph, run by our own interpreter in float64."""
 
+from collections.abc import Mapping
+
 from ovbisect.model.graph import Node
 from ovbisect.runtimes.backend import Backend
+
+# The interpreter has threads of its own.
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+# Otherwise glibc returns each freed tensor to the system, and the page faults of the next cost more than most ops.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class Interpreter(Backend):
@@ -12,6 +19,9 @@ class Interpreter(Backend):
     keeps_state = True
     streams_outputs = True
     float_type = "f64"
+
+    def worker_environment(self) -> Mapping[str, str]:
+        return {**_ONE_BLAS_THREAD, **_KEEP_FREED_MEMORY}
 
     def supports(self, node: Node) -> bool:
         # Imported late, so that the workers start before the ops are loaded.

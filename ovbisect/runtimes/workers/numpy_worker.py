@@ -1,15 +1,18 @@
 """The `numpy` reference as a runtime."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ovbisect.interpreter.run import Interpreter
+from ovbisect.interpreter.threads import use_threads
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Probe, Record
-from ovbisect.model.stored import Stored, store
+from ovbisect.model.stored import Packer, Stored
 from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.machine import usable_cores
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -17,6 +20,7 @@ class Actions:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._graphs: dict[str, Graph] = {}
+        use_threads(usable_cores())
 
     def forget_models(self) -> None:
         self._graphs.clear()
@@ -38,13 +42,15 @@ class Actions:
             most_bytes=source["most_bytes"],
             followed=followed,
             open_ports=set() if asked.as_declared else None,
+            progress=self._context.progress,
         )
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
         self._context.stage("infer")
-        for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues):
-            if not calls[call]:  # each call has the whole timeout
-                self._context.stage("infer")
-            calls[call][port] = store(values, self._context.folder)
+        with contextlib.closing(Packer(self._context.folder)) as packer:
+            for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues):
+                if not calls[call]:  # each call has the whole timeout
+                    self._context.stage("infer")
+                calls[call][port] = packer.store(values)
         return Record(tuple(calls), precision="f64", open_ports=tuple(sorted(interpreter.open_ports or ()))).to_json()
 
 

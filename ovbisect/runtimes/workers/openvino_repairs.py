@@ -76,6 +76,9 @@ def save(model: Any, path: Path) -> None:
     for op in marked:
         op.set_friendly_name(op.get_friendly_name() + _TAG)
     ov.save_model(model, path, compress_to_fp16=False)
+    # OpenVINO can't read back constants that are all empty, unless their file holds something.
+    if not (weights := path.with_suffix(".bin")).stat().st_size:
+        weights.write_bytes(b"\0")
     for op in marked:
         op.set_friendly_name(op.get_friendly_name().removesuffix(_TAG))
     if not marked:

@@ -1,7 +1,8 @@
-"""OpenVINO's shape inference on a copy of a model, for a first call."""
+"""OpenVINO's shape inference on a copy of a model, for one call."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import openvino as ov
 
@@ -9,21 +10,37 @@ from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Port
 from ovbisect.runtimes.workers.openvino_cuts import use_initial_state
 from ovbisect.runtimes.workers.openvino_graph import Loaded
-from ovbisect.runtimes.workers.openvino_names import Constant
+from ovbisect.runtimes.workers.openvino_names import Constant, ops
 from ovbisect.runtimes.workers.openvino_tensors import to_tensor
 
 
 class ShapeInference:
-    def __init__(self, loaded: Loaded, constants: Tensors) -> None:
-        """`constants` are values for inputs. An If whose condition follows from them infers only one branch."""
+    def __init__(self, loaded: Loaded, constants: Tensors, states: Mapping[int, Any] | None = None) -> None:
+        """`constants` are values for inputs. An If whose condition follows from them infers only one branch.
+
+        `states` is what `states_after` gave for the call before. Without it, the call is a first one.
+        """
         self._graph, self._copy = loaded.graph, loaded.copy()
         for index in loaded.graph.writers:
-            use_initial_state(self._copy.node(index))
+            if states is None:
+                use_initial_state(self._copy.node(index))
+            else:
+                self._feed_state(self._copy.output(Port(index)), states[index])
         for port, values in constants.items():
             parameter = self._copy.output(port)
             constant = Constant(to_tensor(values.load(), parameter.get_element_type()))
             for reader in parameter.get_target_inputs():
                 reader.replace_source_output(constant.output(0))
+
+    def _feed_state(self, state: Any, shape: Any) -> None:
+        parameter = ops.parameter(shape, state.get_element_type())
+        self._copy.model.add_parameters([parameter])
+        for reader in state.get_target_inputs():
+            reader.replace_source_output(parameter.output(0))
+
+    def states_after(self) -> dict[int, Any]:
+        """The shape of each state once the call has run."""
+        return {read: self._copy.node(write).get_input_partial_shape(0) for read, write in self._graph.writers.items()}
 
     def run(self, shapes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
         """Takes each input's port and shape. Raises RuntimeError if a node refuses what follows from them."""

@@ -13,7 +13,7 @@ import openvino as ov
 from ovbisect.model.bodies import BodyPlace
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors_from_json
-from ovbisect.model.stored import store
+from ovbisect.model.stored import Packer
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cuts, openvino_paging, openvino_repairs, pass_filter
@@ -104,10 +104,15 @@ class Actions:
         parameter = ops.parameter([1], np.float32)
         self._core.compile_model(ov.Model([ops.relu(parameter)], [parameter]), device, properties)
 
-    def sizes(self, source: dict[str, Any], shapes: list[Any], ports: list[Any]) -> list[int | None]:
-        inference = ShapeInference(self._load(source), {})
-        inference.run(shapes)
-        return [inference.element_count(Port(*port)) for port in ports]
+    def sizes(self, source: dict[str, Any], calls: list[Any], ports: list[Any]) -> list[list[int | None]]:
+        """`calls` has the inputs' shapes in each call of a sequence."""
+        found, states = [], None
+        for shapes in calls:
+            inference = ShapeInference(self._load(source), {}, states)
+            inference.run(shapes)
+            found.append([inference.element_count(Port(*port)) for port in ports])
+            states = inference.states_after()
+        return found
 
     def first_accepted(self, source: dict[str, Any], trials: list[Any], scalars: list[Any]) -> int | None:
         inference = ShapeInference(self._load(source), tensors_from_json(scalars))
@@ -160,10 +165,11 @@ class Actions:
         precision = _precision(settings, executed)
         if asked.execution_mode == "imported":
             compiled = self._core.import_model(compiled.export_model(), engine, dict(asked.properties))
-        calls = tuple(
-            {port: store(values, self._context.folder) for port, values in outputs.items()}
-            for outputs in make_calls(self._context, cut, asked, compiled, compile_cut)
-        )
+        with contextlib.closing(Packer(self._context.folder)) as packer:
+            calls = tuple(
+                {port: packer.store(values) for port, values in outputs.items()}
+                for outputs in make_calls(self._context, cut, asked, compiled, compile_cut)
+            )
         return Record(calls, executed, precision, settings).to_json()
 
 

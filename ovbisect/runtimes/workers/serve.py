@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from ovbisect.model.probe import Stage
 _SOURCE_PLACE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|\S+\.(cc|h):\d+ \S.*?\) (const )?")
 _LONGEST_REASON = 600
 _IDLE_SECONDS = 0.02
+_REPORT_SECONDS = 0.25
 _CONVERTER = "openvino.tools.ovc"
 
 
@@ -30,6 +32,8 @@ class Context:
     folder: Path
     stage: Callable[[Stage], None]
     """Tell the parent what comes next, so that it can place a death or a hang."""
+    progress: Callable[[int, int], None]
+    """Tell it how many of how many steps of a long action are done. This may be called at every step."""
 
 
 def serve(role: str, folder: Path) -> None:
@@ -41,6 +45,16 @@ def serve(role: str, folder: Path) -> None:
         channel.write(json.dumps(message, default=str) + "\n")
         channel.flush()
 
+    last_report = 0.0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal last_report
+        if not done:
+            last_report = time.monotonic()
+        elif time.monotonic() - last_report > _REPORT_SECONDS:
+            last_report = time.monotonic()
+            say(progress=[done, total])
+
     requests: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, folder), daemon=True).start()
     # Without this module OpenVINO uses a stub, and can send nothing.
@@ -50,7 +64,7 @@ def serve(role: str, folder: Path) -> None:
     try:
         module = importlib.import_module(role if "." in role else f"ovbisect.runtimes.workers.{role}_worker")
         del sys.modules[_CONVERTER]
-        actions = module.Actions(Context(folder, lambda stage: say(stage=stage)))
+        actions = module.Actions(Context(folder, lambda stage: say(stage=stage), progress))
     except Exception as error:
         # The parent quotes this last line. An orderly exit would abort on the listener's lock, and bury it.
         print(f"it can't start: {type(error).__name__}: {' '.join(str(error).split())}", flush=True)

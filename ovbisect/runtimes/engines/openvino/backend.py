@@ -218,18 +218,22 @@ class OpenVino(Backend):
 
         Those that depend on values are left out.
         """
-        graph = model.graph
-        shapes = [[port, inputs[port].shape] for port in graph.inputs.values()]
+        ports = [port for port in model.graph.consumers if port.node not in model.graph.constant_nodes]
+        return self.counts_in_sequence(model, [inputs], ports)
+
+    def counts_in_sequence(self, model: Model, calls: Sequence[Tensors], ports: Sequence[Port]) -> dict[Port, int]:
+        """The same for these tensors, summed over calls that each find the state of the one before."""
+        shapes = [[[port, call[port].shape] for port in model.graph.inputs.values()] for call in calls]
 
         def infer_shapes() -> dict[Port, int]:
-            ports = [port for port in graph.consumers if port.node not in graph.constant_nodes]
             worker = self.worker_for(self.worker_role)
-            counts = worker.send("sizes", source=model.source, shapes=shapes, ports=ports).get()
-            if isinstance(counts, Unrunnable):
+            by_call = worker.send("sizes", source=model.source, calls=shapes, ports=ports).get()
+            if isinstance(by_call, Unrunnable):
                 return {}
-            return {port: count for port, count in zip(ports, counts, strict=True) if count is not None}
+            return {port: sum(counts) for port, *counts in zip(ports, *by_call, strict=True) if None not in counts}
 
-        return self.pool.once_per_model(("sizes", self.release, json.dumps([model.source, shapes])), infer_shapes)
+        key = "sizes", self.release, json.dumps([model.source, shapes]), tuple(ports)
+        return self.pool.once_per_model(key, infer_shapes)
 
     def first_accepted(
         self, model: Model, trials: Sequence[Mapping[Port, Sequence[int]]], scalars: Tensors

@@ -1,0 +1,52 @@
+"""Spreading the parts of a big op over threads.
+
+A BLAS gives each of its threads an equal share and waits for the slowest, which is slow while a device uses a core
+too. Here each thread takes the next part when it is free, and also does the arithmetic around the product.
+"""
+
+import collections
+import contextvars
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Part = TypeVar("Part")
+# The threads beside the caller's own, and their number.
+_helpers = contextvars.ContextVar[tuple[ThreadPoolExecutor, int] | None]("helpers", default=None)
+
+
+def use_threads(count: int) -> None:
+    """For a process whose BLAS has one thread. Without this call, the parts are computed one after the other."""
+    _helpers.set((ThreadPoolExecutor(count - 1), count - 1) if count > 1 else None)
+
+
+def has_threads() -> bool:
+    return _helpers.get() is not None
+
+
+def for_each(compute: Callable[[Part], object], parts: Sequence[Part]) -> None:
+    waiting = collections.deque(parts)
+
+    def take_parts() -> None:
+        _helpers.set(None)  # a part that waited for others could deadlock
+        while True:
+            try:
+                part = waiting.popleft()
+            except IndexError:
+                return
+            compute(part)
+
+    # Each copy of the context carries NumPy's error state.
+    started = []
+    if helpers := _helpers.get():
+        executor, count = helpers
+        started = [executor.submit(contextvars.copy_context().run, take_parts) for _ in parts[1 : count + 1]]
+    contextvars.copy_context().run(take_parts)
+    for each in started:
+        each.result()
+
+
+def slices(size: int, most: int) -> list[slice]:
+    """Nearly equal parts of an axis, each of at most so many indices."""
+    count = -(-size // max(most, 1))
+    return [slice(size * number // count, size * (number + 1) // count) for number in range(count)]
