@@ -25,6 +25,8 @@ from ovbisect.subject.options import Options
 from ovbisect.subject.reference import Answer
 
 _SAME_ORDER = 10
+# So large an error may be whatever some memory held, and have any other size in the next run.
+_GARBAGE = 1e3
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Case:
                 # In 16 bits a small fault shows in the norm, while single elements are as far off by rounding.
                 limits[result.segment.output] = OutputLimit(rel_l2=float(f"{tolerance.rel_l2:.1e}"))
                 continue
-            if error.mismatches or not error.same_shape:
+            if error.mismatches or not error.same_shape or error.peak > _GARBAGE:
                 share = tolerance.peak
             else:
                 # Halfway, in orders of magnitude, between rounding and the fault, so that ties pass once it is fixed.

@@ -127,7 +127,9 @@ def _undecided(case: Experiments) -> Explanation:
     if case.is_whole:
         return Explanation("unknown", f"the segment is wrong inside the model, and right when it is cut out{hint}")
     text = f"these {len(case.layers)} layers are wrong together, and right when any one is cut away"
-    cause: Cause = "kernel" if hint and not case.doubt_about_passes else "unknown"
+    if case.only_kernel:
+        text += f"; the plugin runs them as one {case.only_kernel} kernel"
+    cause: Cause = "kernel" if (hint or case.only_kernel) and not case.doubt_about_passes else "unknown"
     return Explanation(cause, text + hint + _unsearched(case))
 
 

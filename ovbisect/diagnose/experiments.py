@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ovbisect.check.taps import split_fusions
+from ovbisect.check.taps import split_fusions, unfused
 from ovbisect.diagnose import edges
 from ovbisect.diagnose.departures import departure
 from ovbisect.diagnose.diagnosis import Blame, Candidates, Explanation, PassSkip
@@ -25,7 +25,7 @@ from ovbisect.words import listed
 
 
 class HealingTap(NamedTuple):
-    """An extra output that heals a fault, and what it does to the execution graph."""
+    """An extra output, or else an identity on one edge, that heals a fault, and what it does to the execution graph."""
 
     words: str
     proofs: Candidates
@@ -61,6 +61,18 @@ class Experiments:
     def reads_earlier_state(self) -> bool:
         minimal = self.lab.minimal
         return len(minimal.case.probe.calls) > 1 and bool(minimal.target.graph.states(minimal.nodes))
+
+    @property
+    def only_kernel(self) -> str | None:
+        """Its kind, if the device runs all the case's nodes as one kernel. That may not name those in the middle."""
+        minimal, record = self.lab.minimal, self.lab.minimal.trial.record
+        graph = minimal.target.graph
+        computed = {at for at in minimal.nodes if at not in graph.constant_nodes and not graph.nodes[at].is_source}
+        kernels = [each for each in record.executed if computed.intersection(each.nodes)] if record else []
+        if whole := next((each for each in kernels if computed <= set(each.nodes)), None):
+            return whole.kind
+        has_both_ends = len(kernels) == 1 and {min(computed), max(computed)} <= set(kernels[0].nodes)
+        return kernels[0].kind if has_both_ends else None
 
     @property
     def reference(self) -> str:
@@ -187,14 +199,16 @@ class Experiments:
 
     @cached_property
     def healing_tap(self) -> HealingTap | None:
-        proofs = Candidates(edges.healing_taps(self.lab))
+        # Some edges can't be tapped, such as those of a state. An identity gives them a buffer of their own too.
+        proofs = Candidates(itertools.chain(edges.healing_taps(self.lab), edges.healing_barriers(self.lab)))
         if (tap := proofs.first) is None:
             return None
-        self._log.append(Experiment("a tap", "heals", tap.words))
+        self._log.append(Experiment("a tap" if tap.changes.extras else "an identity", "heals", tap.words))
         before, after = self.lab.minimal.trial.record, self.lab.attempt(tap, "the tap that heals").record
         if before is None or after is None or not before.executed:
             return HealingTap(tap.words, proofs, (), None)
-        split = split_fusions(before.executed, after.executed)
+        graph = self.lab.minimal.target.graph
+        split = split_fusions(before.executed, after.executed) or unfused(graph, before.executed, after.executed)
         kernels_before, kernels_after = ({(each.kind, each.nodes) for each in run.executed} for run in (before, after))
         split_kernels = [kernel.kind for kernel in before.executed if kernel.nodes in split]
         return HealingTap(tap.words, proofs, split_kernels, kernels_before <= kernels_after)

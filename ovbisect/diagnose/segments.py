@@ -136,7 +136,11 @@ class _Segment:
         diagnosis = at_segment(self.problem, "unknown", text)
         if sum(each.minimal is not None and each.minimal.is_whole for each in self.found) >= _MOST_IN_PLACE:
             return diagnosis
-        minimal = in_place(check.target, self._judge, self.problem.result, check.calls)
+        # A fault of memory can depend on which other tensors are outputs.
+        sizes = check.taps.sizes or {}
+        fit_at_once = sum(sizes.get(port, 0) for port in check.taps.kept) <= check.subject.options.tensor_budget
+        other_taps = check.taps.kept if fit_at_once else ()
+        minimal = in_place(check.target, self._judge, self.problem.result, check.calls, other_taps)
         if minimal is None:
             return diagnosis
         return self._at_its_excess(

@@ -12,7 +12,7 @@ from ovbisect.diagnose.case import Case, InPlaceCase, SameFailureCase, Trial
 from ovbisect.diagnose.ranges import beyond_f16
 from ovbisect.diagnose.region import Region, grown, region_of
 from ovbisect.model.calls import Calls
-from ovbisect.model.graph import Layer
+from ovbisect.model.graph import Layer, Port
 from ovbisect.model.probe import Probe
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome, minimise
@@ -111,12 +111,17 @@ def _regions(judge: Judge, result: SegmentResult, calls: Calls) -> Iterator[Regi
             yield region
 
 
-def in_place(target: Runtime, judge: Judge, result: SegmentResult, calls: Calls) -> MinimalCase | None:
-    """The whole model with only this segment's taps, if that shows the fault."""
-    taps = tuple(sorted({*taps_around([result], calls), result.segment.output}))
-    case = InPlaceCase(judge, Probe(taps, calls.until(result.call), whole=True), result)
-    trial = case.attempt(target, "the whole model, tapped around one segment")
-    if trial.outcome is not Outcome.BAD:
+def in_place(
+    target: Runtime, judge: Judge, result: SegmentResult, calls: Calls, other_taps: Collection[Port] = ()
+) -> MinimalCase | None:
+    """The whole model with this segment's taps, if that shows the fault. Failing that, with the others too."""
+    own = {*taps_around([result], calls), result.segment.output}
+    for taps in dict.fromkeys((tuple(sorted(own)), tuple(sorted(own.union(other_taps))))):
+        case = InPlaceCase(judge, Probe(taps, calls.until(result.call), whole=True), result)
+        trial = case.attempt(target, "the whole model, tapped around one segment")
+        if trial.outcome is Outcome.BAD:
+            break
+    else:
         return None
     minimal = MinimalCase(target, case, trial, result.segment.nodes)
     # With state, other calls would change the segment's inputs, and so what is expected of it.

@@ -53,8 +53,9 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
     if excess := innermost.excess if diagnosis.inside else repair.excess or diagnosis.excess:
         text = f"{excess.describe(innermost.check.graph)}; {finding.text}"
         finding = replace(finding, text=text, needs=excess.needs)
-    if repair.reproducer and innermost.minimal:
-        finding = replace(finding, reproducer_calls=len(innermost.minimal.case.probe.calls))
+    if held := repair.reproduced_by:
+        is_reproduced = finding.reproduced and held is innermost.minimal
+        finding = replace(finding, reproduced=is_reproduced, reproducer_calls=len(held.case.probe.calls))
     return finding
 
 

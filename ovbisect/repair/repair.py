@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ovbisect.diagnose.diagnosis import Blame, Diagnosis
 from ovbisect.diagnose.ranges import Excess
+from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.model.graph import Layer
 from ovbisect.results import TriedRemedy
 
@@ -25,6 +26,8 @@ class Repair:
     model: Path | None = None
     reproducer: Path | None = None
     """These two lie in the temporary folder until they are published."""
+    reproduced_by: MinimalCase | None = None
+    """What the reproducer holds."""
     kept_in_f32: tuple[str, ...] = ()
     remedies: tuple[TriedRemedy, ...] = ()
     layers: tuple[Layer, ...] = ()
@@ -44,6 +47,7 @@ class Repair:
             later.workaround or self.workaround,
             later.model or self.model,
             later.reproducer or self.reproducer,
+            later.reproduced_by or self.reproduced_by,
             later.kept_in_f32 or self.kept_in_f32,
             later.remedies or self.remedies,
             later.layers or self.layers,

@@ -13,7 +13,7 @@ import numpy as np
 
 from ovbisect.diagnose.case import CrashCase
 from ovbisect.diagnose.diagnosis import Diagnosis
-from ovbisect.diagnose.shrink import MinimalCase
+from ovbisect.diagnose.shrink import MinimalCase, in_place
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.model.paging import cache_blocks
@@ -26,6 +26,8 @@ from ovbisect.runtimes.variation import Variation
 SCRIPT = "reproduce.py"
 _MOST_WEIGHT_BYTES = 2**30
 _AT_ONCE = 2
+# Each costs two compiles of the whole model, and a copy of it.
+_MOST_WHOLE_MODELS = 1
 _SAFE_IN_AN_ARCHIVE = re.compile(r"\w[\w.:-]*", re.ASCII)
 # Beyond the script's own timeout, for starting Python.
 _GRACE_SECONDS = 60
@@ -35,6 +37,7 @@ _SHOWS_THE_FAULT = 1
 
 class _Running(NamedTuple):
     diagnosis: Diagnosis
+    minimal: MinimalCase
     folder: Path
     process: "subprocess.Popen[bytes]"
 
@@ -45,33 +48,50 @@ class Reproducers:
 
     device: Runtime
     _running: list[_Running] = field(default_factory=list)
+    _failed: list[Diagnosis] = field(default_factory=list)
+    """Those whose script didn't show the fault."""
     _done: dict[Diagnosis, Repair] = field(default_factory=dict)
 
     def start(self, diagnosis: Diagnosis) -> None:
-        pool, minimal = self.device.backend.pool, diagnosis.innermost.minimal
-        if minimal is None or self.device.backend.is_simulation:
-            return
-        folder = pool.new_folder()
-        if _write(minimal, self.device, folder, blames_frontend=diagnosis.cause == "conversion"):
-            self._wait_until(_AT_ONCE - 1)
-            self._running.append(
-                _Running(diagnosis, folder, pool.run_script(folder / SCRIPT, self.device.backend.release))
-            )
+        if diagnosis.innermost.minimal is not None and not self.device.backend.is_simulation:
+            self._start(diagnosis, diagnosis.innermost.minimal)
 
     def finish(self) -> Repairs:
+        """A cut may have been wrong only through what earlier probes left in memory. Then the whole model is tried."""
+        self._wait_until(0)
+        for diagnosis in self._failed[:_MOST_WHOLE_MODELS]:
+            if whole := _in_the_whole_model(diagnosis):
+                self._start(diagnosis, whole)
         self._wait_until(0)
         return self._done
 
+    def _start(self, diagnosis: Diagnosis, minimal: MinimalCase) -> None:
+        pool = self.device.backend.pool
+        folder = pool.new_folder()
+        if _write(minimal, self.device, folder, blames_frontend=diagnosis.cause == "conversion"):
+            self._wait_until(_AT_ONCE - 1)
+            process = pool.run_script(folder / SCRIPT, self.device.backend.release)
+            self._running.append(_Running(diagnosis, minimal, folder, process))
+
     def _wait_until(self, still_running: int) -> None:
         while len(self._running) > still_running:
-            diagnosis, folder, process = self._running.pop(0)
+            diagnosis, minimal, folder, process = self._running.pop(0)
             try:
                 status = process.wait(min(self.device.backend.pool.timeout + _GRACE_SECONDS, _LONGEST_WAIT))
             except subprocess.TimeoutExpired:
                 status = None
             self.device.ledger.log(f"the reproducer exits with {status}")
             if status == _SHOWS_THE_FAULT:
-                self._done[diagnosis] = Repair(reproducer=folder)
+                self._done[diagnosis] = Repair(reproducer=folder, reproduced_by=minimal)
+            else:
+                self._failed.append(diagnosis)
+
+
+def _in_the_whole_model(diagnosis: Diagnosis) -> MinimalCase | None:
+    check, cut = diagnosis.check, diagnosis.minimal
+    if cut is None or cut.is_whole or diagnosis.segment is None or diagnosis.inside or diagnosis.is_baked_in:
+        return None
+    return in_place(cut.target, cut.case.judge, diagnosis.segment, check.calls)
 
 
 def _write(minimal: MinimalCase, device: Runtime, folder: Path, blames_frontend: bool) -> bool:

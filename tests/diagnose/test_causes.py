@@ -30,6 +30,7 @@ class Results:
     layers: tuple = TWO
     is_whole: bool = False
     reads_earlier_state: bool = False
+    only_kernel: str | None = None
     reference: str = "onnxruntime"
     reference_reads_the_file: bool = True
     graph_agrees: bool | None = False
@@ -56,6 +57,8 @@ def explain(**results):
     ("results", "cause"),
     [
         ({}, "unknown"),
+        ({"only_kernel": "Eltwise"}, "kernel"),
+        ({"only_kernel": "Eltwise", "doubt_about_passes": "the filter is off"}, "unknown"),
         ({"narrowing": "it needs 40 bits"}, "narrowing"),
         ({"graph_agrees": True}, "conversion"),
         ({"graph_agrees": True, "reference_reads_the_file": False}, "unknown"),

@@ -8,6 +8,7 @@ import openvino as ov
 import pytest
 
 import ovbisect
+from ovbisect.repair import reproducer
 from reference_models import healthy
 from reference_models.faults import FAULTS
 from tests.helpers import hunt, needs_fault
@@ -47,6 +48,20 @@ def test_no_folder_or_file_is_ever_reused(case):
     assert (os.listdir("ovbisect-out"), Path("mine/finding-1/issue.md").read_text()) == ([], "mine")
     with pytest.raises(ovbisect.InputError, match="--out"):
         hunt(case[0], out="mine/finding-1/issue.md")
+
+
+@pytest.mark.slow
+def test_a_cut_that_is_right_in_a_fresh_process_gives_way_to_the_whole_model(case, monkeypatch):
+    def write(minimal, device, folder, **options):
+        is_written = really_write(minimal, device, folder, **options)
+        if not minimal.is_whole:
+            (folder / reproducer.SCRIPT).write_text("")
+        return is_written
+
+    really_write = reproducer._write
+    monkeypatch.setattr(reproducer, "_write", write)
+    (finding,) = hunt(case[0], inputs=case[1]).findings
+    assert (finding.reproduced, reproduce(finding).returncode) == (False, 1)
 
 
 def test_a_pass_and_a_mere_location_write_nothing(case):
