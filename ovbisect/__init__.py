@@ -8,15 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovbisect.api import accuracy, run, tune
+    from ovbisect.api import accuracy, fuzz, run, tune
     from ovbisect.errors import InputError, OvbisectError
     from ovbisect.results import Finding, Note, Report
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "InputError", "Note", "OvbisectError", "Report", "accuracy", "run", "tune"]
+__all__ = ["Finding", "InputError", "Note", "OvbisectError", "Report", "accuracy", "fuzz", "run", "tune"]
 
 _HOMES = {
     "accuracy": "api",
+    "fuzz": "api",
     "run": "api",
     "tune": "api",
     "InputError": "errors",

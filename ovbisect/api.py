@@ -33,6 +33,7 @@ _ONLY_FOR_HUNTS = (
     *("expected", "rtol", "atol", "strategy", "locate_only", "allow_unchecked", "layers", "skip_pass"),
     *("thorough", "paged"),
 )
+_FOR_FUZZING = {"device", "reference", "seed", "out", "precision", "config", "inputs", "data_shape", "progress", "log"}
 
 
 def accuracy(
@@ -163,6 +164,37 @@ def tune(model: ModelLike, *, time: float = 90.0, reference_model: "ModelLike | 
             raise InputError(f"The metric {checked.metric.name} has no default limit. Give --max-error.")
         report = driver.tune(path, checked, time)
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
+
+
+def fuzz(
+    model: "ModelLike | None" = None,
+    *,
+    time: float | None = None,
+    models: int | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    replay: str | Sequence[str] = (),
+    unguided: bool = False,
+    timeout: float = 20.0,
+    **options: Any,
+) -> Report:
+    """Find faults of OpenVINO in small generated models, or in variations of the parts of `model`.
+
+    The arguments are the options of `ovbisect fuzz`, in the forms that `accuracy` takes. The report has one finding for
+    each distinct fault, and more on each in `campaign`. A KeyboardInterrupt ends the run, and keeps what was found.
+    """
+    from ovbisect.fuzzing import driver
+    from ovbisect.fuzzing.arguments import jobs_from, plan_from
+
+    _refuse_unknown("fuzz", options, set(inspect.signature(accuracy).parameters) - _FOR_FUZZING)
+    checked = options_from({**options, "timeout": timeout})
+    plan = plan_from(checked, time, models, replay, unguided, has_a_model=model is not None)
+    with _as_path(model) as path:
+        if isinstance(path, ModuleSource) or (path and path.suffix == ".py"):
+            raise InputError("fuzz needs a model that OpenVINO reads. Convert it first.")
+        report = driver.fuzz(plan, path, checked, jobs_from(jobs, scheduler), scheduler)
+    is_in_memory = model is not None and not isinstance(model, str | os.PathLike)
+    return replace(report, model=f"<{type(model).__name__}>") if is_in_memory else report
 
 
 def _refuse_unknown(function: str, options: Mapping[str, Any], not_taken: Collection[str]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ovbisect.errors import InputError
+from ovbisect.fuzz_results import Campaign
 from ovbisect.numerics.spread import Spread
 from ovbisect.numerics.statistics import Statistics
 
@@ -480,6 +481,9 @@ class Report:
     program: Program | None = None
     metrics: tuple[MetricResult, ...] = ()
     tuning: Tuning | None = None
+    models_tried: int = 0
+    """By `fuzz`, in this run."""
+    campaign: Campaign | None = None
 
     @property
     def exit_code(self) -> int:
@@ -499,7 +503,7 @@ class Report:
         import msgspec
 
         if (version := fields.get("schema_version")) != SCHEMA_VERSION:
-            raise InputError(f"The report has schema_version {version}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
+            raise InputError(f"The report has schema_version {version!r}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
         try:
             outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
             report = msgspec.convert({**fields, "outputs": outputs, "reports": ()}, Report, strict=False)

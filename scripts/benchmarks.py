@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 import onnx
+import openvino as ov
 import psutil
 from tabulate import tabulate
 
 from ovbisect.dumps.readers import open_dump
-from reference_models import exports, healthy, large, planting, public
+from reference_models import exports, healthy, large, planting, public, stateful
 from reference_models.faults import FAULTS
-from scripts import tuning_baselines
+from scripts import fuzzing_baselines, tuning_baselines
 
 ROOT = Path(__file__).parents[1]
 _POLYGRAPHY = str(Path(sys.executable).with_name("polygraphy"))
@@ -129,15 +130,18 @@ def reduce(folder: Path) -> dict[str, Job]:
 
 def _smollm(weights: str, folder: Path) -> Path:
     """The model. Its calls are written to the folder."""
-    exported, random = (
-        subprocess.check_output([ROOT / "scripts" / "export-llm", weights], text=True).strip(),
-        np.random.default_rng(0),
-    )
+    exported = subprocess.check_output([ROOT / "scripts" / "export-llm", weights], text=True).strip()
+    _write_llm_calls(folder, words=49152)
+    return Path(exported, weights, "openvino_model.xml")
+
+
+def _write_llm_calls(folder: Path, words: int) -> None:
+    """A prefill of 2x32 tokens and 8 decode steps."""
+    random = np.random.default_rng(0)
     for step, (past, new) in enumerate([(0, 32), *((past, 1) for past in range(32, 40))]):
-        ids, positions = random.integers(0, 49152, (2, new)), np.tile(np.arange(past, past + new), (2, 1))
+        ids, positions = random.integers(0, words, (2, new)), np.tile(np.arange(past, past + new), (2, 1))
         mask, beams = np.ones((2, past + new), np.int64), np.arange(2, dtype=np.int32)
         np.savez(folder / f"{step}.npz", input_ids=ids, attention_mask=mask, position_ids=positions, beam_idx=beams)
-    return Path(exported, weights, "openvino_model.xml")
 
 
 def llm(folder: Path) -> dict[str, Job]:
@@ -181,6 +185,29 @@ def sst2(folder: Path) -> dict[str, Job]:
 def int4(folder: Path) -> dict[str, Job]:
     """SmolLM2-135M in int4: a prefill of 2x32 tokens and 8 decode steps, with --locate-only."""
     return _by_default(_smollm("int4", folder), folder, "--sequence", "--locate-only")
+
+
+def _random_llama(folder: Path, blocks: int, sizes: stateful.Sizes) -> dict[str, Job]:
+    (calls := folder / "calls").mkdir()
+    _write_llm_calls(calls, sizes.words)
+    ov.save_model(stateful.decoder(blocks, "u8 by row", sizes), model := folder / "llama.xml", compress_to_fp16=False)
+    jobs = _by_default(model, calls, "--sequence", "--locate-only")
+    return {**jobs, "passes": _ovbisect("passes", model)}
+
+
+def llama_135m(folder: Path) -> dict[str, Job]:
+    """A Llama of 135 million random int8 weights, on the calls of `int4`."""
+    return _random_llama(folder, 30, stateful.Sizes(words=49152, width=576, heads=9, shared_heads=3, inner=1536))
+
+
+def llama_1b(folder: Path) -> dict[str, Job]:
+    """A Llama of 1.1 billion random int8 weights, on the calls of `int4`."""
+    return _random_llama(folder, 24, stateful.Sizes(words=32000, width=2048, heads=32, shared_heads=4, inner=5632))
+
+
+def llama_3b(folder: Path) -> dict[str, Job]:
+    """A Llama of 3.2 billion random int8 weights, which take 26 GB in float64, on the calls of `int4`."""
+    return _random_llama(folder, 28, stateful.Sizes(words=128256, width=3072, heads=24, shared_heads=8, inner=8192))
 
 
 def pytorch(folder: Path) -> dict[str, Job]:
@@ -298,6 +325,9 @@ SUITES = {
         whisper,
         sst2,
         int4,
+        llama_135m,
+        llama_1b,
+        llama_3b,
         pytorch,
         recording,
         nodes,
@@ -308,12 +338,25 @@ SUITES = {
         pool_of_nets,
     )
 }
-_TUNING = "tuning"
-_ROUNDS = {"reduce": 3, "llm": 3, "int4": 3, "passes": 3, "nodes": 3, "activations": 1, "pool": 1, "pool_of_nets": 1}
+# These compare errors or faults, not times.
+_OTHER_TABLES = {"tuning": tuning_baselines, "fuzzing": fuzzing_baselines}
+_ROUNDS = {
+    "reduce": 3,
+    "llm": 3,
+    "int4": 3,
+    "llama_135m": 3,
+    "llama_1b": 3,
+    "llama_3b": 1,
+    "passes": 3,
+    "nodes": 3,
+    "activations": 1,
+    "pool": 1,
+    "pool_of_nets": 1,
+}
 
 
 @click.command()
-@click.argument("suites", nargs=-1, type=click.Choice([*SUITES, _TUNING]))
+@click.argument("suites", nargs=-1, type=click.Choice([*SUITES, *_OTHER_TABLES]))
 @click.option("--rounds", type=int, help="Each figure is the median of so many runs. Default: 5, or fewer if long.")
 @click.option(
     "--against",
@@ -324,10 +367,10 @@ def main(suites: tuple[str, ...], rounds: int | None, against: Path | None) -> N
     """On the CPU, in f32 unless a suite says otherwise. Ratios are to each table's first row. Default: every suite."""
     for checkout in filter(None, (ROOT, against)):
         compileall.compile_dir(checkout / "ovbisect", quiet=1)
-    for name in suites or [*SUITES, _TUNING]:
+    for name in suites or [*SUITES, *_OTHER_TABLES]:
         with tempfile.TemporaryDirectory() as folder:
-            if name == _TUNING:  # it compares errors, not times
-                click.echo(f"{tuning_baselines.__doc__}\n{tuning_baselines.table(Path(folder))}\n")
+            if module := _OTHER_TABLES.get(name):
+                click.echo(f"{module.__doc__}\n{module.table(Path(folder))}\n")
                 continue
             jobs = {}
             for title, job in SUITES[name](Path(folder)).items():

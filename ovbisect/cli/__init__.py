@@ -14,6 +14,7 @@ import ovbisect
 from ovbisect.cli.accuracy import accuracy, versions
 from ovbisect.cli.demo import demo
 from ovbisect.cli.dumps import compare, dump
+from ovbisect.cli.fuzz import fuzz
 from ovbisect.cli.gate import gate
 from ovbisect.cli.graph import graph
 from ovbisect.cli.passes import passes
@@ -29,7 +30,7 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 
 @click.group(
-    commands=[accuracy, compare, demo, doctor, dump, gate, graph, passes, profile, run, show, tune, versions],
+    commands=[accuracy, compare, demo, doctor, dump, fuzz, gate, graph, passes, profile, run, show, tune, versions],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ovbisect.__version__, prog_name="ovbisect")

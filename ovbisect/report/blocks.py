@@ -8,6 +8,7 @@ from ovbisect.model.files import short_name
 from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
+from ovbisect.report.campaign import campaign_blocks, campaign_headline
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
 from ovbisect.report.metrics import metric_rows
@@ -25,6 +26,8 @@ def blocks(report: Report, everything: bool = False) -> list[Block]:
     """`everything` adds every segment's statistics, and lists all that is otherwise cut short."""
     if report.tuning:
         return tuning_blocks(report, report.tuning)
+    if report.campaign:
+        return campaign_blocks(report, report.campaign, everything)
     found: list[Block] = [*opening(report), *finding_blocks(report, everything, with_positions=True)]
     found += closing(report, everything)
     if everything:
@@ -81,6 +84,8 @@ def headline(report: Report) -> tuple[str, str]:
     """The answer in a word, and what it is about."""
     if report.tuning:
         return tuning_headline(report, report.tuning)
+    if report.campaign:
+        return campaign_headline(report, report.campaign)
     name = short_name(Path(report.model))
     if report.bisection:
         return report.bisection.change.upper(), plain(f"{name}: {where_it_changed(report.bisection)}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
+from ovbisect.fuzz_results import Campaign
 from ovbisect.gate_results import EntryResult, GateReport
 from ovbisect.report import several
 from ovbisect.report.blocks import headline
@@ -35,6 +36,8 @@ def _entries_of(report: Report) -> list[EntryResult]:
         return [
             EntryResult(report.tuning.device, several.name_of(report), report.verdict, why, seconds=report.cost.seconds)
         ]
+    if report.campaign:
+        return _entries_of_a_campaign(report, report.campaign)
     if not several.is_of_several(report):
         return list(as_entries(report))
     entries = [EntryResult("program", report.model, "inconclusive", doubt) for doubt in several.own_doubts(report)]
@@ -42,6 +45,16 @@ def _entries_of(report: Report) -> list[EntryResult]:
         unjudged = EntryResult("", several.name_of(each), each.verdict, " ".join(each.doubts))
         entries += as_entries(each) if each.reference else [unjudged]
     return entries
+
+
+def _entries_of_a_campaign(report: Report, campaign: Campaign) -> list[EntryResult]:
+    """A failure for each fault, and an error for each doubt."""
+    entries = []
+    for fault, finding in zip(campaign.faults, report.findings, strict=True):
+        why = f"{finding.text.rstrip('.')}. See {Path(campaign.folder, fault.folder)}."
+        entries.append(EntryResult(fault.name, campaign.device, "diverged", why))
+    entries += [EntryResult("unsettled", campaign.device, "inconclusive", doubt) for doubt in report.doubts]
+    return entries or [EntryResult(report.model, campaign.device, "pass", seconds=report.cost.seconds)]
 
 
 def _case(entry: EntryResult, name: str) -> ElementTree.Element:

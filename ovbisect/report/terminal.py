@@ -25,7 +25,9 @@ def render(report: Report, width: int = 100, layers: bool = False, verbose: bool
     """`verbose` gives the full report. `layers` adds every segment's statistics, and cuts no list short."""
     if several.is_of_several(report):
         return _render_several(report, width, layers, verbose)
-    if layers or verbose or report.tuning:
+    if report.campaign:
+        body = as_text(blocks(report, verbose), width)
+    elif layers or verbose or report.tuning:
         body = as_text(blocks(report, layers), width)
     elif report.verdict == "pass" and not report.bisection:
         body = "\n".join(_pass_lines(report, width))

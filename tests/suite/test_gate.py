@@ -20,7 +20,7 @@ from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.suite import write_suite
 from scripts.schemas import schemas
-from tests.helpers import COMMAND, command, save
+from tests.helpers import COMMAND, allow_ctrl_c, command, save
 from tests.suite.checks import check, gate_command, record, suite_in
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -133,7 +133,7 @@ def start(suite, tmp_path, *arguments):
         stderr=subprocess.PIPE,
         text=True,
         env=environment,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
+        preexec_fn=allow_ctrl_c,
     )
     assert process.stderr.readline().startswith("[1/4]")
     return process, scratch

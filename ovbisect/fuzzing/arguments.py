@@ -1,0 +1,50 @@
+"""The arguments of `ovbisect.fuzz`, checked."""
+
+import math
+from collections.abc import Sequence
+
+from ovbisect.errors import InputError
+from ovbisect.fuzzing.campaign import Plan
+from ovbisect.fuzzing.target import Target
+from ovbisect.repair.publish import unused_folder
+from ovbisect.runtimes.machine import usable_cores
+from ovbisect.subject.options import Options
+
+_DEFAULT_SECONDS = 60.0
+# A job and its workers take about half a gigabyte.
+_MOST_JOBS_UNASKED, _MOST_JOBS = 8, 1024
+
+
+def plan_from(
+    options: Options,
+    seconds: float | None,
+    models: int | None,
+    replay: str | Sequence[str],
+    unguided: bool,
+    has_a_model: bool,
+) -> Plan:
+    if seconds is None:
+        seconds = _DEFAULT_SECONDS if models is None else math.inf
+    elif isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise InputError(f"--time is {seconds}. Give a number of seconds above 0.")
+    if models is not None and (not isinstance(models, int) or models < 1):
+        raise InputError(f"--models is {models}. Give a whole number, 1 or more.")
+    if len(options.devices) > 1:
+        raise InputError("fuzz works on one device at a time. Give one.")
+    if not has_a_model and (options.inputs or options.data_shape):
+        raise InputError("-i and --data-shape are for a model's inputs. Give that model, or leave them out.")
+    if has_a_model and unguided:
+        raise InputError("--unguided uses no model. Leave out one of them.")
+    target = Target(options.device, options.precision, dict(options.config), options.reference, options.timeout)
+    seeds = [replay] if isinstance(replay, str) else [str(each) for each in replay]
+    return Plan(target, options.out or unused_folder(), seconds, options.seed, models, seeds, not unguided)
+
+
+def jobs_from(jobs: int | None, scheduler: str | None) -> int:
+    if jobs is None:
+        return min(usable_cores(), _MOST_JOBS_UNASKED)
+    if scheduler is not None:
+        raise InputError("With --scheduler, the cluster decides how many tasks run at once. Leave out --jobs.")
+    if not isinstance(jobs, int) or not 1 <= jobs <= _MOST_JOBS:
+        raise InputError(f"--jobs is {jobs}. Give a number from 1 to {_MOST_JOBS:,}.")
+    return jobs

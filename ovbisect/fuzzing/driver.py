@@ -1,0 +1,172 @@
+"""A campaign from its options to its Report."""
+
+import contextlib
+import platform
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import ovbisect
+from ovbisect.errors import InputError
+from ovbisect.fuzz_results import Campaign
+from ovbisect.fuzzing import coverage
+from ovbisect.fuzzing import folder as folders
+from ovbisect.fuzzing.campaign import Plan, Run
+from ovbisect.fuzzing.crews import open_crew
+from ovbisect.fuzzing.cutting import write_pieces
+from ovbisect.fuzzing.generator.pieces import steps_with_pieces
+from ovbisect.fuzzing.generator.recipe import Recipe
+from ovbisect.fuzzing.hunting import FOLDER, moved
+from ovbisect.fuzzing.screen import Screen
+from ovbisect.fuzzing.target import Target
+from ovbisect.fuzzing.triage import CLEARED, SHARED
+from ovbisect.model.files import short_name
+from ovbisect.model.graph import Graph
+from ovbisect.repair.publish import check_folder
+from ovbisect.results import Cost, Note, Report, verdict_of
+from ovbisect.runtimes import engines
+from ovbisect.runtimes.engines.interpreter import Interpreter
+from ovbisect.runtimes.pool import Pool, open_pool
+from ovbisect.subject.opening import open_subject
+from ovbisect.subject.options import DEFAULT_TIMEOUT, Options
+from ovbisect.words import counted
+
+GENERATED = "generated models"
+
+
+def fuzz(plan: Plan, model: Path | None, options: Options, jobs: int, scheduler: str | None) -> Report:
+    """`options` are those for reading the user's model, and for telling of the progress."""
+    began = time.perf_counter()
+    check_folder(plan.folder)
+    state = folders.read_state(plan.folder, _subject(plan.target, model))
+    with contextlib.ExitStack() as stack:
+        with open_pool(plan.target.timeout, options.new_ledger()) as pool:
+            screen = _checked_screen(pool, plan.target, options)
+            notes = _notes_on_the_filter(screen)
+            gone = _catch_up(state, plan, screen)
+            if model is not None:
+                plan = replace(plan, pieces=stack.enter_context(_pieces(pool, model, options, plan, scheduler)))
+        for seed in plan.replay:
+            Recipe.parse(seed, steps_with_pieces(plan.pieces))
+        crew = stack.enter_context(open_crew(jobs, scheduler))
+        plan.folder.mkdir(parents=True, exist_ok=True)
+        run, is_interrupted = Run(plan, state, gone, options.progress, options.log, began), False
+        try:
+            run.work(crew)
+        except KeyboardInterrupt:
+            is_interrupted = True
+        finally:
+            run.save()
+    return _report(run, model, notes, is_interrupted)
+
+
+def _subject(target: Target, model: Path | None) -> str:
+    engine, release = engines.split_device(target.device)
+    settings = [f"{key}={value}" for key, value in sorted(target.options().properties.items())]
+    words = [f"{engine}@{release}" if release else engine, *(["with", *settings] if settings else [])]
+    if target.reference:
+        words += ["against", target.reference]
+    if model is not None:
+        words += ["from", short_name(model)]
+    return " ".join(words)
+
+
+def _checked_screen(pool: Pool, target: Target, options: Options) -> Screen:
+    """Raises InputError for a device, a release or a property that can't be used."""
+    if target.reference and engines.named_reference(pool, target.reference):
+        raise InputError(
+            f"fuzz asks {target.reference} by itself, wherever it can. Give -r a device such as CPU@2025.4.1, "
+            "or leave it out."
+        )
+    for device in filter(None, (target.reference, target.device)):
+        if engines.is_simulation(engines.split_device(device)[0]):
+            raise InputError(
+                f"{device} runs none of OpenVINO's code, and so has none of its faults. Give a real device."
+            )
+        screen = target.screen(pool, device, options.announce)
+        screen.screener.backend.validate(screen.screener.engine, screen.screener.properties, Graph([], {}, {}))
+    return screen
+
+
+def _notes_on_the_filter(screen: Screen) -> list[Note]:
+    if (problem := screen.screener.filter_problem) is None:
+        return []
+    text = f"The pass filter can't be used: {problem}. So no matcher is counted, and faults are told apart by group."
+    return [Note("scope", text)]
+
+
+def _catch_up(state: folders.State, plan: Plan, screen: Screen) -> set[str]:
+    """Bring an earlier run's state up to date. Returns the names of its faults that no longer show."""
+    gone = set()
+    for entry in state.entries:
+        entry.fault = replace(entry.fault, is_new=False)
+        case = folders.case_of(plan.folder, entry.fault)
+        if case is not None and screen.one(case).kind == "right":
+            gone.add(entry.fault.name)
+    # What another build did with a kind of suspect says nothing of this one.
+    is_same_build = state.release == screen.screener.version
+    state.signatures = {each: name for each, name in state.signatures.items() if is_same_build and name not in gone}
+    state.release = screen.screener.version
+    return gone
+
+
+@contextlib.contextmanager
+def _pieces(pool: Pool, model: Path, options: Options, plan: Plan, scheduler: str | None) -> Iterator[Path]:
+    options.progress("Cutting the model into pieces", 0, 0)
+    pool.reset(DEFAULT_TIMEOUT, options.new_ledger())
+    subject = open_subject(engines.open_frontend(pool), model, replace(options, devices=()))
+    if scheduler:  # a cluster's workers see the campaign's folder, and not this machine's temporary one
+        plan.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".pieces-", dir=plan.folder if scheduler else None) as folder:
+        options.log(f"{short_name(model)} gives {counted(write_pieces(subject, Path(folder)), 'piece')}.")
+        yield Path(folder).absolute()
+
+
+def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: bool) -> Report:
+    plan, state, experience = run.plan, run.state, run.state.experience
+    showing = [entry for entry in state.entries if entry.fault.name not in run.gone]
+    findings = tuple(moved(entry.finding, FOLDER, str(plan.folder / entry.fault.folder)) for entry in showing)
+    doubts = [*run.doubts, *(f"The model {each.seed} looks wrong, and was not hunted." for each in run.unhunted)]
+    if run.models_tried == run.outcomes["unsupported"]:
+        doubts.append(f"No model ran on {plan.target.device}, so nothing was compared.")
+    campaign = Campaign(
+        plan.target.device,
+        run.precision,
+        str(plan.folder),
+        tuple(entry.fault for entry in showing),
+        tuple(sorted(run.gone)),
+        state.models,
+        run.outcomes["unsupported"],
+        run.outcomes[CLEARED],
+        run.outcomes[SHARED],
+        experience.count(coverage.MATCHER),
+        experience.count(coverage.PAIR),
+        experience.count(coverage.KERNEL),
+        round(run.share_of_hunts, 3),
+        is_interrupted,
+    )
+    environment = {
+        "ovbisect": ovbisect.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "releases": {plan.target.device: state.release},
+        "properties": plan.target.options().properties,
+    }
+    return Report(
+        verdict_of(findings, doubts),
+        GENERATED if model is None else str(model),
+        plan.target.reference or Interpreter.name,
+        findings,
+        tuple(notes),
+        tuple(doubts),
+        *((), (), (), ()),
+        seed=plan.seed,
+        samples=0,
+        sample=0,
+        cost=Cost(0, 0, run.seconds),
+        environment=environment,
+        models_tried=run.models_tried,
+        campaign=campaign,
+    )

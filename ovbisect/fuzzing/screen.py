@@ -1,0 +1,183 @@
+"""Screening: run generated models on a device, and tell those that are right from the suspects."""
+
+import bisect
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ovbisect.fuzzing.case import Case, inline, side_by_side
+from ovbisect.fuzzing.ir_file import write_ir
+from ovbisect.fuzzing.onnx_file import to_onnx
+from ovbisect.interpreter.noise import Simulation
+from ovbisect.interpreter.registry import Unsupported
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Unrunnable
+from ovbisect.model.stored import Stored
+from ovbisect.model.trace import Skip, Trace
+from ovbisect.numerics import tolerances
+from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.rounding import Array
+from ovbisect.runtimes.engines.openvino.screening import Kernel, Run, Screener, is_refusal
+from ovbisect.runtimes.pool import Pool
+
+_MODELS_IN_A_COMPILE = 16
+# Passes and frontends add to a node's name, and keep its start.
+_NODE_NUMBER = re.compile(r"\b[a-z][a-z0-9]*_(\d+)")
+# An int8 kernel may round at other places than the model does, by about a quantiser's step.
+_WITH_QUANTISERS = tolerances.up_to(0.03)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["right", "wrong", "crash", "unsupported"]
+    trace: Trace
+    kernels: Sequence[Kernel] = ()
+    wrong_outputs: tuple[Port, ...] = ()
+    failure: Unrunnable | None = None
+    precision: str = ""
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.kind in ("wrong", "crash")
+
+
+@dataclass(frozen=True)
+class Screen:
+    screener: Screener
+
+    def one(self, case: Case, skips: Sequence[Skip] = ()) -> Outcome:
+        result = self._run(case, skips)
+        if isinstance(result, Unrunnable) and result.how == "died":
+            result = self._run(case, skips)  # an earlier model may have corrupted the worker's memory
+        if isinstance(result, Unrunnable):
+            return Outcome("unsupported" if is_refusal(result) else "crash", result.trace or Trace(), failure=result)
+        wrong = wrong_outputs(case, result.outputs, result.precision)
+        return Outcome("wrong" if wrong else "right", result.trace, result.kernels, wrong, precision=result.precision)
+
+    def many(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
+        """Several models share a compile. Any outcome but `right` is that of the model on its own."""
+        for _, alike in itertools.groupby(sorted(cases, key=_kind_of), _kind_of):
+            waiting = list(alike)
+            for start in range(0, len(waiting), _MODELS_IN_A_COMPILE):
+                yield from self._together(waiting[start : start + _MODELS_IN_A_COMPILE])
+
+    def _together(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
+        if len(cases) == 1:
+            yield cases[0], self.one(cases[0])
+            return
+        result = self._run(side_by_side(cases))
+        if isinstance(result, Unrunnable):
+            for part in _parts_after(result, cases):
+                yield from self._together(part)
+            return
+        first_node = first_output = 0
+        for case in cases:
+            nodes = range(first_node, first_node + len(case.graph.nodes))
+            outputs = [call[first_output : first_output + len(case.graph.outputs)] for call in result.outputs]
+            if wrong_outputs(case, outputs, result.precision):
+                yield case, self.one(case)
+            else:
+                yield case, _share_of(result, nodes)
+            first_node, first_output = nodes.stop, first_output + len(case.graph.outputs)
+
+    def _run(self, case: Case, skips: Sequence[Skip] = ()) -> Run | Unrunnable:
+        with as_file(case, self.screener.backend.pool) as path:
+            return self.screener.run(path, named_inputs(case), skips)
+
+
+def _parts_after(failure: Unrunnable, cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """How to go on with models that failed together."""
+    if named := _NODE_NUMBER.search(failure.reason):
+        ends = itertools.accumulate(len(case.graph.nodes) for case in cases)
+        at = bisect.bisect_right(list(ends), int(named[1]))
+        if at < len(cases):
+            return [cases[at : at + 1], [*cases[:at], *cases[at + 1 :]]]
+    # A hang costs too much to be met again in each half, and a death costs a new worker.
+    size = {"threw": (len(cases) + 1) // 2, "died": (len(cases) + 3) // 4, "hung": 1}[failure.how]
+    return [cases[start : start + size] for start in range(0, len(cases), size)]
+
+
+@contextlib.contextmanager
+def as_file(case: Case, pool: Pool) -> Iterator[Path]:
+    path = write_model(case, pool.new_file(""))
+    try:
+        yield path
+    finally:
+        for each in (path, path.with_suffix(".bin")):
+            each.unlink(missing_ok=True)
+
+
+def write_model(case: Case, stem: Path) -> Path:
+    """As ONNX if the case asks for that and ONNX can state it; otherwise as an IR."""
+    proto = to_onnx(case) if case.form == "onnx" else None
+    if proto is None:
+        write_ir(case.graph, stem.with_suffix(".xml"))
+        return stem.with_suffix(".xml")
+    stem.with_suffix(".onnx").write_bytes(proto.SerializeToString())
+    return stem.with_suffix(".onnx")
+
+
+def named_inputs(case: Case) -> list[dict[str, Stored]]:
+    return [{name: inline(call[port]) for name, port in case.graph.inputs.items()} for call in case.calls]
+
+
+def wrong_outputs(case: Case, actual: Sequence[Sequence[Array]], precision: str) -> tuple[Port, ...]:
+    """Those that differ from the interpreter's, in any call, by more than rounding explains."""
+    found = []
+    for position, port in enumerate(case.graph.outputs.values()):
+        if not all(_is_right(case, call, port, outputs[position], precision) for call, outputs in enumerate(actual)):
+            found.append(port)
+    return tuple(found)
+
+
+def _is_right(case: Case, call: int, port: Port, actual: Array, precision: str) -> bool:
+    values = case.values[call]
+    error = measure(actual, values[port], precision)
+    if tolerances.floor(precision).admits(error) or (_has_quantisers(case) and _WITH_QUANTISERS.admits(error)):
+        return True
+    if not error.same_shape:
+        return False
+    # Few models get this far, so only now is it worth seeing what ties and amplified rounding can do.
+    fed = (*case.calls[call], *case.graph.states(case.graph.writers))
+    try:
+        noise = Simulation(case.graph, precision).size(port, {each: values[each].copy for each in fed})
+    except Unsupported:
+        return False
+    beyond_ties = measure(actual, values[port], precision, noise.slack, median=True)
+    return tolerances.for_noise(precision, noise.errors).admits(beyond_ties)
+
+
+def _has_quantisers(case: Case) -> bool:
+    return any(node.op == "FakeQuantize" for node in case.graph.nodes)
+
+
+def _kind_of(case: Case) -> tuple[object, ...]:
+    """These change how a whole model is compiled, so only models that agree in them share a compile."""
+    return case.form, len(case.calls), case.is_dynamic, _has_quantisers(case)
+
+
+def node_number(name: str) -> int | None:
+    """None for a node that a pass made."""
+    match = _NODE_NUMBER.match(name)
+    return int(match[1]) if match else None
+
+
+def _share_of(run: Run, nodes: range) -> Outcome:
+    """What happened to one model of a joint compile, with its own numbers for its nodes."""
+    rewrites, is_ours = [], False
+    for rewrite in run.trace.rewrites:
+        # A node that a pass made is taken to belong to the model that was rewritten last.
+        if (number := node_number(rewrite.node)) is not None:
+            is_ours = number in nodes
+        if is_ours:
+            rewrites.append(rewrite)
+    kernels = []
+    for kernel in run.kernels:
+        numbers = [number for name in kernel.names if (number := node_number(name)) is not None and number in nodes]
+        if numbers:
+            kernels.append(kernel._replace(names=[f"node_{number - nodes.start}" for number in numbers]))
+    return Outcome("right", replace(run.trace, rewrites=tuple(rewrites)), kernels, precision=run.precision)

@@ -1,0 +1,108 @@
+"""The two kinds of work that a campaign hands out. Each is plain data, and so is its result."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ovbisect.fuzzing import triage
+from ovbisect.fuzzing.case import Case
+from ovbisect.fuzzing.coverage import features_of
+from ovbisect.fuzzing.generator.pieces import steps_with_pieces
+from ovbisect.fuzzing.generator.recipe import Recipe, build
+from ovbisect.fuzzing.hunting import Hunted, hunt_suspect
+from ovbisect.fuzzing.onnx_file import to_onnx
+from ovbisect.fuzzing.target import Target
+from ovbisect.runtimes.pool import Pool, open_pool
+
+
+@dataclass(frozen=True)
+class Suspect:
+    seed: str
+    signature: str
+    case: dict[str, Any]
+    """Shrunken."""
+
+
+@dataclass
+class Screened:
+    outcomes: dict[str, int] = field(default_factory=dict)
+    features: dict[str, list[str]] = field(default_factory=dict)
+    """By the seed of each model that was right."""
+    features_of_others: list[str] = field(default_factory=list)
+    met: list[tuple[str, str]] = field(default_factory=list)
+    """The seed of each suspect of a known kind, with what came of that kind."""
+    suspects: list[Suspect] = field(default_factory=list)
+    precision: str = ""
+
+
+class ScreenTask(msgspec.Struct, tag=True):
+    target: Target
+    seeds: list[str]
+    known: triage.Known
+    pieces: str | None
+    """The folder with the pieces of the user's model."""
+
+    def perform(self, pool: Pool) -> Screened:
+        screen, result = self.target.screen(pool), Screened()
+        seeds = dict(self._cases())
+        for case, outcome in screen.many(list(seeds)):
+            result.outcomes[outcome.kind] = result.outcomes.get(outcome.kind, 0) + 1
+            result.precision = result.precision or outcome.precision
+            if outcome.kind == "right":
+                result.features[seeds[case]] = features_of(case, outcome)
+            else:
+                result.features_of_others += features_of(case, outcome)
+            if not outcome.is_suspect:
+                continue
+            if name := triage.healed_by_known_pass(screen, case, outcome, self.known):
+                result.met.append((seeds[case], name))
+                continue
+            small, outcome = triage.shrink(screen, case, outcome)
+            signature = triage.signature(small, outcome)
+            if signature in self.known.signatures:
+                result.met.append((seeds[case], self.known.signatures[signature]))
+            else:
+                result.suspects.append(Suspect(seeds[case], signature, small.to_json()))
+        return result
+
+    def _cases(self) -> list[tuple[Case, str]]:
+        found, steps = [], steps_with_pieces(Path(self.pieces) if self.pieces else None)
+        for seed in self.seeds:
+            if (case := build(Recipe.parse(seed, steps), steps)) is not None:
+                lacks_an_op = case.form == "onnx" and to_onnx(case) is None
+                found.append((replace(case, form="ir") if lacks_an_op else case, seed))
+        return found
+
+
+class HuntTask(msgspec.Struct, tag=True):
+    target: Target
+    suspect: Suspect
+    known: triage.Known
+
+    def perform(self, pool: Pool) -> Hunted:
+        case, screen = Case.from_json(self.suspect.case), self.target.screen(pool)
+        # Its fault may have been found since it was screened.
+        if name := triage.healed_by_known_pass(screen, case, screen.one(case), self.known):
+            return Hunted(name)
+        return hunt_suspect(pool, self.target, case)
+
+
+Task = ScreenTask | HuntTask
+
+
+def perform_json(fields: dict[str, Any], pool: Pool | None = None) -> dict[str, Any]:
+    """Without a pool, it has one of its own."""
+    task: Task = msgspec.convert(fields, Task)
+    options = task.target.options()
+    with contextlib.nullcontext(pool) if pool else open_pool(options.timeout, options.new_ledger()) as used:
+        used.reset(options.timeout, options.new_ledger())
+        return msgspec.to_builtins(task.perform(used))
+
+
+def result_from_json(task: Task, fields: dict[str, Any]) -> Screened | Hunted:
+    if isinstance(task, ScreenTask):
+        return msgspec.convert(fields, Screened)
+    return msgspec.convert(fields, Hunted)

@@ -1,0 +1,124 @@
+"""Is a suspect's fault a known one? A few compiles tell, where a hunt takes a hundred."""
+
+import re
+from dataclasses import dataclass, field
+
+from ovbisect.fuzzing.case import Case
+from ovbisect.fuzzing.coverage import matchers_of
+from ovbisect.fuzzing.screen import Outcome, Screen
+from ovbisect.interpreter.registry import Unsupported
+from ovbisect.model.graph import STATE_OPS, Port
+from ovbisect.model.probe import Unrunnable
+from ovbisect.model.trace import Skip
+
+CLEARED, SHARED = "(cleared)", "(shared)"
+"""In place of a fault's name: the hunt found none, or the device of `-r` has it too."""
+# What an error message says of one model, or of where it was caught. The name of a pass in brackets stays.
+_PARTICULARS = re.compile(
+    r"While validating node '.*?' with friendly_name '.*?':|\w+ node with name '.*?'|Caught exception:| failed at \S+"
+    r"|\b\w+_\d+[\w/.]*|\[(?![A-Z][a-z]\w+\])[^\]]*\]|\{.*?\}"
+)
+_NUMBER = re.compile(r"-?\b\d+\b")
+_GIST_LENGTH = 110
+_MOVES_DATA = ("Reorder", "Convert")
+
+
+@dataclass
+class Known:
+    passes: dict[str, list[str]] = field(default_factory=dict)
+    """For each fault of a pass, by its name: the passes whose skipping heals it."""
+    signatures: dict[str, str] = field(default_factory=dict)
+    """What came of each kind of suspect that was hunted: a fault's name, CLEARED or SHARED."""
+
+
+def healed_by_known_pass(screen: Screen, case: Case, outcome: Outcome, known: Known) -> str | None:
+    """The name of the fault whose passes rewrote this model, if its failure goes away without them."""
+    fired = set(outcome.trace.suspects())
+    for name, passes in known.passes.items():
+        if fired.intersection(passes):
+            without = screen.one(case, [Skip(each) for each in passes])
+            # A model that runs now may still show a second fault, which other models will show alone.
+            if without.kind == "right" or (outcome.kind, without.kind) == ("crash", "wrong"):
+                return name
+    return None
+
+
+def shrink(screen: Screen, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
+    """A part of the model that fails in the same way, so that suspects with one cause come to look alike."""
+    if outcome.failure is not None and outcome.failure.how == "hung":
+        return case, outcome
+
+    def accepts(smaller: Case) -> bool:
+        nonlocal case, outcome
+        try:
+            found = screen.one(smaller)
+        except Unsupported:
+            return False
+        if not _is_the_same_failure(found, outcome):
+            return False
+        case, outcome = smaller, found
+        return True
+
+    if case.is_dynamic:
+        accepts(case.with_static_shapes())
+    if len(case.graph.outputs) > 1:
+        any(accepts(case.with_outputs([port])) for port in outcome.wrong_outputs or tuple(case.graph.outputs.values()))
+    # Each cut that is kept renumbers the nodes, so the search starts again.
+    while any(accepts(case.with_outputs([port])) for port in _just_before_the_outputs(case)):
+        pass
+    while any(accepts(case.with_input_at(port)) for port in _just_after_the_inputs(case)):
+        pass
+    return case, outcome
+
+
+def _is_the_same_failure(found: Outcome, before: Outcome) -> bool:
+    if found.failure is None or before.failure is None:
+        return found.kind == before.kind
+    return found.kind == before.kind and gist(found.failure) == gist(before.failure)
+
+
+def _is_inner(case: Case, port: Port) -> bool:
+    node = case.graph.nodes[port.node]
+    is_computed = port.node in case.computed_nodes and node.op not in STATE_OPS
+    return is_computed and node.outputs[0].element == "f32" and port not in case.graph.outputs.values()
+
+
+def _just_before_the_outputs(case: Case) -> list[Port]:
+    """The nearest tensors that can be outputs."""
+    found, pending = [], list(case.graph.outputs.values())
+    for port in pending:  # it grows meanwhile
+        if _is_inner(case, port):
+            found.append(port)
+        else:
+            pending += [source for source in case.graph.nodes[port.node].inputs if source not in pending]
+    return found
+
+
+def _just_after_the_inputs(case: Case) -> list[Port]:
+    """The results of the first nodes, also of those that lead up to one through a Split."""
+    found, graph = list[Port](), case.graph
+    for index in case.computed_nodes:
+        behind = graph.cone([Port(index)]).nodes
+        is_first = not any(port.node in behind for port in found)
+        if is_first and len(graph.nodes[index].outputs) == 1 and _is_inner(case, Port(index)):
+            found.append(Port(index))
+    return found
+
+
+def gist(failure: Unrunnable) -> str:
+    """The error message without what belongs to one model."""
+    if failure.how == "hung":
+        return "hang"
+    reason = failure.reason.partition(" (")[0] if failure.how == "died" else failure.reason
+    return " ".join(_NUMBER.sub("N", _PARTICULARS.sub(" ", reason)).split())[:_GIST_LENGTH].strip()
+
+
+def signature(case: Case, outcome: Outcome) -> str:
+    """Equal for shrunken suspects that fail alike, and that took the same way through OpenVINO."""
+    kernels = {f"{each.kind}+" if len(each.names) > 1 else each.kind for each in outcome.kernels}
+    kernels -= set(_MOVES_DATA)
+    # The execution graph says too little where it is missing, or where one kind of kernel runs any op.
+    is_vague = not kernels or not kernels.isdisjoint(("Eltwise", "Subgraph", "Reference", "Math"))
+    ops = set(case.ops) if is_vague else set()
+    how = gist(outcome.failure) if outcome.failure else "wrong"
+    return " | ".join((how, *(" ".join(sorted(each)) for each in (kernels, ops, matchers_of(outcome)))))
