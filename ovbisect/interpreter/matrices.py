@@ -117,18 +117,18 @@ def attention(
     heads = np.broadcast_shapes(*(each.shape[:-2] for each in (query, key, value, mask, sink) if each is not None))
     # Noise is drawn for whole tensors.
     if shake is not None or math.prod(heads) * queries * keys <= _SCORES_PART:
-        return _attend(query, key, value, mask, sink, factor, element, shake or (lambda values: values))
+        return _attend(query, key, value, mask, sink, factor, element, shake)
 
-    result = np.empty((*heads, queries, value.shape[-1]))
+    result = np.empty((*heads, queries, value.shape[-1]), value.dtype)
+    if mask is not None and mask.dtype.kind == "f" and not mask.any():  # as converters write "no mask"
+        mask = None
 
     def attend_part(part: tuple[tuple[int, ...], slice]) -> None:
         head, rows = part
         of_head = [np.broadcast_to(each, (*heads, *each.shape[-2:]))[head] for each in (query, key, value)]
         its_mask = None if mask is None else np.broadcast_to(mask, (*heads, queries, keys))[head][rows]
         its_sink = None if sink is None else np.broadcast_to(sink, (*heads, queries, 1))[head][rows]
-        result[head][rows] = _attend(
-            of_head[0][rows], of_head[1], of_head[2], its_mask, its_sink, factor, element, lambda values: values
-        )
+        result[head][rows] = _attend(of_head[0][rows], of_head[1], of_head[2], its_mask, its_sink, factor, element)
 
     for_each(attend_part, list(itertools.product(np.ndindex(*heads), slices(queries, _SCORES_PART // keys))))
     return result
@@ -142,16 +142,19 @@ def _attend(
     sink: Array | None,
     factor: float,
     element: str,
-    shake: Callable[[Array], Array],
+    shake: Callable[[Array], Array] | None = None,
 ) -> Array:
-    scores = query @ shake(key).swapaxes(-1, -2)
-    scores *= factor
-    scores = shake(scores)
+    rounded = shake or (lambda values: values)
+    scores = rounded((query * factor) @ rounded(key).swapaxes(-1, -2))
     if mask is not None:
         is_boolean = mask.dtype.kind == "b"
         scores = np.where(mask, scores, -np.inf) if is_boolean else add_absorbing(scores, mask, element)
-    if sink is None:
-        return shake(softmax_along(shake(scores), -1)) @ value
-    # The sink is one more score in each row, with no value.
-    with_sink = np.concatenate([scores, np.broadcast_to(sink, (*scores.shape[:-1], 1))], -1)
-    return shake(softmax_along(shake(with_sink), -1))[..., :-1] @ value
+    if sink is not None:  # it is one more score in each row, with no value
+        with_sink = np.concatenate([scores, np.broadcast_to(sink, (*scores.shape[:-1], 1))], -1)
+        return rounded(softmax_along(rounded(with_sink), -1))[..., :-1] @ value
+    if shake is not None or not scores.size:
+        return rounded(softmax_along(rounded(scores), -1)) @ value
+    # The scores far outnumber the results, so the softmax works in place, and its division is done to the results.
+    scores -= scores.max(-1, keepdims=True)
+    np.exp(scores, out=scores)
+    return np.asarray(scores @ value / scores.sum(-1, keepdims=True))

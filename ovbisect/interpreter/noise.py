@@ -19,11 +19,12 @@ import numpy as np
 
 from ovbisect.interpreter import slack as slacks
 from ovbisect.interpreter.control import Control
+from ovbisect.interpreter.linear import is_linear_layer, linear_layer
 from ovbisect.interpreter.open_results import undefined_elements
 from ovbisect.interpreter.registry import Flow, Op, Rounds
 from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, linear_weights, op_of
 from ovbisect.interpreter.walk import through, walk
-from ovbisect.interpreter.weights import Weight, is_linear_layer, linear_layer
+from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics import tolerances
@@ -133,7 +134,7 @@ class Simulation:
             if not can_stay_in_blocks or math.prod(weight.shape) <= _WIDENED_AT_ONCE:
                 inputs = [inputs[0], _Value(weight.whole)]
         op, exact_inputs = op_of(node), [value.exact for value in inputs]
-        options = {"rounded": False} if index in self.unrounded else {}
+        options: dict[str, Any] = {"rounded": False} if index in self.unrounded else {}
 
         def compute(values: Sequence[Array], **more: Any) -> list[Array]:
             if values and isinstance(values[-1], Weight):

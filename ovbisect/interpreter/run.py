@@ -1,24 +1,29 @@
 """Running a Graph. Floats are widened to float64; integers stay exact in their own type."""
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ovbisect.interpreter import weights
 from ovbisect.interpreter.control import CONTROL_OPS, Control
+from ovbisect.interpreter.linear import is_linear_layer, linear_layer
 from ovbisect.interpreter.open_results import following, undefined_elements
 from ovbisect.interpreter.registry import ANY, ANY_NUMBER, OPS, Flow, Op, Rounds, Unsupported, define, known_op
+from ovbisect.interpreter.threads import map_in_parts
 from ovbisect.interpreter.walk import Progress, through, walk, walk_calls
 from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
 from ovbisect.model.graph import CHECKSUM, RANDOM_OPS, STATE_OPS, Graph, Node, Port
-from ovbisect.numerics.rounding import FORMATS, Array, round_to, widened
+from ovbisect.numerics.rounding import FORMATS, Array, FloatType, as_floats, round_to, widened
 
 Feeds = Mapping[Port, Callable[[], Array]]
+PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "ScaledDotProductAttention")
 
 
 def lacks(node: Node) -> bool:
@@ -42,17 +47,20 @@ def op_of(node: Node) -> Op:
     return OPS[node.op][node.version]
 
 
-def apply(node: Node, inputs: Sequence[Array], **options: object) -> list[Array]:
-    """One node's outputs."""
+def apply(node: Node, inputs: Sequence[Array], float_type: FloatType = np.float64, **options: object) -> list[Array]:
+    """One node's outputs. Its floats are computed in `float_type`."""
     op = op_of(node)
     if node.op == "Convert" and _fits(inputs[0], node.outputs[0].element):
         return [widened(inputs[0])]
     if op.flow not in (Flow.MOVES, Flow.SHAPE):
-        inputs = [widened(x) if x.dtype.kind == "f" else x for x in inputs]
+        inputs = [as_floats(x, float_type) if x.dtype.kind == "f" else x for x in inputs]
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         with as_unsupported(node):
-            computed = op.compute(node, *inputs, **options)
+            if op.flow is Flow.ELEMENTWISE and len(inputs) == 1 and not options:
+                computed = map_in_parts(functools.partial(op.compute, node), inputs[0])
+            else:
+                computed = op.compute(node, *inputs, **options)
         results = computed if isinstance(computed, tuple) else (computed,)
         return [_typed(result, tensor.element) for result, tensor in zip(results, node.outputs, strict=True)]
 
@@ -123,6 +131,8 @@ class Interpreter:
     open_ports: set[Port] | None = None
     """If given, it collects the tensors that had open elements."""
     progress: Progress = lambda done, total: None
+    product_type: FloatType = np.float64
+    """In which matrix products, convolutions and attention are tried first. They take half the time in float32."""
 
     def run(
         self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool]
@@ -143,7 +153,8 @@ class Interpreter:
         if reads_a_weight and (result := self._with_a_weight(index, inputs)) is not None:
             return [result]
         arrays = [weights.whole(value) for value in inputs]
-        results = apply(node, arrays, **self._options(node))
+        compute = functools.partial(apply, node, arrays, **self._options(node))
+        results = self._product(compute) if node.op in PRODUCTS else compute()
         if self.open_ports is not None or any(port in self.followed for port in ports):
             results = self._where_open(index, arrays, results)
         return [self._finish(port, value) for port, value in zip(ports, results, strict=True)]
@@ -151,10 +162,18 @@ class Interpreter:
     def _step_in_each(self, index: int, calls: list[list[Array | Weight]]) -> list[Sequence[Array | Weight]]:
         """One node in several calls. They share the work of decompressing a weight."""
         node, weight = self.graph.nodes[index], calls[0][-1]
-        if not isinstance(weight, Weight) or lacks(node) or not all(weights.is_linear_layer(node, x) for x in calls):
+        if not isinstance(weight, Weight) or lacks(node) or not all(is_linear_layer(node, x) for x in calls):
             return [self.step(index, inputs) for inputs in calls]
-        results = weights.linear_layer(node, [weights.whole(x) for x, _ in calls], weight, self.most_bytes)
+        inputs = [weights.whole(x) for x, _ in calls]
+        results = self._product(functools.partial(linear_layer, node, inputs, weight, self.most_bytes))
         return [[self._finish(Port(index), result)] for result in results]
+
+    def _product(self, compute: Callable[[FloatType], list[Array]]) -> list[Array]:
+        """A sum that overflows in float32 is computed again, or it would vouch for a target that overflows too."""
+        results = compute(self.product_type)
+        if self.product_type is np.float64 or all(np.isfinite(each).all() for each in results):
+            return results
+        return compute(np.float64)
 
     def _with_a_weight(self, index: int, inputs: list[Array | Weight]) -> Array | Weight | None:
         """The node's result, if it can do without widening the weight as a whole."""
@@ -166,14 +185,14 @@ class Interpreter:
         if index in self.graph.constant_nodes:
             is_changed = self.as_declared or port in self.pins or port in self.nudges
             if not is_changed and weights.is_exact_step(node, self.graph.tensor(node.inputs[0]).element):
-                return weights.derived(node, inputs, None)
+                return weights.exactly_derived(node, inputs, self.product_type)
             return weights.derived(node, inputs, lambda values: self._finish(port, compute(values)))
-        if weights.is_linear_layer(node, inputs):
+        if is_linear_layer(node, inputs):
             return self._step_in_each(index, [inputs])[0][0]
         rows = weights.looked_up(node, inputs, compute)
         return None if rows is None else self._finish(port, rows)
 
-    def _options(self, node: Node) -> dict[str, object]:
+    def _options(self, node: Node) -> dict[str, Any]:
         if node.bodies:
             return {"as_declared": self.as_declared, "widest": self.widest}
         if self.as_declared and op_of(node).rounds_inside:
@@ -196,7 +215,7 @@ class Interpreter:
         if value is None or not value.has_whole_rows or math.prod(value.shape) <= weights.BLOCK:
             return constant(self.graph, index)
         self.graph.fetch_weights()
-        return Weight(value.shape, value.row_reader())
+        return Weight.stored(value)
 
     def _finish(self, port: Port, value: Array) -> Array:
         if port in self.pins:

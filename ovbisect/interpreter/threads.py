@@ -10,7 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
+from ovbisect.numerics.rounding import Array
+
 Part = TypeVar("Part")
+_ELEMENTS_IN_A_PART = 2**15
 # The threads beside the caller's own, and their number.
 _helpers = contextvars.ContextVar[tuple[ThreadPoolExecutor, int] | None]("helpers", default=None)
 
@@ -44,6 +49,16 @@ def for_each(compute: Callable[[Part], object], parts: Sequence[Part]) -> None:
     contextvars.copy_context().run(take_parts)
     for each in started:
         each.result()
+
+
+def map_in_parts(function: Callable[[Array], Array], values: Array) -> Array:
+    """`function(values)`, for a function of single elements. Each part's temporary arrays stay in the cache."""
+    if values.size <= 2 * _ELEMENTS_IN_A_PART:
+        return function(values)
+    flat = values.reshape(-1)
+    result = np.empty(flat.shape, function(flat[:1]).dtype)
+    for_each(lambda part: np.copyto(result[part], function(flat[part])), slices(flat.size, _ELEMENTS_IN_A_PART))
+    return result.reshape(values.shape)
 
 
 def slices(size: int, most: int) -> list[slice]:

@@ -3,21 +3,30 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ovbisect.interpreter.matrices import product
-from ovbisect.interpreter.threads import for_each, slices
+from ovbisect.interpreter.threads import slices
 from ovbisect.model import elements
 from ovbisect.model.graph import Node
-from ovbisect.numerics.rounding import Array, widened
+from ovbisect.model.stored import Stored
+from ovbisect.numerics.rounding import Array, FloatType, as_floats, widened
 
 Compute = Callable[[Sequence[Array]], Array]
 # In elements. A block stays in the cache through all the steps of its decompression.
 BLOCK = 2**17
-_MANY_ROWS = 128
 _ROW_BY_ROW = ("Convert", "Subtract", "Multiply")
+
+
+class RowCodes(NamedTuple):
+    """A matrix as `(codes - zeros) * scales`, with at most one zero point and one scale for each row."""
+
+    rows: Callable[[slice], Array]
+    """Reads a part of the codes."""
+    zeros: Array | float = 0.0
+    scales: Array | None = None
 
 
 @dataclass
@@ -25,6 +34,14 @@ class Weight:
     shape: tuple[int, ...]
     rows: Callable[[slice | Array], Array]
     """Computes a part of the first axis."""
+    codes: RowCodes | None = None
+    """The same weight in that form, if it has it."""
+
+    @staticmethod
+    def stored(value: Stored) -> "Weight":
+        rows = value.row_reader()
+        is_coded = len(value.shape) == 2 and value.element in elements.LOW_PRECISION
+        return Weight(value.shape, rows, RowCodes(rows) if is_coded else None)
 
     def parts(self, most_elements: int) -> list[slice]:
         return slices(self.shape[0], most_elements // math.prod(self.shape[1:]))
@@ -41,11 +58,8 @@ def whole(value: Array | Weight) -> Array:
     return value.whole if isinstance(value, Weight) else value
 
 
-def derived(node: Node, inputs: Sequence[Array | Weight], compute: Compute | None) -> Weight | None:
-    """A step of a weight's decompression, left for later; None if it mixes rows.
-
-    Without `compute`, the step is exact arithmetic in float64.
-    """
+def derived(node: Node, inputs: Sequence[Array | Weight], step: Compute) -> Weight | None:
+    """A step of a weight's decompression, left for later; None if it mixes rows."""
     first, declared = inputs[0], node.outputs[0].shape
     if not isinstance(first, Weight) or not declared or not all(size.is_static for size in declared):
         return None
@@ -64,7 +78,6 @@ def derived(node: Node, inputs: Sequence[Array | Weight], compute: Compute | Non
             return whole(value)
         return value.rows(which) if isinstance(value, Weight) else value[which]
 
-    step = compute or functools.partial(_in_place, node.op)
     return Weight(shape, lambda which: step([part(value, which) for value in inputs]))
 
 
@@ -76,14 +89,34 @@ def is_exact_step(node: Node, source: str) -> bool:
     return node.op != "Convert" or np.can_cast(elements.CARRIED[source], elements.NATIVE[element])
 
 
-def _in_place(op: str, operands: Sequence[Array]) -> Array:
+def exactly_derived(node: Node, inputs: Sequence[Array | Weight], float_type: FloatType) -> Weight | None:
+    """Like `derived`, for a step that is exact."""
+    weight = derived(node, inputs, functools.partial(_in_place, node.op, float_type))
+    if weight is None or not isinstance(first := inputs[0], Weight) or first.codes is None:
+        return weight
+    return replace(weight, codes=_codes_after(node.op, first.codes, inputs[-1]))
+
+
+def _codes_after(op: str, codes: RowCodes, operand: Array | Weight) -> RowCodes | None:
+    if op == "Convert":
+        return codes
+    if op not in _ROW_BY_ROW or codes.scales is not None or operand.shape[-1:] not in ((), (1,)):
+        return None
+    if op == "Subtract":
+        return codes._replace(zeros=codes.zeros + widened(whole(operand)))
+    return codes._replace(scales=whole(operand))
+
+
+def _in_place(op: str, float_type: FloatType, operands: Sequence[Array]) -> Array:
     """Fresh memory would cost more than the arithmetic. Rows that can be written were made for this one reader."""
-    rows = widened(operands[0])
+    rows = as_floats(operands[0], float_type)
     if op == "Convert":
         return rows
     function = np.subtract if op == "Subtract" else np.multiply
     with np.errstate(all="ignore"):
-        return np.asarray(function(rows, operands[1], out=rows if rows.flags.writeable else None))
+        # NumPy would convert a scale again for each element that it is broadcast to.
+        other = as_floats(operands[1], float_type)
+        return np.asarray(function(rows, other, out=rows if rows.flags.writeable else None))
 
 
 def looked_up(node: Node, inputs: Sequence[Array | Weight], compute: Compute) -> Array | None:
@@ -94,32 +127,3 @@ def looked_up(node: Node, inputs: Sequence[Array | Weight], compute: Compute) ->
             used, places = np.unique(ids, return_inverse=True)
             return compute([table.rows(used), places.reshape(ids.shape), axis])
     return None
-
-
-def is_linear_layer(node: Node, inputs: Sequence[Array | Weight]) -> bool:
-    """Whether the node multiplies each row of its first input with a Weight."""
-    if node.op != "MatMul" or node.attributes["transpose_a"] or not elements.is_float(node.outputs[0].element):
-        return False
-    x, weight = inputs
-    if not isinstance(weight, Weight) or len(weight.shape) != 2:
-        return False
-    return x.shape[-1:] == (weight.shape[1 if node.attributes["transpose_b"] else 0],)
-
-
-def linear_layer(node: Node, inputs: Sequence[Array], weight: Weight, most_bytes: float) -> list[Array]:
-    """The products of several calls' inputs with one weight, which is read once for all of them."""
-    flat = [widened(x).reshape(-1, x.shape[-1]) for x in inputs]
-    rows = flat[0] if len(flat) == 1 else np.concatenate(flat)
-    with np.errstate(all="ignore"):
-        if node.attributes["transpose_b"]:
-            result = np.empty((len(rows), weight.shape[0]))
-            # With many rows, the BLAS would spend its time on packing them again for each small block.
-            parts = weight.parts(BLOCK * (1 if len(rows) < _MANY_ROWS else 4))
-            for_each(lambda part: np.matmul(rows, widened(weight.rows(part)).T, out=result[:, part]), parts)
-        elif 8 * math.prod(weight.shape) <= most_bytes:
-            result = product(rows, widened(weight.whole))
-        else:
-            result = np.asarray(sum(product(rows[:, at], widened(weight.rows(at))) for at in weight.parts(BLOCK)))
-    ends = np.cumsum([len(each) for each in flat])
-    by_call = np.split(result, ends[:-1])
-    return [each.reshape(*x.shape[:-1], result.shape[1]) for x, each in zip(inputs, by_call, strict=True)]

@@ -123,6 +123,11 @@ def _unpack(raw: Array, element: str) -> Array:
     if element == "u1":
         return np.unpackbits(raw)
     width = _PACKED_BITS[element]
+    if width == 4:  # the usual type of a language model's weights, so it is worth the fewest steps
+        pairs = raw.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)
     if 8 % width == 0:
         return np.stack([(raw >> shift) & (2**width - 1) for shift in range(0, 8, width)], axis=-1).reshape(-1)
     count = 8 * raw.size // width

@@ -154,6 +154,8 @@ class Probe:
     body_taps: tuple[BodyTap, ...] = ()
     as_declared: bool = False
     """For the interpreter: round each result to its type in the model, and list the tensors with open elements."""
+    products_in_f32: bool = False
+    """For the interpreter: compute matrix products, convolutions and attention in f32, which is quicker."""
     followed: tuple[Port, ...] = ()
     """For the interpreter: tensors of the calls that are no cuts. Only their open elements are taken."""
 
@@ -192,6 +194,7 @@ class Probe:
             self.rounding,
             self.body_taps,
             self.as_declared,
+            self.products_in_f32,
             self.followed,
             self.calls.resets,
             *(frozenset(m.items()) for m in maps),

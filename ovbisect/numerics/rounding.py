@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+FloatType = type[np.float32] | type[np.float64]
 _HALVES = 2**16
 
 
@@ -31,17 +32,23 @@ def lossiest(precisions: Iterable[str]) -> str:
 
 
 def widened(values: Array) -> Array:
-    """In float64. NumPy converts f16 in software, and a table is faster."""
-    if values.dtype == np.float16 and values.size > _HALVES:
-        return _every_half().take(values.view(np.uint16))
-    with np.errstate(invalid="ignore"):  # memory that was never written can hold signalling NaNs
-        return values.astype(np.float64, copy=False)
+    """In float64."""
+    return as_floats(values, np.float64)
+
+
+def as_floats(values: Array, float_type: FloatType) -> Array:
+    if values.dtype == float_type:
+        return values
+    if values.dtype == np.float16 and values.size > _HALVES:  # NumPy converts f16 in software, and a table is faster
+        return _every_half(np.dtype(float_type).name).take(values.view(np.uint16))
+    with np.errstate(invalid="ignore", over="ignore"):  # memory that was never written can hold signalling NaNs
+        return values.astype(float_type)
 
 
 @functools.cache
-def _every_half() -> Array:
+def _every_half(dtype: str) -> Array:
     with np.errstate(invalid="ignore"):
-        return np.arange(_HALVES, dtype=np.uint16).view(np.float16).astype(np.float64)
+        return np.arange(_HALVES, dtype=np.uint16).view(np.float16).astype(dtype)
 
 
 def round_to(values: Array, precision: str) -> Array:

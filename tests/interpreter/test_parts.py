@@ -74,6 +74,71 @@ def test_an_attention_in_parts(tmp_path, monkeypatch, mask):
     np.testing.assert_allclose(on_threads(lambda: result_of(graph, arrays)), whole, atol=1e-12)
 
 
+def test_a_function_of_single_elements_in_parts(tmp_path):
+    values = RANDOM.standard_normal((300, 301), np.float32).T
+    x = ops.parameter(values.shape, np.float32)
+    graph = graph_of(ov.Model([ops.convert(ops.floor(ops.exp(x)), "i32")], [x]), tmp_path)
+    found = on_threads(lambda: result_of(graph, [values]))
+    np.testing.assert_array_equal(found, np.exp(values.astype(float)).astype(np.int32), strict=True)
+
+
+CODES = np.random.default_rng(1).integers(0, 256, (600, 256), np.uint8)
+BY_ROW, BY_COLUMN = (np.linspace(0.5, 90, 600)[:, None].astype(np.float16), np.arange(1, 257, dtype=np.float16))
+
+
+def product_with(steps, x, folder, codes=CODES, product_type=np.float64):
+    """The interpreter's result and the plain one, for a weight that these steps decompress."""
+    node, weight = ops.convert(ops.constant(codes), "f16"), codes.astype(float)
+    for op, operand in steps:
+        node, weight = getattr(ops, op)(node, np.float16(operand)), getattr(np, op)(weight, operand)
+    parameter = ops.parameter(x.shape, np.float32)
+    graph = graph_of(ov.Model([ops.matmul(parameter, ops.convert(node, "f32"), False, True)], [parameter]), folder)
+    feeds = dict.fromkeys(graph.inputs.values(), lambda: x)
+    ((_, _, found),) = Interpreter(graph, product_type=product_type).run(list(graph.outputs.values()), [feeds], [False])
+    with np.errstate(invalid="ignore"):
+        return found, x.astype(float) @ weight.T
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize(("product_type", "least", "most"), [(np.float64, 0, 1e-14), (np.float32, 1e-8, 1e-6)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [("subtract", BY_ROW), ("multiply", BY_ROW)],
+        [("subtract", 100), ("subtract", BY_ROW), ("multiply", 0.5)],
+        [("multiply", BY_ROW), ("subtract", BY_ROW)],
+        [("multiply", BY_ROW), ("multiply", 3)],
+        [("subtract", BY_COLUMN), ("multiply", BY_ROW)],
+        [("subtract", BY_ROW), ("multiply", BY_COLUMN)],
+    ],
+)
+def test_a_product_with_a_compressed_weight(tmp_path, steps, product_type, least, most, rows):
+    x = RANDOM.standard_normal((rows, 256), np.float32)
+    found, plain = product_with(steps, x, tmp_path, product_type=product_type)
+    assert least <= np.linalg.norm(found - plain) / np.linalg.norm(plain) < most
+
+
+def test_a_compressed_weight_of_zeros_gives_exact_zeros(tmp_path):
+    x = RANDOM.standard_normal((3, 256))
+    found, _ = product_with([("subtract", 77), ("multiply", BY_ROW)], x, tmp_path, np.full_like(CODES, 77))
+    assert not found.any()
+
+
+def test_an_infinite_input_keeps_its_sign_through_a_compressed_weight(tmp_path):
+    x = np.ones((2, 256), np.float32)
+    x[0, 5] = np.inf
+    found, plain = product_with([("subtract", 127.5), ("multiply", BY_ROW)], x, tmp_path)
+    assert set(found[0]) == {np.inf, -np.inf}
+    np.testing.assert_allclose(found, plain)
+
+
+def test_a_sum_that_overflows_in_f32_is_computed_in_float64(tmp_path):
+    x = np.full((2, 256), 1e36, np.float32)
+    found, plain = product_with([("multiply", BY_ROW)], x, tmp_path, product_type=np.float32)
+    assert plain.min() > np.finfo(np.float32).max
+    np.testing.assert_allclose(found, plain, 1e-6)
+
+
 def compressed_layer(folder):
     """With a state, so that its calls go in lockstep. Returns the graph and the weight."""
     codes, scale = RANDOM.integers(0, 256, (4096, 512), np.uint8), RANDOM.random((4096, 1)).astype(np.float16)

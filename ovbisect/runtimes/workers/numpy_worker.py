@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ovbisect.interpreter.run import Interpreter
 from ovbisect.interpreter.threads import use_threads
 from ovbisect.model.graph import Graph, Port
@@ -43,6 +45,7 @@ class Actions:
             followed=followed,
             open_ports=set() if asked.as_declared else None,
             progress=self._context.progress,
+            product_type=np.float32 if asked.products_in_f32 else np.float64,
         )
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
         self._context.stage("infer")

@@ -1,0 +1,83 @@
+"""Linear layers: products with a big weight, which is read a block at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ovbisect.interpreter.matrices import product
+from ovbisect.interpreter.threads import for_each
+from ovbisect.interpreter.weights import BLOCK, RowCodes, Weight
+from ovbisect.model import elements
+from ovbisect.model.graph import Node
+from ovbisect.numerics.rounding import Array, FloatType, as_floats
+
+# For each block of a weight the BLAS packs the other operand again. So many rows make that a small share.
+_ROWS_IN_A_PRODUCT = 256
+# Taking the zero points out after a product may lose six bits, and no more.
+_MOST_CANCELLED = 64
+
+
+def is_linear_layer(node: Node, inputs: Sequence[Array | Weight]) -> bool:
+    """Whether the node multiplies each row of its first input with a Weight."""
+    if node.op != "MatMul" or node.attributes["transpose_a"] or not elements.is_float(node.outputs[0].element):
+        return False
+    x, weight = inputs
+    if not isinstance(weight, Weight) or len(weight.shape) != 2:
+        return False
+    return x.shape[-1:] == (weight.shape[1 if node.attributes["transpose_b"] else 0],)
+
+
+def linear_layer(
+    node: Node, inputs: Sequence[Array], weight: Weight, most_bytes: float, float_type: FloatType = np.float64
+) -> list[Array]:
+    """The products of several calls' inputs with one weight, which is read once for all of them."""
+    flat = [as_floats(x, float_type).reshape(-1, x.shape[-1]) for x in inputs]
+    rows = flat[0] if len(flat) == 1 else np.concatenate(flat)
+    with np.errstate(all="ignore"):
+        if node.attributes["transpose_b"]:
+            result = _with_transposed(rows, weight)
+        elif 8 * math.prod(weight.shape) <= most_bytes:
+            result = product(rows, as_floats(weight.whole, float_type))
+        else:
+            blocks = ((at, as_floats(weight.rows(at), float_type)) for at in weight.parts(BLOCK))
+            result = np.asarray(sum(product(rows[:, at], block) for at, block in blocks))
+    ends = np.cumsum([len(each) for each in flat])
+    by_call = np.split(result, ends[:-1])
+    return [each.reshape(*x.shape[:-1], result.shape[1]) for x, each in zip(inputs, by_call, strict=True)]
+
+
+def _with_transposed(rows: Array, weight: Weight) -> Array:
+    parts = weight.parts(max(BLOCK, _ROWS_IN_A_PRODUCT * weight.shape[1]))
+    # With few rows the results are far fewer than the weights, so it is they that are shifted and scaled.
+    if weight.codes is not None and len(rows) < weight.shape[1]:
+        result = _from_codes(rows, weight.codes, parts)
+        if result is not None:
+            return result
+    return _in_blocks(rows, weight.rows, parts)
+
+
+def _from_codes(rows: Array, codes: RowCodes, parts: Sequence[slice]) -> Array | None:
+    """None where that would not be as good as decompressing: if the sums cancel, or aren't finite."""
+    shifts = rows.sum(1, keepdims=True) * np.ravel(codes.zeros).astype(rows.dtype)
+    result = _in_blocks(rows, codes.rows, parts)
+    result -= shifts
+    if not (_MOST_CANCELLED * np.abs(result).max(1) >= np.abs(shifts).max(1)).all():
+        return None
+    if codes.scales is not None:
+        result *= np.ravel(codes.scales).astype(rows.dtype)
+    return result if np.isfinite(result).all() else None
+
+
+def _in_blocks(rows: Array, read: Callable[[slice], Array], parts: Sequence[slice]) -> Array:
+    result = np.empty((len(rows), parts[-1].stop), rows.dtype)
+
+    def multiply(part: slice) -> None:
+        block = as_floats(read(part), rows.dtype.type)
+        if len(rows) < len(block):  # the BLAS is faster with the longer side first
+            result[:, part] = (block @ rows.T).T
+        else:
+            np.matmul(rows, block.T, out=result[:, part])
+
+    for_each(multiply, parts)
+    return result
