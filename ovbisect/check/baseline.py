@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ovbisect.check.allowances import lossy
 from ovbisect.check.right_answers import is_exact_in_f32, with_nearer_answer
+from ovbisect.check.tap_plan import first_tapped_run
 from ovbisect.check.taps import tap_forms
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.calls import Calls
@@ -162,7 +163,7 @@ def take_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_c
     Looking for that answer costs a further run of the reference. A lossy feature moves the outputs of nearly every
     language model, so `for_a_check` leaves the search to `check_target`, which first sees what the feature explains.
     """
-    baseline = run_both_sides(subject, target, workload)
+    baseline = run_both_sides(subject, target, workload, for_a_check)
     if fallback := _without_failed_reference(baseline):
         return take_baseline(fallback, target, workload, for_a_check)
     if for_a_check and not baseline.failure and lossy.may_be_at_work(target, baseline.record):
@@ -174,7 +175,8 @@ def take_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_c
     return baseline
 
 
-def run_both_sides(subject: Subject, target: Runtime, workload: Workload) -> Baseline:
+def run_both_sides(subject: Subject, target: Runtime, workload: Workload, for_a_check: bool = False) -> Baseline:
+    """`for_a_check` has the target go on to its run with taps, while the references are still at work."""
     calls, references = workload.calls, subject.references(target.engine)
     running = target.start(Probe((), calls, whole=True), "the untouched model")
     to_borrow = tuple(dict.fromkeys(port for reference in references for port in reference.borrowed_ports))
@@ -187,8 +189,10 @@ def run_both_sides(subject: Subject, target: Runtime, workload: Workload) -> Bas
     for reference in references:
         fed = calls.plus(borrowed.only(reference.borrowed_ports))
         pending.append(reference.start_whole(fed, "the untouched model"))
-    baseline = Baseline(subject, target, workload, running(), references, tuple(wait() for wait in pending), borrowed)
-    baseline = baseline.with_tap_forms()
+    baseline = Baseline(subject, target, workload, running(), references, (), borrowed).with_tap_forms()
+    for run in first_tapped_run(baseline) if for_a_check else ():
+        run.start()
+    baseline = replace(baseline, reference_results=tuple(wait() for wait in pending))
     if target.tries > 1 and baseline.failure is None:
         return _worst_of_several(baseline)
     return baseline

@@ -14,10 +14,12 @@ from ovbisect.check.iterations import Visit
 from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import Gap, SegmentResult, Sweep
 from ovbisect.check.replay import replay_record, taps_around
+from ovbisect.check.screen import Screen
 from ovbisect.check.sweep import sweep_segments
-from ovbisect.check.taps import Taps, written_tensors
+from ovbisect.check.tap_plan import candidate_taps, tapped_run_under
+from ovbisect.check.taps import Taps
 from ovbisect.model.calls import Calls
-from ovbisect.model.graph import Graph, Port
+from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Probe, Result
 from ovbisect.results import Note, Output
 from ovbisect.runtimes.runtime import Runtime
@@ -175,6 +177,19 @@ class Check:
         results = replay_record(judge, chosen, self.calls, varied.baseline.record, taps)
         return replace(varied, sweeps=(Sweep(judge.reference, results),))
 
+    def proven(self, proof: Variation, suspects: Sequence[SegmentResult], reference: Reference) -> "Check":
+        """Like `under`, for a caller who asks only which of these segments the variation heals."""
+        # The sweep has started this run already, if it saw that a proof would be needed.
+        run = None if proof.constants else tapped_run_under(self.baseline, self.taps, proof)
+        if run is None:
+            return self.under(proof, suspects, reference)
+        varied = self.under(proof, [], result=run.run())
+        if varied.baseline.failure:  # it may be a tap far from the suspects that made it fail
+            return self.under(proof, suspects, reference)
+        taps = taps_around(suspects, self.calls)
+        screen = Screen(varied.judge(reference), self.calls, varied.baseline.record, taps, is_a_proof=True)
+        return replace(varied, sweeps=(Sweep(reference, screen.replay([each.segment for each in suspects])),))
+
     def _sweep_again(self, varied: "Check", judge: Judge) -> "Check":
         """The same taps make it a controlled trial. They are dropped only if they move the outputs."""
         record = varied.baseline.record
@@ -197,23 +212,3 @@ class Check:
             if not isinstance(allowance, ProvenAllowance) or allowance in met or self.baseline.failure
         ]
         return replace(varied, sweeps=(grant_allowances(varied, sweep, allowances),))
-
-
-def tappable_tensors(baseline: Baseline) -> set[Port]:
-    if baseline.target.recorded_ports is not None:
-        return set(baseline.target.recorded_ports)
-    return written_tensors(baseline.graph, baseline.record.executed, baseline.subject.pins)
-
-
-def required_taps(baseline: Baseline, references: Sequence[Reference]) -> frozenset[Port]:
-    required = frozenset(port for reference in references for port in reference.required_taps)
-    if baseline.target.recorded_ports is not None:
-        return required & baseline.target.recorded_ports
-    return required
-
-
-def candidate_taps(baseline: Baseline, references: Sequence[Reference]) -> frozenset[Port]:
-    """The inner tensors worth tapping that at least one of these references can compute too."""
-    ports = tappable_tensors(baseline) | required_taps(baseline, references)
-    ports -= set(baseline.graph.outputs.values())
-    return frozenset(port for port in ports if any(reference.pairs(port) for reference in references))

@@ -8,8 +8,8 @@ import numpy as np
 
 from ovbisect.check.allowances.evidence import SegmentEvidence
 from ovbisect.check.allowances.kinds import LocalAllowance
+from ovbisect.check.amplifying import may_amplify
 from ovbisect.check.judgement import Judgement, Presumption
-from ovbisect.check.screening import may_amplify
 from ovbisect.interpreter.registry import Rounds, traits_of
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
@@ -48,8 +48,8 @@ class Judge:
     """Accept nothing above the floor, to find what an excused difference comes from."""
     states_coverage: bool = False
     """Size the noise of segments below the floor too, where it may be large enough to hide a fault."""
-    presumptions: Mapping[int, Presumption] = field(default_factory=dict)
-    """For the nodes at which a lossy feature may act."""
+    presumptions: Sequence[Presumption] = ()
+    """One for each lossy feature that is switched on."""
 
     @property
     def pool(self) -> Pool:
@@ -131,7 +131,7 @@ class Judge:
         )
 
     def _looks_like_a_lossy_feature(self, evidence: SegmentEvidence) -> bool:
-        found = [self.presumptions[index] for index in evidence.segment.nodes if index in self.presumptions]
+        found = [each for each in self.presumptions if each.acts_in(evidence.segment)]
         return any(each.covers(evidence.error, evidence.floor) for each in found)
 
     def _kernel_precisions(self, segment: Segment) -> set[str]:

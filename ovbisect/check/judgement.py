@@ -1,6 +1,6 @@
 """What a check says of one segment, and of all the segments against one reference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,8 @@ from ovbisect.subject.reference import Reference
 class Presumption(NamedTuple):
     """The errors that are put down to a lossy feature before their noise is sized."""
 
+    feature: Excuse
+    acts_in: Callable[[Segment], bool]
     least_floors: float
     largest_error: float
 

@@ -11,15 +11,17 @@ from ovbisect.check.allowances.kinds import OutputAllowance
 from ovbisect.check.allowances.outputs import OutputEvidence, judge_outputs
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.bisect import bisect_segments
-from ovbisect.check.check import Check, candidate_taps, required_taps, tappable_tensors
+from ovbisect.check.check import Check
 from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import Gap, SegmentResult, Sweep
-from ovbisect.check.sweep import Prefetch, sweep_segments
+from ovbisect.check.sweep import sweep_segments
+from ovbisect.check.tap_plan import candidate_taps, required_taps, tappable_tensors
 from ovbisect.check.taps import Taps
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import layer_names
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics.metrics import is_all_nan
+from ovbisect.runtimes.runtime import Prefetch
 from ovbisect.subject.reference import Reference
 
 NOISY_TAPS = Gap("noisy taps", "too many taps change the outputs")
@@ -27,14 +29,14 @@ _BISECTED_INSTEAD = "Too many taps change the outputs, so the model was bisected
 _SWEPT_AFTER_ALL = "The bisection ended at a segment that Replay found healthy, so every segment was swept."
 
 
-def check_calls(baseline: Baseline, prefetch: Prefetch | None = None) -> Check:
+def check_calls(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
     """The Check is cut short if the target failed or turned out to be flaky."""
     if baseline.failure:
         return Check(baseline)
     references = baseline.references
     check = Check(baseline, Taps(candidate_taps(baseline, references), required_taps(baseline, references)))
     for reference in references:
-        check = _with_sweep(check, reference, prefetch if reference is references[0] else None)
+        check = _with_sweep(check, reference, prefetch if reference is references[0] else ())
         if check.is_flaky:
             return check
     check = replace(check, gaps=_gaps(check.graph, check.sweeps))
@@ -45,7 +47,7 @@ def check_calls(baseline: Baseline, prefetch: Prefetch | None = None) -> Check:
     return replace(check, accounts=_accounts(check), nan_outputs=nan_outputs)
 
 
-def _with_sweep(check: Check, reference: Reference, prefetch: Prefetch | None) -> Check:
+def _with_sweep(check: Check, reference: Reference, prefetch: Sequence[Prefetch]) -> Check:
     """Add the segments against one more reference, found by the strategy that the user chose."""
     baseline, options, judge = check.baseline, check.subject.options, check.judge(reference)
     judge = replace(judge, states_coverage=True)
@@ -72,7 +74,7 @@ def _with_sweep(check: Check, reference: Reference, prefetch: Prefetch | None) -
     return replace(check, sweeps=(*check.sweeps, replace(sweep, remarks=(*remarks, *sweep.remarks))))
 
 
-def _sweep(check: Check, judge: Judge, prefetch: Prefetch | None) -> tuple[Taps, Sweep | None]:
+def _sweep(check: Check, judge: Judge, prefetch: Sequence[Prefetch]) -> tuple[Taps, Sweep | None]:
     """A lossy feature moves every product of a language model, and sizing their noise would take most of the time.
 
     So such errors are first presumed to be the feature's. Segments for which that isn't proven are judged again.

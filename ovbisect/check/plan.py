@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ovbisect.check.baseline import Baseline, take_baseline
+from ovbisect.check.baseline import Baseline, run_both_sides, take_baseline
 from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.masked import with_masked_faults
 from ovbisect.check.reuse import UsedModel
 from ovbisect.check.right_answers import with_nearer_answer
 from ovbisect.check.samples import check_workload
+from ovbisect.check.tap_plan import first_tapped_run
 from ovbisect.errors import OvbisectError
 from ovbisect.model.outputs import errors_between, worst
 from ovbisect.numerics import tolerances
 from ovbisect.runtimes import engines
+from ovbisect.runtimes.runtime import Prefetch, Runtime
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.skips import refuse_idle_skips
@@ -85,17 +87,27 @@ def check_device(baseline: Baseline) -> Iterator[Check]:
         return
     if baseline.subject.skips and not baseline.failure and baseline.record.trace:
         refuse_idle_skips(baseline.graph, baseline.subject.skips, baseline.record.trace)
-    check = with_masked_faults(check_target(baseline, with_reuse=True))
+    if baseline.failure or baseline.record.precision == "f32":
+        yield with_masked_faults(check_target(baseline, with_reuse=True))
+        return
+    # The device makes its runs in f32 while the 16-bit ones are judged.
+    later = first_tapped_run(run_both_sides(baseline.subject, _in_f32(target), baseline.workload))
+    check = with_masked_faults(check_target(baseline, with_reuse=True, later=later))
     yield check
-    if not baseline.failure and baseline.record.precision != "f32":
-        in_f32 = replace(check.target.under(IN_F32), name=f"{target.name} in f32")
-        again = check_target(take_baseline(check.subject, in_f32, baseline.workload, for_a_check=True))
-        yield replace(with_masked_faults(again), role="in f32")
+    again = check_target(take_baseline(check.subject, _in_f32(check.target), baseline.workload, for_a_check=True))
+    yield replace(with_masked_faults(again), role="in f32")
 
 
-def check_target(baseline: Baseline, with_reuse: bool = False) -> Check:
-    """If the target turns out to be flaky, the check starts again and repeats each probe."""
-    check = _check_with_reuse(baseline) if with_reuse else check_workload(baseline)
+def _in_f32(target: Runtime) -> Runtime:
+    return replace(target.under(IN_F32), name=f"{target.name} in f32")
+
+
+def check_target(baseline: Baseline, with_reuse: bool = False, later: Sequence[Prefetch] = ()) -> Check:
+    """If the target turns out to be flaky, the check starts again and repeats each probe.
+
+    `later` are probes of the next check, for the target to run when it would otherwise wait.
+    """
+    check = _check_with_reuse(baseline, later) if with_reuse else check_workload(baseline, later)
     subject, target = baseline.subject, baseline.target
     if not check.is_flaky:
         may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)
@@ -118,11 +130,11 @@ def _is_explained_by_features(check: Check) -> bool:
     return rounding.admits_all(errors_between(without, expected, precision).values())
 
 
-def _check_with_reuse(baseline: Baseline) -> Check:
+def _check_with_reuse(baseline: Baseline, later: Sequence[Prefetch]) -> Check:
     if len(baseline.workload.runs) == 1 and not baseline.failure:
         # It is clear already which calls the trials are about, so the first can overlap with the replay.
         used = UsedModel(baseline)
-        check = check_workload(baseline, prefetch=used.first_request)
+        check = check_workload(baseline, prefetch=[used.first_request, *later])
     else:
         check = check_workload(baseline)
         used = UsedModel(check.baseline)

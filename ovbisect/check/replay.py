@@ -42,10 +42,11 @@ def replay_record(
     taps: Iterable[Port],
     describe: Describe | None = None,
     since: int = 0,
+    products_in_f32: bool = False,
 ) -> list[SegmentResult]:
     """Judge segments from a tapped run of the whole model. Only `taps` are read: others would cut them short."""
     tensors = calls.plus(Calls(record.calls).only(taps))
-    return replay(judge.for_run(record), segments, tensors, describe=describe, since=since)
+    return replay(judge.for_run(record), segments, tensors, None, describe, since, products_in_f32)
 
 
 def replay(
@@ -55,6 +56,7 @@ def replay(
     actual: Calls | None = None,
     describe: Describe | None = None,
     since: int = 0,
+    products_in_f32: bool = False,
 ) -> list[SegmentResult]:
     """Judge all the segments from one run of the reference. `actual` holds their outputs, if `tensors` doesn't.
 
@@ -64,7 +66,8 @@ def replay(
     reference, outputs, cuts = judge.reference, actual or tensors, tensors.last
     unsupported = {segment: reference.unsupported_in(segment.output, cuts) for segment in segments}
     fed = tensors.map(lambda call: {**call, **judge.constants})
-    answers = _compute(reference, [segment.output for segment in segments if not unsupported[segment]], fed)
+    ports = [segment.output for segment in segments if not unsupported[segment]]
+    answers = _compute(reference.with_products_in_f32() if products_in_f32 else reference, ports, fed)
     results = []
     for segment in segments:
         # Popped, so that its files are deleted as soon as the segment is judged.
@@ -87,7 +90,8 @@ def replay(
 
 def _compute(reference: Reference, ports: Sequence[Port], tensors: Calls) -> dict[Port, Calls | Unrunnable]:
     """One segment that can't run, as after a wrong shape, must not cost the others their check."""
-    answer = reference.compute_calls(ports, tensors, f"replay of {counted(len(ports), 'segment')}")
+    purpose = "screen" if reference.products_in_f32 else "replay"
+    answer = reference.compute_calls(ports, tensors, f"{purpose} of {counted(len(ports), 'segment')}")
     if not isinstance(answer, Unrunnable):
         return {port: answer.only([port]) for port in ports}
     if len(ports) == 1 or answer.how == "hung":

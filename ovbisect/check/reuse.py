@@ -14,13 +14,12 @@ import numpy as np
 from ovbisect.check.baseline import Baseline, run_both_sides
 from ovbisect.check.check import Check, Reuse
 from ovbisect.check.samples import check_workload
-from ovbisect.check.sweep import Prefetch
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.inputs.vary import varied
 from ovbisect.model.outputs import distance
 from ovbisect.model.probe import Probe, Record, Result, Unrunnable
-from ovbisect.runtimes.runtime import Runtime
+from ovbisect.runtimes.runtime import Prefetch, Runtime
 from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.workload import Label, Workload
 

@@ -8,13 +8,13 @@ from ovbisect.check.branches import with_other_branches
 from ovbisect.check.check import Check, Samples
 from ovbisect.check.failures import failing_calls
 from ovbisect.check.locate import check_calls
-from ovbisect.check.sweep import Prefetch
 from ovbisect.check.verdict import broken_limit, decide
 from ovbisect.model.outputs import Outputs, errors_between, worst
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.statistics import describe_output
 from ovbisect.results import Output
+from ovbisect.runtimes.runtime import Prefetch
 
 _HEALED = 10
 
@@ -22,7 +22,7 @@ Numbers = Sequence[int]
 """Calls of a workload, in order."""
 
 
-def check_workload(baseline: Baseline, prefetch: Prefetch | None = None) -> Check:
+def check_workload(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
     outputs = describe_outputs(baseline, baseline.reported_against)
     if baseline.failure:
         check, numbers = _check_failure(baseline, range(len(baseline.calls)), baseline.failure)
@@ -35,7 +35,7 @@ def check_workload(baseline: Baseline, prefetch: Prefetch | None = None) -> Chec
 
 
 def _check_worst_run(
-    baseline: Baseline, outputs: Sequence[Sequence[Output]], prefetch: Prefetch | None
+    baseline: Baseline, outputs: Sequence[Sequence[Output]], prefetch: Sequence[Prefetch]
 ) -> tuple[Check, Numbers]:
     runs = list(baseline.workload.runs)
     if len(runs) > 1:
@@ -47,7 +47,7 @@ def _check_worst_run(
     # What excuses the worst sample, such as a tie, needn't excuse the next.
     for run in runs[1:]:
         if run.start not in chosen and any(_errors_beyond_rounding(baseline.pick(run))):
-            further = _check_run(baseline, run, None)
+            further = _check_run(baseline, run, ())
             if _has_objections(further[0]):
                 return further
     return worst_run
@@ -57,7 +57,7 @@ def _has_objections(check: Check) -> bool:
     return check.is_flaky or decide([check], check.subject.options).status != "pass"
 
 
-def _check_run(baseline: Baseline, run: Numbers, prefetch: Prefetch | None) -> tuple[Check, Numbers]:
+def _check_run(baseline: Baseline, run: Numbers, prefetch: Sequence[Prefetch]) -> tuple[Check, Numbers]:
     """The Check, and the calls that it is about. Those are more than `run` if its error needs the earlier ones."""
     in_order = baseline.pick(run)
     so_far = range(run[-1] + 1)

@@ -1,6 +1,5 @@
 """The sweep: tap, replay and judge every segment, in as many windows as the memory limit asks for."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,41 +9,26 @@ from ovbisect.check.branches import with_bodies_run
 from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import SegmentResult, Sweep
 from ovbisect.check.replay import Describe, needs, replay_record
+from ovbisect.check.screen import Screen
+from ovbisect.check.tap_plan import ON_DISK, tap_sizes, tapped_run_under
 from ovbisect.check.tap_search import TappedModel, try_taps
 from ovbisect.check.taps import Taps
-from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Probe, Record, Result, Unrunnable
+from ovbisect.model.probe import Record, Unrunnable
 from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.statistics import Statistics, describe
-from ovbisect.runtimes.runtime import Runtime
+from ovbisect.results import Excuse
+from ovbisect.runtimes.runtime import Prefetch
+from ovbisect.runtimes.variation import together
 from ovbisect.subject.memory import Window, windows
 from ovbisect.subject.options import COPIES_OF_A_TENSOR
 from ovbisect.subject.reference import Reference
 
-# The copies of a tap that lie on the disk at once.
-_ON_DISK = 2
 # Sizing a segment's noise holds about so many times its result: several copies of each step, in 64 bits.
 _TO_SIZE_NOISE = 22
-# For a longer sequence, inferring the shapes of each call would cost more than a run.
-_MOST_INFERRED = 32
-
-
-class Prefetch(NamedTuple):
-    """A probe for the target to run while the reference replays."""
-
-    target: Runtime
-    probe: Probe
-    purpose: str
-
-    def start(self) -> None:
-        self.target.prefetch(self.probe, self.purpose)
-
-    def run(self, again: bool = False) -> Result:
-        return self.target.run(self.probe, self.purpose, again=again)
 
 
 class _TappedWindow(NamedTuple):
@@ -64,12 +48,13 @@ def sweep_segments(
     taps: Taps,
     judge: Judge,
     with_statistics: bool = False,
-    prefetch: Prefetch | None = None,
+    prefetch: Sequence[Prefetch] = (),
     settled: Sequence[SegmentResult] = (),
 ) -> tuple[Taps, Sweep | None]:
     """The taps that proved quiet, and every segment between them; None if the taps have `trouble`.
 
-    The `settled` results of an earlier sweep are taken as they are.
+    The target runs `prefetch` while the reference replays. The `settled` results of an earlier sweep are taken
+    as they are.
     """
     options, reference = baseline.subject.options, judge.reference
     describe_sides = _describer(judge, options.rtol, options.atol) if with_statistics else None
@@ -81,13 +66,19 @@ def sweep_segments(
         if record is None:
             break
         options.progress(f"Replaying on {reference.label}", len(results), len(results) + tapped.remaining)
+        segments = [segment for segment in window.items if segment not in known]
+        screen = Screen(judge, baseline.calls, record, tapped.cuts)
+        features = screen.features_at_work(segments)
         is_the_only_window = not results and len(window.items) == tapped.remaining
-        if prefetch and is_the_only_window:  # with several, memory is short
-            prefetch.start()
-        if segments := [segment for segment in window.items if segment not in known]:
-            fresh = replay_record(judge, segments, baseline.calls, record, tapped.cuts, describe_sides)
+        if is_the_only_window:  # with several, memory is short
+            for each in (*_proof_of(features, baseline, taps), *prefetch):
+                each.start()
+        if segments:
             if describe_sides:
+                fresh = replay_record(judge, segments, baseline.calls, record, tapped.cuts, describe_sides)
                 fresh = _with_accumulated(fresh, record, _own_run(baseline, reference, segments), describe_sides)
+            else:
+                fresh = screen.replay(segments, features)
             fresh = with_bodies_run(baseline, fresh, baseline.calls.plus(Calls(record.calls).only(tapped.cuts)))
             known |= {result.segment: result for result in fresh}
         judged = [known[segment] for segment in window.items]
@@ -97,6 +88,14 @@ def sweep_segments(
     if taps.trouble:
         return taps, None
     return taps, Sweep(reference, results, over_limit=over_limit)
+
+
+def _proof_of(features: Collection[Excuse], baseline: Baseline, taps: Taps) -> list[Prefetch]:
+    """The run without these lossy features, which the allowances will ask for."""
+    target = baseline.target
+    proofs = [proof for each in features if (proof := target.backend.switch_off(each, target, baseline.record))]
+    run = tapped_run_under(baseline, taps, together(proofs)) if proofs else None
+    return [run] if run else []
 
 
 def accumulated_errors(baseline: Baseline, taps: Taps, reference: Reference) -> dict[Port, Error]:
@@ -127,7 +126,7 @@ def _tapped_windows(baseline: Baseline, taps: Taps, reference: Reference) -> Ite
         segments = [segment for segment in split(graph, cuts) if segment.output not in done]
         remaining = len(segments)
         for window in _plan_windows(segments, taps.kept, reference, cuts, sizes, subject.options.tensor_budget):
-            subject.pool.check_disk(int(_ON_DISK * window.size), "the taps that --memory-limit allows")
+            subject.pool.check_disk(int(ON_DISK * window.size), "the taps that --memory-limit allows")
             subject.options.progress("Tapping the model", len(done), len(done) + remaining)
             taps, record = try_taps(model, taps, window.tensors)
             if record is None and not taps.trouble:
@@ -192,33 +191,3 @@ def _own_run(baseline: Baseline, reference: Reference, segments: Sequence[Segmen
     ports = [segment.output for segment in segments if segment.output not in borrowed]
     answer = reference.compute_calls(ports, baseline.calls_for(reference), "its own run with taps")
     return baseline.calls.only(()) if isinstance(answer, Unrunnable) else answer
-
-
-def tap_sizes(baseline: Baseline, taps: Collection[Port]) -> dict[Port, int]:
-    """The bytes of each tap, over all the calls."""
-    subject, graph, calls, ports = baseline.subject, baseline.graph, baseline.calls, sorted(taps)
-
-    def in_bytes(counts: Mapping[Port, int]) -> dict[Port, int]:
-        largest = max(counts.values(), default=0)
-        return {port: elements.byte_size(graph.tensor(port).element, (counts.get(port, largest),)) for port in ports}
-
-    # Sizes follow from shapes only on a fresh state. Later calls are taken to be as large as the largest.
-    fresh = [call for call, goes_on in zip(calls, calls.continues, strict=True) if not (goes_on and graph.writers)]
-    largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
-    in_one_call = subject.frontend.element_counts(subject.model, largest_call)
-    counts = {port: in_one_call[port] * len(calls) for port in ports if port in in_one_call}
-
-    # That estimate is too rough to plan several windows by.
-    if len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget:
-        is_short_sequence = len(calls) <= _MOST_INFERRED and all(calls.continues[1:])
-        counts = (
-            dict(subject.frontend.counts_in_sequence(subject.model, list(calls), ports)) if is_short_sequence else {}
-        )
-
-    # Some sizes depend on values. A run tells those.
-    if unknown := tuple(port for port in ports if port not in counts):
-        shapes = baseline.target.run(Probe(unknown, calls, whole=True, shapes_only=True), "the taps' shapes")
-        if isinstance(shapes, Record):
-            for port in unknown:
-                counts[port] = sum(math.prod(call[port].load().tolist()) for call in shapes.calls)
-    return in_bytes(counts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.guesses import first_baseline
-from ovbisect.check.sweep import tap_sizes
+from ovbisect.check.tap_plan import tap_sizes
 from ovbisect.check.tap_search import TappedModel, try_taps
 from ovbisect.check.taps import Taps, written_tensors
 from ovbisect.compare.names import file_hash, graph_hash, tensors_of

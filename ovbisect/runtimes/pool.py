@@ -89,8 +89,12 @@ class Pool:
         """Put a tensor where the workers can read it."""
         return store(array, self.folder).owned()
 
+    @property
+    def free_disk(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
     def check_disk(self, size: int, what: str) -> None:
-        free = shutil.disk_usage(self.folder).free
+        free = self.free_disk
         if size > free:
             raise OvbisectError(
                 f"{self.folder.parent} has {in_units(free)} free, and it takes {in_units(size)} to hold {what}. "

@@ -1,5 +1,6 @@
 """The parent's end of a worker process. Requests and answers are lines of JSON."""
 
+import collections
 import contextlib
 import json
 import queue
@@ -26,6 +27,7 @@ _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "10"}
 _LEAST_SECONDS_TO_READ = 60.0
 _LOG_TAIL = 400
 _SIGKILL = 9
+_ABANDONED = Unrunnable("died", "read", "its worker was ended")
 DISK_IS_FULL = "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
 _OUT_OF_MEMORY = (
     "The system killed a worker, as it does when memory runs out, so there is no verdict. "
@@ -34,7 +36,7 @@ _OUT_OF_MEMORY = (
 
 
 class Worker:
-    """Answers one request at a time. After a death or a hang, the next request starts a new process."""
+    """Answers its requests in order. After a death or a hang, a new process takes the next."""
 
     def __init__(
         self,
@@ -55,27 +57,23 @@ class Worker:
         self.log = folder / f"{role}-{uuid.uuid4().hex}.log"
         self.timeout, self._is_other_release = timeout, bool(release.label)
         self._process: subprocess.Popen[bytes] | None = None
+        self._requests: queue.Queue[bytes] = queue.Queue()
         self._lines: queue.Queue[tuple[bytes, float]] = queue.Queue()
-        self._waiting: Answer | None = None
+        self._unanswered: collections.deque[Answer] = collections.deque()
         self._heard = 0.0
         self._has_models = False
         self.has_run_a_model = False
         """Whether the process that gets the next request may hold memory that a model corrupted."""
 
     def send(self, action: str, **arguments: Any) -> "Answer":
-        """Start a request. Other workers can be kept busy until its answer is wanted."""
-        if self._waiting is not None:
-            self._waiting.get()
+        """Queue a request. This process and other workers can be kept busy until its answer is wanted."""
         self.start()
-        assert self._process is not None
-        assert self._process.stdin is not None
         self._has_models |= "source" in arguments
         self.has_run_a_model |= action == "run"
-        with contextlib.suppress(OSError):  # a dead worker shows when its answer is read
-            self._process.stdin.write(json.dumps({"action": action, **arguments}).encode() + b"\n")
-            self._process.stdin.flush()
-        self._waiting = Answer(self)
-        return self._waiting
+        answer = Answer(self, json.dumps({"action": action, **arguments}).encode() + b"\n")
+        self._unanswered.append(answer)
+        self._requests.put(answer.request)
+        return answer
 
     def forget_models(self) -> None:
         """Have the process drop all that it has read. One that can't do that is ended."""
@@ -83,15 +81,26 @@ class Worker:
             self.close()
         self._has_models = False
 
+    def renew(self) -> None:
+        """Give the next request a process in which nothing has run. Those before it are still answered."""
+        while self._unanswered:
+            self._unanswered[0].get()
+        self.close()
+
     def close(self) -> None:
-        process, self._process, self._waiting = self._process, None, None
-        self.has_run_a_model = self._has_models = False
+        """End the process, and abandon the requests that it hasn't answered."""
+        while self._unanswered:
+            self._unanswered.pop().settle(_ABANDONED)
+        self._end_process()
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if not self._unanswered:
+            self.has_run_a_model = self._has_models = False
         if process is not None:
             process.kill()
             process.wait()
-            with contextlib.suppress(OSError):
-                assert process.stdin is not None
-                process.stdin.close()
+            self._requests.put(b"")
 
     @property
     def pid(self) -> int | None:
@@ -104,9 +113,10 @@ class Worker:
 
     def start(self) -> None:
         """Start the process unless it is running, so that it can import while others work."""
-        if self._process is not None and self._process.poll() is None:
+        # A death with requests in hand is found when their answers are read.
+        if self._process is not None and (self._unanswered or self._process.poll() is None):
             return
-        self.close()
+        self._end_process()
         with self.log.open("wb") as log:
             # In its own session, Ctrl-C reaches only the parent, which then ends the worker.
             self._process = subprocess.Popen(
@@ -117,19 +127,30 @@ class Worker:
                 env=self._environment,
                 start_new_session=True,
             )
-        self._lines = queue.Queue()
+        self._requests, self._lines = queue.Queue(), queue.Queue()
+        threading.Thread(target=_feed, args=(self._process.stdin, self._requests), daemon=True).start()
         threading.Thread(target=_pump, args=(self._process.stdout, self._lines), daemon=True).start()
+        for answer in self._unanswered:
+            self._requests.put(answer.request)
+
+    def _answer_the_oldest(self, progress: Progress | None) -> None:
+        self.start()
+        answer = self._unanswered.popleft()
+        began = max(answer.sent, self._heard)
+        answer.settle(_ABANDONED)  # in case this is interrupted
+        answer.settle(self._receive(progress), self._heard - began)
 
     def _receive(self, progress: Progress | None) -> Any:
         stage: Stage = "read"
-        self._waiting, stage_began = None, time.monotonic()
+        stage_began = time.monotonic()
         while True:
             limit = max(self.timeout, _LEAST_SECONDS_TO_READ) if stage == "read" else self.timeout
             try:
                 left = max(limit - (time.monotonic() - stage_began), 0)
                 line, self._heard = self._lines.get(timeout=min(left, threading.TIMEOUT_MAX))
             except queue.Empty:
-                self.close()
+                self._end_process()
+                self._heard = time.perf_counter()
                 return Unrunnable("hung", stage, f"no answer within {limit:g} s")
             if not line.endswith(b"\n"):
                 return Unrunnable("died", stage, self._cause_of_death())
@@ -153,7 +174,7 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         code = self._process.returncode
-        self.close()
+        self._end_process()
         if code == -_SIGKILL:  # no fault of a runtime sends this
             raise OvbisectError(_OUT_OF_MEMORY)
         cause = f"exit status {code}"
@@ -167,17 +188,30 @@ class Worker:
 class Answer:
     """A worker's result to come: plain data, or Unrunnable."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, request: bytes) -> None:
         self._worker: Worker | None = worker
         self._value: Any = None
-        self.arrived = 0.0
-        """When the worker last spoke, which can be long before the result is wanted."""
+        self.request = request
+        self.sent = time.perf_counter()
+        self.seconds = 0.0
+        """How long the worker was at it. That leaves out the time in the queue, and until the result was wanted."""
 
     def get(self, progress: Progress | None = None) -> Any:
-        if self._worker is not None:
-            self._value = self._worker._receive(progress)
-            self.arrived, self._worker = self._worker._heard, None
+        while self._worker is not None:
+            is_next = self._worker._unanswered[0] is self
+            self._worker._answer_the_oldest(progress if is_next else None)
         return self._value
+
+    def settle(self, value: Any, seconds: float = 0.0) -> None:
+        self._value, self._worker, self.seconds = value, None, seconds
+
+
+def _feed(stream: IO[bytes], requests: "queue.Queue[bytes]") -> None:
+    """On a thread, since a worker that hangs reads nothing. A dead one shows when its answer is read."""
+    with contextlib.suppress(OSError), stream:
+        while request := requests.get():
+            stream.write(request)
+            stream.flush()
 
 
 def _pump(stream: IO[bytes], lines: "queue.Queue[tuple[bytes, float]]") -> None:

@@ -1,7 +1,6 @@
 """The one protocol of all runtimes: a Probe goes in, and a Record or the reason for none comes out."""
 
 import functools
-import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -128,9 +127,9 @@ class Runtime:
 
         return wait
 
-    def prefetch(self, probe: Probe, purpose: str) -> None:
+    def prefetch(self, probe: Probe, purpose: str, keep: bool = True) -> None:
         """Begin a probe that will be asked for later, so that it runs while another worker is busy."""
-        self.ledger.prefetched[self._key(self._completed(probe))] = self.start(probe, purpose)
+        self.ledger.prefetched[self._key(self._completed(probe))] = self.start(probe, purpose, keep)
 
     def _key(self, probe: Probe) -> Hashable:
         return self.backend.worker(self), self.graph, self.engine, self.is_traced, probe.key()
@@ -139,7 +138,6 @@ class Runtime:
         ledger, worker = self.ledger, self.backend.worker(self)
         ledger.probes += 1
         ledger.compiles += self._compiles_for(probe)
-        began = time.perf_counter()
         request = {"source": self.backend.source(self.model), "engine": self.engine, "probe": probe.to_json()}
         trace = None
         if self.is_traced:
@@ -154,15 +152,15 @@ class Runtime:
                 ledger.log(f"{self.name}: {fields}; an earlier probe may be to blame, so this one is repeated")
                 if trace:
                     trace.unlink(missing_ok=True)
-                worker.close()
+                worker.renew()
                 fields = worker.send("run", **request).get()
             result: Result
             if isinstance(fields, Unrunnable):
                 result = fields
-                ledger.log(f"{self.name}: {purpose} ({time.perf_counter() - began:.2f} s): {result}")
+                ledger.log(f"{self.name}: {purpose} ({answer.seconds:.2f} s): {result}")
             else:
                 result = Record.from_json(fields)
-                ledger.log(f"{self.name}: {purpose} ({answer.arrived - began:.2f} s)")
+                ledger.log(f"{self.name}: {purpose} ({answer.seconds:.2f} s)")
             if trace:
                 result = replace(result, trace=read_trace(trace))
             return result
@@ -204,3 +202,18 @@ class Runtime:
             changes=self.changes.plus(probe.changes),
             execution_mode=self.execution_mode,
         )
+
+
+class Prefetch(NamedTuple):
+    """A probe that can be started before its result is wanted."""
+
+    target: Runtime
+    probe: Probe
+    purpose: str
+    keep: bool = True
+
+    def start(self) -> None:
+        self.target.prefetch(self.probe, self.purpose, self.keep)
+
+    def run(self, again: bool = False) -> Result:
+        return self.target.run(self.probe, self.purpose, self.keep, again)

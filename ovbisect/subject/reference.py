@@ -40,6 +40,8 @@ class Reference:
     """The nodes of its own graph that only an extension of OpenVINO can compute."""
     rounds_as_declared: bool = False
     """For the interpreter: whether its runs of the whole model round each result to the model's own type."""
+    products_in_f32: bool = False
+    """For the interpreter: whether its runs of segments compute their products in f32."""
     followed_ports: frozenset[Port] = frozenset()
     """For the interpreter: the tensors whose open elements those runs take from the target."""
     adapters: tuple[Adapter, ...] = ()
@@ -136,7 +138,8 @@ class Reference:
     ) -> Callable[[], Calls | Unrunnable]:
         """Begin computing `outputs`, from whichever tensors of the calls lie nearest to them."""
         needed = calls.only(self.cone(outputs, calls.last).inputs).map(self.fed)
-        probe = Probe(tuple(self.pairing.ports[port] for port in outputs), needed, nudges=self.theirs(nudges or {}))
+        ports = tuple(self.pairing.ports[port] for port in outputs)
+        probe = Probe(ports, needed, nudges=self.theirs(nudges or {}), products_in_f32=self.products_in_f32)
         pending = self.runtime.start(probe, purpose, keep=False)
 
         def in_our_ports(tensors: Tensors) -> Tensors:
@@ -214,6 +217,9 @@ class Reference:
 
     def with_pins(self, pins: Tensors) -> "Reference":
         return replace(self, runtime=replace(self.runtime, pins=self.theirs(pins)))
+
+    def with_products_in_f32(self) -> "Reference":
+        return replace(self, products_in_f32=True)
 
     def with_own_weights(self) -> "Reference":
         """Without the rounding that it shares with the target's weights."""

@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import pytest
 
-from ovbisect.check.check import candidate_taps
+from ovbisect.check.tap_plan import candidate_taps
 from ovbisect.check.taps import changed_precisions, split_fusions
 from ovbisect.hunt.start import hunting
 from ovbisect.model.probe import Probe
@@ -61,6 +61,11 @@ def test_an_error_that_f32_removes_costs_no_further_run_of_the_whole_reference(t
     assert report.outputs[0].statistics.rel_l2 > tolerances.floor("bf16").rel_l2
     assert any("untouched model in f32" in line for line in lines)
     assert not any("declared types" in line for line in lines)
+
+
+def test_the_runs_in_f32_that_are_started_early_are_the_ones_that_its_check_needs(tmp_path):
+    """Untouched and with taps in each precision, and once with new values."""
+    assert hunt(lone_ir(residual_blocks(), tmp_path), precision="bf16").cost.compiles == 5
 
 
 def test_a_fault_within_the_bound_of_dynamic_quantisation_is_not_taken_for_it(tmp_path):

@@ -122,7 +122,14 @@ def test_a_loss_that_the_cache_explains_costs_no_further_run_of_the_whole_refere
 def test_a_loss_of_the_cache_is_proven_in_one_sweep(export):
     run = accuracy_command(export, "-v", "--config", "KV_CACHE_PRECISION=u8", "--max-error", "0.5")
     proof = "the whole model with KV_CACHE_PRECISION=f32"
-    assert (run.status, run.err.count(proof), run.err.count("numpy: replay of")) == (0, 1, 2)
+    assert (run.status, run.err.count(proof), run.err.count("numpy: replay of")) == (0, 1, 1)
+    # The two attentions are screened once with the coarse cache, and once without.
+    assert run.err.count("numpy: screen of 2 segments") == 2
+
+
+def test_the_runs_that_are_started_early_are_the_ones_that_the_check_needs(export):
+    """Untouched, with taps, without the lossy feature, and with new values."""
+    assert hunt(export, config=COARSE, max_error=0.5).cost.compiles == 4
 
 
 def test_a_fault_that_is_smaller_than_the_loss_of_the_cache_is_not_taken_for_it(export):

@@ -87,6 +87,26 @@ def test_a_death_is_a_result_and_the_next_probe_runs(pool, tmp_path):
     assert isinstance(runtime.run(probe, ""), Record)
 
 
+@pytest.mark.parametrize("how", ["died", "hung"])
+def test_the_requests_behind_a_death_or_a_hang_are_answered_by_a_new_process(pool, monkeypatch, how):
+    monkeypatch.setattr("ovbisect.runtimes.process._LEAST_SECONDS_TO_READ", 0)
+    worker = pool.worker("openvino")
+    version = worker.send("version").get()
+    process = psutil.Process(worker.pid)
+    process.suspend()
+    # The second request is more than a pipe holds, which must not stop the parent.
+    lost, long, last = worker.send("version"), worker.send("version", unknown="x" * 2**20), worker.send("version")
+    if how == "died":
+        process.send_signal(signal.SIGUSR1)
+        process.resume()
+    else:
+        worker.timeout = 0.1
+        lost.get()
+        worker.timeout = 60
+    assert (last.get(), long.get().how, lost.get().how) == (version, "threw", how)
+    assert worker.pid != process.pid
+
+
 def test_onnx_weights_stay_in_the_users_file(tmp_path):
     model = healthy.transformer()
     weights = OnnxFile(path := save(model, tmp_path / "model.onnx")).weights

@@ -57,7 +57,7 @@ def _prove(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) 
         # A recording can't run again. The verdict tells the user how to make one that proves this.
         return replace(_granted(sweep, claims), unproven={**sweep.unproven, **proof.properties})
 
-    without = check.under(proof, [claim.result for claim in claims.values()], reference=sweep.reference)
+    without = check.proven(proof, [claim.result for claim in claims.values()], sweep.reference)
     healed = {each.segment: claims[each.segment] for each in without.results if _heals(claims[each.segment], each)}
     if healed and not proof.constants:
         sweep = replace(sweep, outputs_without_features=without.baseline.actual)

@@ -1,7 +1,8 @@
 """Lossy features that no graph shows: activations that are quantised at run time, and a coarse KV cache."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,10 @@ class Feature:
     largest_error: Callable[["Check"], float]
     presumed_from: float
     """In floors. Below that, an error at its nodes is more likely to be plain rounding."""
+
+    def presumption(self, check: "Check") -> Presumption:
+        acts_in = functools.cache(lambda segment: bool(self.acts_at(check.graph, segment)))
+        return Presumption(self.excuse, acts_in, self.presumed_from, self.largest_error(check))
 
     def applies(self, check: "Check", result: SegmentResult) -> bool:
         return self.proof(check, ()) is not None and bool(self.acts_at(check.graph, result.segment))
@@ -79,20 +84,14 @@ KV_CACHE = Feature("cache", _products_that_read_a_state, _error_of_the_cache, pr
 
 def may_be_at_work(target: Runtime, record: Record) -> bool:
     """Whether this run had one of the features switched on, and the model a node at which it acts."""
-    return any(nodes for _, nodes in _switched_on(target, record))
-
-
-def presumptions(check: "Check") -> dict[int, Presumption]:
-    """For each node at which a feature may have acted in this run."""
-    found: dict[int, Presumption] = {}
-    for feature, nodes in _switched_on(check.target, check.baseline.record):
-        found |= dict.fromkeys(nodes, Presumption(feature.presumed_from, feature.largest_error(check)))
-    return found
-
-
-def _switched_on(target: Runtime, record: Record) -> Iterator[tuple[Feature, tuple[int, ...]]]:
-    """Each with the nodes at which it acts."""
     everything = Segment(Port(0), tuple(range(len(target.graph.nodes))), ())
-    for feature in (KV_CACHE, DYNAMIC_QUANTISATION):
-        if target.backend.switch_off(feature.excuse, target, record):
-            yield feature, feature.acts_at(target.graph, everything)
+    return any(feature.acts_at(target.graph, everything) for feature in _switched_on(target, record))
+
+
+def presumptions(check: "Check") -> list[Presumption]:
+    return [feature.presumption(check) for feature in _switched_on(check.target, check.baseline.record)]
+
+
+def _switched_on(target: Runtime, record: Record) -> list[Feature]:
+    features = (KV_CACHE, DYNAMIC_QUANTISATION)
+    return [feature for feature in features if target.backend.switch_off(feature.excuse, target, record)]

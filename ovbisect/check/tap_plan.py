@@ -1,0 +1,97 @@
+"""The taps of a check, as far as the target's untouched run tells: which they are, and how large."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ovbisect.check.taps import Taps, written_tensors
+from ovbisect.model import elements
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe, Record
+from ovbisect.runtimes.runtime import Prefetch
+from ovbisect.runtimes.variation import Variation
+from ovbisect.subject.reference import Reference
+
+if TYPE_CHECKING:
+    from ovbisect.check.baseline import Baseline
+
+ON_DISK = 2
+"""The copies of a tap that lie on the disk at once."""
+# For a longer sequence, inferring the shapes of each call would cost more than a run.
+_MOST_INFERRED = 32
+
+
+def tappable_tensors(baseline: "Baseline") -> set[Port]:
+    if baseline.target.recorded_ports is not None:
+        return set(baseline.target.recorded_ports)
+    return written_tensors(baseline.graph, baseline.record.executed, baseline.subject.pins)
+
+
+def required_taps(baseline: "Baseline", references: Sequence[Reference]) -> frozenset[Port]:
+    required = frozenset(port for reference in references for port in reference.required_taps)
+    if baseline.target.recorded_ports is not None:
+        return required & baseline.target.recorded_ports
+    return required
+
+
+def candidate_taps(baseline: "Baseline", references: Sequence[Reference]) -> frozenset[Port]:
+    """The inner tensors worth tapping that at least one of these references can compute too."""
+    ports = tappable_tensors(baseline) | required_taps(baseline, references)
+    ports -= set(baseline.graph.outputs.values())
+    return frozenset(port for port in ports if any(reference.pairs(port) for reference in references))
+
+
+def tap_sizes(baseline: "Baseline", taps: Collection[Port]) -> dict[Port, int]:
+    """The bytes of each tap, over all the calls."""
+    subject, graph, calls, ports = baseline.subject, baseline.graph, baseline.calls, sorted(taps)
+
+    def in_bytes(counts: Mapping[Port, int]) -> dict[Port, int]:
+        largest = max(counts.values(), default=0)
+        return {port: elements.byte_size(graph.tensor(port).element, (counts.get(port, largest),)) for port in ports}
+
+    # Sizes follow from shapes only on a fresh state. Later calls are taken to be as large as the largest.
+    fresh = [call for call, goes_on in zip(calls, calls.continues, strict=True) if not (goes_on and graph.writers)]
+    largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
+    in_one_call = subject.frontend.element_counts(subject.model, largest_call)
+    counts = {port: in_one_call[port] * len(calls) for port in ports if port in in_one_call}
+
+    # That estimate is too rough to plan several windows by.
+    if len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget:
+        is_short_sequence = len(calls) <= _MOST_INFERRED and all(calls.continues[1:])
+        counts = (
+            dict(subject.frontend.counts_in_sequence(subject.model, list(calls), ports)) if is_short_sequence else {}
+        )
+
+    # Some sizes depend on values. A run tells those.
+    if unknown := tuple(port for port in ports if port not in counts):
+        shapes = baseline.target.run(Probe(unknown, calls, whole=True, shapes_only=True), "the taps' shapes")
+        if isinstance(shapes, Record):
+            for port in unknown:
+                counts[port] = sum(math.prod(call[port].load().tolist()) for call in shapes.calls)
+    return in_bytes(counts)
+
+
+def first_tapped_run(baseline: "Baseline") -> list[Prefetch]:
+    """The run with which the sweep will begin, if that is clear already. It needs no result of a reference."""
+    if baseline.failure or len(baseline.workload.runs) > 1 or baseline.subject.options.strategy == "bisect":
+        return []
+    ports = candidate_taps(baseline, baseline.references)
+    if not _fit_in_one_run(baseline, Taps(ports, sizes=tap_sizes(baseline, ports))):
+        return []
+    return [Prefetch(baseline.target, Probe(tuple(sorted(ports)), baseline.calls, whole=True), f"{len(ports)} taps")]
+
+
+def tapped_run_under(baseline: "Baseline", taps: Taps, variation: Variation) -> Prefetch | None:
+    """A sweep's run made in another way; None unless a single run had all its taps."""
+    if not _fit_in_one_run(baseline, taps):
+        return None
+    probe = Probe(tuple(sorted(taps.kept)), baseline.calls, whole=True)
+    return Prefetch(baseline.target.under(variation), probe, f"the whole model with {variation.words}", keep=False)
+
+
+def _fit_in_one_run(baseline: "Baseline", taps: Taps) -> bool:
+    """With room on the disk for a second such run beside it."""
+    if taps.sizes is None or taps.trouble or not taps.kept or not baseline.target.backend.can_rerun:
+        return False
+    size, subject = sum(taps.sizes[port] for port in taps.kept), baseline.subject
+    return size <= subject.options.tensor_budget and 2 * ON_DISK * size <= subject.pool.free_disk
