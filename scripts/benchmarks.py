@@ -157,6 +157,7 @@ def _by_default(model: Path, folder: Path, *options: str) -> dict[str, Job]:
     """As users type it: a lone IR, at the CPU's own precision. The loss that it may have is allowed."""
     return {
         "plain run": _script("plain_calls.py", model, folder),
+        "the device's runs alone": _script("plain_evidence.py", model, folder),
         "judged": _ovbisect("accuracy", model, "-i", folder, "--max-error", 1, *options),
     }
 

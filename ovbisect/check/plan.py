@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ovbisect.check.baseline import Baseline, run_both_sides, take_baseline
+from ovbisect.check.baseline import Baseline, take_baseline
 from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.masked import with_masked_faults
@@ -13,6 +13,7 @@ from ovbisect.check.samples import check_workload
 from ovbisect.check.tap_plan import first_tapped_run
 from ovbisect.errors import OvbisectError
 from ovbisect.model.outputs import errors_between, worst
+from ovbisect.model.probe import Probe
 from ovbisect.numerics import tolerances
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.runtime import Prefetch, Runtime
@@ -90,9 +91,7 @@ def check_device(baseline: Baseline) -> Iterator[Check]:
     if baseline.failure or baseline.record.precision == "f32":
         yield with_masked_faults(check_target(baseline, with_reuse=True))
         return
-    # The device makes its runs in f32 while the 16-bit ones are judged.
-    later = first_tapped_run(run_both_sides(baseline.subject, _in_f32(target), baseline.workload))
-    check = with_masked_faults(check_target(baseline, with_reuse=True, later=later))
+    check = with_masked_faults(check_target(baseline, with_reuse=True, later=_tapped_run_in_f32(baseline)))
     yield check
     again = check_target(take_baseline(check.subject, _in_f32(check.target), baseline.workload, for_a_check=True))
     yield replace(with_masked_faults(again), role="in f32")
@@ -100,6 +99,15 @@ def check_device(baseline: Baseline) -> Iterator[Check]:
 
 def _in_f32(target: Runtime) -> Runtime:
     return replace(target.under(IN_F32), name=f"{target.name} in f32")
+
+
+def _tapped_run_in_f32(baseline: Baseline) -> list[Prefetch]:
+    """For the device to make while its 16-bit run is judged."""
+    if not first_tapped_run(baseline):  # then that in f32 can't be foreseen either
+        return []
+    target = _in_f32(baseline.target)
+    untouched = target.run(Probe((), baseline.calls, whole=True), "the untouched model")
+    return first_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms())
 
 
 def check_target(baseline: Baseline, with_reuse: bool = False, later: Sequence[Prefetch] = ()) -> Check:
