@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import Judgement, SegmentResult
+from ovbisect.check.projection import healthy_by_projection
 from ovbisect.check.replay import replay_record
 from ovbisect.interpreter.registry import traits_of
 from ovbisect.interpreter.run import PRODUCTS
@@ -42,10 +43,16 @@ class Screen:
     def replay(self, segments: Sequence[Segment], features: Collection[Excuse] = ()) -> list[SegmentResult]:
         """Every segment's result. `features` are those that are at work."""
         chosen = [segment for segment in segments if self._is_worth_screening(segment, features)]
-        screened = self._replay(chosen, products_in_f32=True)
-        found = {segment: result for segment, result in screened.items() if self._decides(result.judgement)}
+        found = self._project(chosen) if self.is_a_proof else {}
+        screened = self._replay([segment for segment in chosen if segment not in found], products_in_f32=True)
+        found |= {segment: result for segment, result in screened.items() if self._decides(result.judgement)}
         found |= self._replay([segment for segment in segments if segment not in found], products_in_f32=False)
         return [found[segment] for segment in segments]
+
+    def _project(self, segments: Sequence[Segment]) -> dict[Segment, SegmentResult]:
+        tensors = self.calls.plus(Calls(self.record.calls).only(self.taps))
+        results = healthy_by_projection(self.judge.for_run(self.record), segments, tensors)
+        return {result.segment: result for result in results}
 
     def _replay(self, segments: Sequence[Segment], products_in_f32: bool) -> dict[Segment, SegmentResult]:
         if not segments:

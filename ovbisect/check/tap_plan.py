@@ -71,6 +71,11 @@ def tap_sizes(baseline: "Baseline", taps: Collection[Port]) -> dict[Port, int]:
     return in_bytes(counts)
 
 
+def tapped_run(baseline: "Baseline", ports: Collection[Port]) -> Prefetch:
+    """Whoever starts such a run early, and whoever then needs it, must ask for the very same probe."""
+    return Prefetch(baseline.target, Probe(tuple(sorted(ports)), baseline.calls, whole=True), f"{len(ports)} taps")
+
+
 def first_tapped_run(baseline: "Baseline") -> list[Prefetch]:
     """The run with which the sweep will begin, if that is clear already. It needs no result of a reference."""
     if baseline.failure or len(baseline.workload.runs) > 1 or baseline.subject.options.strategy == "bisect":
@@ -78,14 +83,14 @@ def first_tapped_run(baseline: "Baseline") -> list[Prefetch]:
     ports = candidate_taps(baseline, baseline.references)
     if not _fit_in_one_run(baseline, Taps(ports, sizes=tap_sizes(baseline, ports))):
         return []
-    return [Prefetch(baseline.target, Probe(tuple(sorted(ports)), baseline.calls, whole=True), f"{len(ports)} taps")]
+    return [tapped_run(baseline, ports)]
 
 
 def tapped_run_under(baseline: "Baseline", taps: Taps, variation: Variation) -> Prefetch | None:
     """A sweep's run made in another way; None unless a single run had all its taps."""
     if not _fit_in_one_run(baseline, taps):
         return None
-    probe = Probe(tuple(sorted(taps.kept)), baseline.calls, whole=True)
+    probe = tapped_run(baseline, taps.kept).probe
     return Prefetch(baseline.target.under(variation), probe, f"the whole model with {variation.words}", keep=False)
 
 

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Protocol
 
 from ovbisect.check.baseline import Baseline
+from ovbisect.check.tap_plan import tapped_run
 from ovbisect.check.taps import Fusion, Taps, changed_precisions, split_fusions
 from ovbisect.model.graph import Port
 from ovbisect.model.outputs import Errors, distance, output_errors, output_precision, worst
-from ovbisect.model.probe import Probe, Record
+from ovbisect.model.probe import Record
 from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.search import Outcome, first_bad
@@ -104,9 +105,9 @@ class TappedModel:
             return self.baseline.record
         if not keep:
             self.baseline.subject.options.progress("Finding a tap that changes the outputs", 0, 0)
-        target = self.baseline.target
-        for attempt in range(target.tries):
-            result = target.run(self._probe(ports), f"{len(ports)} taps", keep, again=attempt > 0)
+        run = tapped_run(self.baseline, ports)._replace(keep=keep)
+        for attempt in range(self.baseline.target.tries):
+            result = run.run(again=attempt > 0)
             if isinstance(result, Record) and (self._is_quiet(result, strict) or self._is_still_wrong(result)):
                 return result
         return None
@@ -115,9 +116,9 @@ class TappedModel:
         target = self.baseline.target
         if target.tries > 1:  # that is known, and allowed for
             return False
-        tapped = target.run(self._probe(ports), f"{len(ports)} taps")
+        tapped = tapped_run(self.baseline, ports).run()
         for taps, first in (((), self.baseline.record), (ports, tapped)):
-            again = target.run(self._probe(taps), "the same run again", again=True)
+            again = target.run(tapped_run(self.baseline, taps).probe, "the same run again", again=True)
             if isinstance(again, Record) and isinstance(first, Record) and distance(self.baseline.graph, again, first):
                 return True
         return False
@@ -127,9 +128,6 @@ class TappedModel:
         for fusion in split_fusions(before, tapped.executed) | changed_precisions(before, tapped.executed):
             found[fusion] = {port for index in fusion for port in (*graph.nodes[index].inputs, *graph.ports(index))}
         return found
-
-    def _probe(self, ports: Sequence[Port]) -> Probe:
-        return Probe(tuple(ports), self.baseline.calls, whole=True)
 
     def _is_quiet(self, tapped: Record, strict: bool) -> bool:
         graph = self.baseline.graph

@@ -71,11 +71,13 @@ def _from_codes(rows: Array, codes: RowCodes, parts: Sequence[slice]) -> Array |
 
 def _in_blocks(rows: Array, read: Callable[[slice], Array], parts: Sequence[slice]) -> Array:
     result = np.empty((len(rows), parts[-1].stop), rows.dtype)
+    # The BLAS is faster with the longer side first, and with the other laid out as it is read.
+    columns = np.ascontiguousarray(rows.T) if len(rows) < parts[0].stop else None
 
     def multiply(part: slice) -> None:
         block = as_floats(read(part), rows.dtype.type)
-        if len(rows) < len(block):  # the BLAS is faster with the longer side first
-            result[:, part] = (block @ rows.T).T
+        if columns is not None:
+            result[:, part] = (block @ columns).T
         else:
             np.matmul(rows, block.T, out=result[:, part])
 

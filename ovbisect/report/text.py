@@ -43,7 +43,8 @@ def shortened(names: Sequence[str], separator: str = ", ") -> str:
         return separator.join(names)
     fitting = sum(used <= _NAME_ROOM - len(names[-1]) for used in itertools.accumulate(map(len, names[:-2])))
     first = names[: max(fitting, 1)]
-    return separator.join([*first, f"({len(names) - len(first) - 1} more)", names[-1]])
+    left_out = len(names) - len(first) - 1
+    return separator.join(names if left_out == 1 else [*first, f"({left_out} more)", names[-1]])
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ def test_a_healthy_product_is_decided_without_float64(run):
     lines.clear()
     (result,) = screen.replay([segment])
     assert result.is_healthy
-    assert [line.split(" (")[0] for line in lines] == ["numpy: screen of 1 segment"]
+    how = "projections" if screen.is_a_proof else "screen"
+    assert [line.split(" (")[0] for line in lines] == [f"numpy: {how} of 1 segment"]
 
 
 def test_one_wrong_element_is_found_and_blamed_by_float64(run):

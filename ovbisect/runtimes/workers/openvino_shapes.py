@@ -1,7 +1,7 @@
-"""OpenVINO's shape inference on a copy of a model, for one call."""
+"""OpenVINO's shape inference on a copy of a model, for one call at a time."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import openvino as ov
@@ -15,32 +15,35 @@ from ovbisect.runtimes.workers.openvino_tensors import to_tensor
 
 
 class ShapeInference:
-    def __init__(self, loaded: Loaded, constants: Tensors, states: Mapping[int, Any] | None = None) -> None:
+    def __init__(self, loaded: Loaded, constants: Tensors, is_first_call: bool = True) -> None:
         """`constants` are values for inputs. An If whose condition follows from them infers only one branch.
 
-        `states` is what `states_after` gave for the call before. Without it, the call is a first one.
+        Any later call needs `continue_from`.
         """
         self._graph, self._copy = loaded.graph, loaded.copy()
+        self._states: dict[int, Any] = {}
         for index in loaded.graph.writers:
-            if states is None:
+            if is_first_call:
                 use_initial_state(self._copy.node(index))
             else:
-                self._feed_state(self._copy.output(Port(index)), states[index])
+                self._states[index] = self._as_input(self._copy.output(Port(index)))
         for port, values in constants.items():
             parameter = self._copy.output(port)
             constant = Constant(to_tensor(values.load(), parameter.get_element_type()))
             for reader in parameter.get_target_inputs():
                 reader.replace_source_output(constant.output(0))
 
-    def _feed_state(self, state: Any, shape: Any) -> None:
-        parameter = ops.parameter(shape, state.get_element_type())
+    def _as_input(self, state: Any) -> Any:
+        parameter = ops.parameter(state.get_partial_shape(), state.get_element_type())
         self._copy.model.add_parameters([parameter])
         for reader in state.get_target_inputs():
             reader.replace_source_output(parameter.output(0))
+        return parameter
 
-    def states_after(self) -> dict[int, Any]:
-        """The shape of each state once the call has run."""
-        return {read: self._copy.node(write).get_input_partial_shape(0) for read, write in self._graph.writers.items()}
+    def continue_from(self, before: "ShapeInference") -> None:
+        """Give each state the shape that the last run of `before` left. That may be this inference itself."""
+        for read, write in self._graph.writers.items():
+            self._states[read].set_partial_shape(before._copy.node(write).get_input_partial_shape(0))
 
     def run(self, shapes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
         """Takes each input's port and shape. Raises RuntimeError if a node refuses what follows from them."""

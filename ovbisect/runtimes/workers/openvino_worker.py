@@ -106,12 +106,16 @@ class Actions:
 
     def sizes(self, source: dict[str, Any], calls: list[Any], ports: list[Any]) -> list[list[int | None]]:
         """`calls` has the inputs' shapes in each call of a sequence."""
-        found, states = [], None
-        for shapes in calls:
-            inference = ShapeInference(self._load(source), {}, states)
+        loaded, found = self._load(source), []
+        inference = ShapeInference(loaded, {})
+        for number, shapes in enumerate(calls):
+            if number:
+                before = inference
+                if number == 1:  # copying the model takes longer than inferring, so the later calls share one copy
+                    inference = ShapeInference(loaded, {}, is_first_call=False)
+                inference.continue_from(before)
             inference.run(shapes)
             found.append([inference.element_count(Port(*port)) for port in ports])
-            states = inference.states_after()
         return found
 
     def first_accepted(self, source: dict[str, Any], trials: list[Any], scalars: list[Any]) -> int | None:
