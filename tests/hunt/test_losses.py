@@ -8,6 +8,7 @@ from onnxruntime import quantization
 
 from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import healthy, planting, public
+from reference_models.seeded_device import seeded
 from tests.helpers import F32, hunt, note, read, save
 
 NO_DYNAMIC = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -77,12 +78,25 @@ def test_saturation_in_a_kernel_that_is_named_after_its_bias_blames_no_pass(tmp_
     assert report.verdict == "pass"
 
 
-def test_dynamic_quantisation_is_a_loss_where_the_device_does_it():
+def layer_with_int8_weights():
     ops, random = api.opset13, np.random.default_rng(0)
     x = ops.parameter([4, 128], np.float32, name="x")
     codes = ops.convert(ops.constant(random.integers(0, 256, (64, 128), np.uint8)), "f32")
     weights = ops.multiply(ops.subtract(codes, np.full((64, 1), 128, "f")), np.full((64, 1), 1e-3, "f"))
-    model, inputs = ov.Model([ops.matmul(x, weights, False, True)], [x]), {"x": random.standard_normal((4, 128), "f")}
+    product = ops.matmul(x, weights, False, True, name="product")
+    return ov.Model([product], [x]), {"x": random.standard_normal((4, 128), "f")}
+
+
+def test_a_fault_that_is_smaller_than_dynamic_quantisation_is_not_taken_for_it():
+    model, inputs = layer_with_int8_weights()
+    with seeded("product", 1.0001, also_in_f32=True):
+        report = hunt(model, inputs=inputs, locate_only=True)
+    (finding,) = report.findings
+    assert (finding.is_loss, "product" in finding.nodes) == (False, True)
+
+
+def test_dynamic_quantisation_is_a_loss_where_the_device_does_it():
+    model, inputs = layer_with_int8_weights()
     on, off = (ov.compile_model(model, "CPU", {**F32, **extra})(inputs)[0] for extra in ({}, NO_DYNAMIC))
     report = hunt(model, inputs=inputs)
     is_noted = any("Dynamic quantisation" in each.text for each in report.notes)
