@@ -1,4 +1,4 @@
-"""From a path to a hunt. The workers load their runtimes while this process loads the rest of the package."""
+"""From a path to a hunt. A worker loads OpenVINO while this process loads the rest of the package."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,10 +34,10 @@ def hunt_in(pool: Pool, path: Path | ModuleSource, options: Options) -> "Hunt":
     """A hunt on the calls that the options describe. The pool forgets its earlier models, and keeps its workers."""
     pool.reset(options.timeout, options.new_ledger())
     opened = open_original(pool, path, options)
-    model, options = find_model(opened.path), opened.options
+    options = opened.options
+    find_model(opened.path)  # a wrong path is refused before any release is fetched
     frontend = engines.open_frontend(pool, options.device, options.announce)
-    frontend.warm_up()
-    engines.default_reference(pool, model).warm_up()
+    frontend.warm_up()  # all waits for this worker, so the reference's starts later and doesn't slow it
 
     from ovbisect.hunt.driver import hunt
     from ovbisect.subject.generated import workload_from_options
