@@ -124,6 +124,14 @@ def _pieces(pool: Pool, model: Path, options: Options, plan: Plan, scheduler: st
         yield Path(folder).absolute()
 
 
+def _on_the_variations(model: Path) -> Note:
+    text = (
+        f"These models are variations of pieces of {short_name(model)}, and their faults needn't be in it. "
+        "To check the model itself, give it to `ovbisect accuracy`."
+    )
+    return Note("scope", text)
+
+
 def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: bool) -> Report:
     plan, state, experience = run.plan, run.state, run.state.experience
     showing = [entry for entry in state.entries if entry.fault.name not in run.gone]
@@ -131,6 +139,8 @@ def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: boo
     doubts = [*run.doubts, *(f"The model {each.seed} looks wrong, and was not hunted." for each in run.unhunted)]
     if run.models_tried == run.outcomes["unsupported"]:
         doubts.append(f"No model ran on {plan.target.device}, so nothing was compared.")
+    if model is not None:
+        notes = [*notes, _on_the_variations(model)]
     campaign = Campaign(
         plan.target.device,
         run.precision,

@@ -214,6 +214,7 @@ def test_the_parts_of_a_model_are_varied_and_its_file_is_left_alone(tmp_path):
     path = save(healthy.transformer(1), tmp_path / "model.onnx")
     before, report = path.read_bytes(), fuzz(path, models=60)
     assert (report.models_tried, report.doubts, path.read_bytes() == before) == (60, (), True)
+    assert any("variations of pieces of model.onnx" in each.text for each in report.notes)
     experience = json.loads(Path("campaign/campaign.json").read_text())["experience"]
     assert all("/piece_" in seed for seed in experience["examples"].values())
     assert any(feature.startswith("kernel FullyConnected") for feature in experience["reached"])
