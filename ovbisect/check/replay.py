@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ovbisect.check.answers import answers_in_turn
 from ovbisect.check.judge import Judge
 from ovbisect.check.judgement import Gap, Judgement, SegmentResult
 from ovbisect.model.calls import Calls, Tensors
@@ -17,7 +18,6 @@ from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.subject.reference import Reference
-from ovbisect.words import counted
 
 Describe = Callable[[Segment, Stored, Stored], Statistics]
 _SEVERITY = {"not exercised": 0, "healthy": 1, "unchecked": 2, "faulty": 3}
@@ -67,11 +67,11 @@ def replay(
     unsupported = {segment: reference.unsupported_in(segment.output, cuts) for segment in segments}
     fed = tensors.map(lambda call: {**call, **judge.constants})
     ports = [segment.output for segment in segments if not unsupported[segment]]
-    answers = _compute(reference.with_products_in_f32() if products_in_f32 else reference, ports, fed)
+    sizes = {port: sum(call[port].nbytes for call in outputs) for port in ports}
+    answers = answers_in_turn(reference.with_products_in_f32() if products_in_f32 else reference, sizes, fed)
     results = []
     for segment in segments:
-        # Popped, so that its files are deleted as soon as the segment is judged.
-        port, expected = segment.output, answers.pop(segment.output, None)
+        port, expected = segment.output, None if unsupported[segment] else next(answers)
         if isinstance(expected, Calls):
             comparison = Comparison(judge, segment, tensors.only(needs(reference, segment, cuts)), outputs, expected)
             result = comparison.worst_call(since)
@@ -86,18 +86,6 @@ def replay(
             result = SegmentResult.unchecked(segment, Gap("no reference", f"{reference.label} {expected}"))
         results.append(result)
     return results
-
-
-def _compute(reference: Reference, ports: Sequence[Port], tensors: Calls) -> dict[Port, Calls | Unrunnable]:
-    """One segment that can't run, as after a wrong shape, must not cost the others their check."""
-    purpose = "screen" if reference.products_in_f32 else "replay"
-    answer = reference.compute_calls(ports, tensors, f"{purpose} of {counted(len(ports), 'segment')}")
-    if not isinstance(answer, Unrunnable):
-        return {port: answer.only([port]) for port in ports}
-    if len(ports) == 1 or answer.how == "hung":
-        return dict.fromkeys(ports, answer)
-    middle = len(ports) // 2
-    return _compute(reference, ports[:middle], tensors) | _compute(reference, ports[middle:], tensors)
 
 
 class _JudgedCall(NamedTuple):

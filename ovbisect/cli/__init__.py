@@ -23,6 +23,7 @@ from ovbisect.cli.run import run
 from ovbisect.cli.show import show
 from ovbisect.cli.tune import tune
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.runtimes.machine import keep_freed_memory
 
 _BAD_INPUT, _NO_VERDICT, _INTERRUPTED = 2, 3, 130
 # Imports and graphs are many objects and no garbage. The default is 700 or 2,000.
@@ -51,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if hasattr(stream, "reconfigure"):  # a name from a model may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    keep_freed_memory()
     status = _run(arguments)
     gc.freeze()  # or Python would search every object once more as it exits
     sys.exit(status)

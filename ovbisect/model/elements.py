@@ -99,7 +99,7 @@ def decode(raw: Array, element: str, shape: tuple[int, ...]) -> Array:
     if element in NATIVE:
         return raw.view(NATIVE[element]).reshape(shape)
     if element == "bf16":
-        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32).reshape(shape)
     codes = _unpack(raw, element)[: math.prod(shape)] if element in _PACKED_BITS else raw
     if element == "i4":  # faster than the table, for weights
         return ((codes << 4).view(np.int8) >> 4).reshape(shape)

@@ -1,11 +1,15 @@
-"""How much memory and how many cores there are."""
+"""How much memory and how many cores there are, and how a process holds its memory."""
 
 import contextlib
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 # cgroups of version 2 and 1. Other systems have neither.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def machine_memory() -> int:
@@ -25,6 +29,16 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # only Linux can tell which ones this process may use
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns each freed tensor to the system, and the page faults of the next cost more than most ops.
+
+    It changes the whole process, so it is not for a program that only imports ovbisect.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def _container_limit() -> int:

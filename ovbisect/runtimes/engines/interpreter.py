@@ -7,8 +7,6 @@ from ovbisect.runtimes.backend import Backend
 
 # The interpreter has threads of its own.
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
-# Otherwise glibc returns each freed tensor to the system, and the page faults of the next cost more than most ops.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class Interpreter(Backend):
@@ -21,7 +19,7 @@ class Interpreter(Backend):
     float_type = "f64"
 
     def worker_environment(self) -> Mapping[str, str]:
-        return {**_ONE_BLAS_THREAD, **_KEEP_FREED_MEMORY}
+        return _ONE_BLAS_THREAD
 
     def supports(self, node: Node) -> bool:
         # Imported late, so that the workers start before the ops are loaded.

@@ -14,7 +14,7 @@ from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Probe, Record
 from ovbisect.model.stored import Packer, Stored
 from ovbisect.numerics.rounding import Array
-from ovbisect.runtimes.machine import usable_cores
+from ovbisect.runtimes.machine import keep_freed_memory, usable_cores
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -23,6 +23,7 @@ class Actions:
         self._context = context
         self._graphs: dict[str, Graph] = {}
         use_threads(usable_cores())
+        keep_freed_memory()
 
     def forget_models(self) -> None:
         self._graphs.clear()

@@ -1,0 +1,67 @@
+"""The reference's answers for the segments of a replay, handed over while it is still computing the later ones."""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ovbisect.model.calls import Calls
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Unrunnable
+from ovbisect.subject.memory import tensor_windows
+from ovbisect.subject.reference import Reference
+from ovbisect.words import counted
+
+Answer = Calls | Unrunnable
+
+# In bytes of the target's tensors. The files of one batch are deleted before the next but one is written, so the
+# system gives them the same memory again, which is several times faster than fresh memory.
+_BATCH = 2**24
+
+
+def answers_in_turn(reference: Reference, sizes: Mapping[Port, int], tensors: Calls) -> Iterator[Answer]:
+    """One for each port of `sizes`, in order. None is held here once it was yielded, so its files can be deleted."""
+    ports = list(sizes)
+    # Any runtime but the interpreter would compile a model for each batch.
+    batches = list(tensor_windows(ports, sizes, _BATCH)) if reference.backend.streams_outputs else []
+    if len(batches) < 2:
+        yield from _handed_over(_compute(reference, ports, tensors))
+        return
+
+    started: collections.deque[tuple[list[Port], Callable[[], Answer]]] = collections.deque()
+
+    def finish_the_oldest() -> Iterator[Answer]:
+        batch, wait = started.popleft()
+        return _handed_over(_by_port(reference, batch, tensors, wait()))
+
+    sent = 0
+    for batch in batches:
+        purpose = f"{_kind(reference)} of {counted(len(batch), 'segment')} from number {sent + 1} of {len(ports)}"
+        started.append((batch, reference.start(batch, tensors, purpose)))
+        sent += len(batch)
+        if len(started) > 1:
+            yield from finish_the_oldest()
+    yield from finish_the_oldest()
+
+
+def _kind(reference: Reference) -> str:
+    return "screen" if reference.products_in_f32 else "replay"
+
+
+def _compute(reference: Reference, ports: Sequence[Port], tensors: Calls) -> list[Answer]:
+    answer = reference.compute_calls(ports, tensors, f"{_kind(reference)} of {counted(len(ports), 'segment')}")
+    return _by_port(reference, ports, tensors, answer)
+
+
+def _by_port(reference: Reference, ports: Sequence[Port], tensors: Calls, answer: Answer) -> list[Answer]:
+    """One segment that can't run, as after a wrong shape, must not cost the others their check."""
+    if not isinstance(answer, Unrunnable):
+        return [answer.only([port]) for port in ports]
+    if len(ports) == 1 or answer.how == "hung":
+        return [answer] * len(ports)
+    middle = len(ports) // 2
+    return _compute(reference, ports[:middle], tensors) + _compute(reference, ports[middle:], tensors)
+
+
+def _handed_over(answers: list[Answer]) -> Iterator[Answer]:
+    answers.reverse()
+    while answers:
+        yield answers.pop()
