@@ -1,6 +1,6 @@
 """Which checks a hunt makes: each device as the user runs it, as a used model, and again in f32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbisect.check.baseline import Baseline, take_baseline
@@ -78,23 +78,38 @@ def _by_release(first: Subject) -> list[tuple[Subject, Sequence[str]]]:
     return [(subjects[frontend], its_engines) for frontend, its_engines in devices.items()]
 
 
-def check_device(baseline: Baseline) -> Iterator[Check]:
+def check_device(baseline: Baseline) -> list[Check]:
     """16-bit noise hides small faults, so a device that computes in 16 bits is checked in f32 too."""
     target = baseline.target
     if target.backend.is_simulation:
         if baseline.failure:  # what the interpreter can't do is no fault of any device
             raise OvbisectError(f"{target.name} {baseline.failure}. Use a real device.")
-        yield check_target(baseline)
-        return
+        return [check_target(baseline)]
     if baseline.subject.skips and not baseline.failure and baseline.record.trace:
         refuse_idle_skips(baseline.graph, baseline.subject.skips, baseline.record.trace)
-    if baseline.failure or baseline.record.precision == "f32":
-        yield with_masked_faults(check_target(baseline, with_reuse=True))
-        return
-    check = with_masked_faults(check_target(baseline, with_reuse=True, later=_tapped_run_in_f32(baseline)))
-    yield check
-    again = check_target(take_baseline(check.subject, _in_f32(check.target), baseline.workload, for_a_check=True))
-    yield replace(with_masked_faults(again), role="in f32")
+
+    is_in_16_bits = not baseline.failure and baseline.record.precision != "f32"
+    prefetch = _tapped_run_in_f32(baseline) if is_in_16_bits else []
+    used = None
+    if len(baseline.workload.runs) == 1 and not baseline.failure:  # it is clear which calls the trials are about
+        used = UsedModel(baseline)
+        prefetch.append(used.first_request)
+    check = check_target(baseline, prefetch)
+    if used is None or check.whole_baseline is not baseline:
+        used = UsedModel(check.baseline)
+
+    # The trials need no reference, so they come last: the device makes them while the segments in f32 are judged.
+    in_f32 = [_check_in_f32(check)] if is_in_16_bits else []
+    tried = _with_reuse(check, used)
+    if tried.is_flaky:
+        tried = _check_as_flaky(check.whole_baseline)
+        in_f32 = [_check_in_f32(tried)] if is_in_16_bits else []
+    return [with_masked_faults(tried), *in_f32]
+
+
+def _check_in_f32(check: Check) -> Check:
+    baseline = take_baseline(check.subject, _in_f32(check.target), check.whole_baseline.workload, for_a_check=True)
+    return replace(with_masked_faults(check_target(baseline)), role="in f32")
 
 
 def _in_f32(target: Runtime) -> Runtime:
@@ -110,18 +125,22 @@ def _tapped_run_in_f32(baseline: Baseline) -> list[Prefetch]:
     return first_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms())
 
 
-def check_target(baseline: Baseline, with_reuse: bool = False, later: Sequence[Prefetch] = ()) -> Check:
+def check_target(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
     """If the target turns out to be flaky, the check starts again and repeats each probe.
 
-    `later` are probes of the next check, for the target to run when it would otherwise wait.
+    `prefetch` has later probes, for the target to run when it would otherwise wait.
     """
-    check = _check_with_reuse(baseline, later) if with_reuse else check_workload(baseline, later)
+    check = check_workload(baseline, prefetch)
+    if check.is_flaky:
+        return _check_as_flaky(baseline)
+    may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)
+    if may_have_another_answer and (nearer := with_nearer_answer(baseline)):
+        return check_target(take_baseline(nearer, baseline.target, baseline.workload))
+    return check
+
+
+def _check_as_flaky(baseline: Baseline) -> Check:
     subject, target = baseline.subject, baseline.target
-    if not check.is_flaky:
-        may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)
-        if may_have_another_answer and (nearer := with_nearer_answer(baseline)):
-            return check_target(take_baseline(nearer, target, baseline.workload), with_reuse)
-        return check
     subject.options.log(f"{target.name}: results change from run to run, so each probe is now repeated")
     return check_workload(take_baseline(subject, target.as_flaky(), baseline.workload))
 
@@ -138,15 +157,8 @@ def _is_explained_by_features(check: Check) -> bool:
     return rounding.admits_all(errors_between(without, expected, precision).values())
 
 
-def _check_with_reuse(baseline: Baseline, later: Sequence[Prefetch]) -> Check:
-    if len(baseline.workload.runs) == 1 and not baseline.failure:
-        # It is clear already which calls the trials are about, so the first can overlap with the replay.
-        used = UsedModel(baseline)
-        check = check_workload(baseline, prefetch=[used.first_request, *later])
-    else:
-        check = check_workload(baseline)
-        used = UsedModel(check.baseline)
-    if check.is_flaky or check.baseline.failure:
+def _with_reuse(check: Check, used: UsedModel) -> Check:
+    if check.target.tries > 1 or check.baseline.failure:
         return check
     if any(result.is_faulty for result in check.results) and not check.subject.options.locate_only:
         # The diagnosis will search the passes, and their worker takes as long to start as the trials take.
