@@ -45,7 +45,8 @@ def group() -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     group.context_settings["obj"] = dict(os.environ)  # a recorded program gets the user's own variables
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")  # idle threads would spin on the workers' cores
+    # The BLAS's threads would spin while they wait for each other, on the cores that the workers need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that workers and temporary files are cleaned up on the way out.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):

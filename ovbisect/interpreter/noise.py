@@ -327,12 +327,16 @@ class Simulation:
 
     def _shaken(self, values: Array, reach: Array | float) -> Array:
         """Drawing normal numbers would cost more than most ops, so they come from a stock, at a random offset."""
-        if not values.size or not np.any(reach):
+        if not values.size or np.max(reach) == 0:
             return values
-        start = self._random.integers(_STOCK)
-        shaken = np.resize(_normal_stock()[start : start + min(values.size, _STOCK)], values.shape)
-        shaken *= reach
-        shaken += values
+        normal = _normal_stock()[self._random.integers(_STOCK) :]
+        flat, reaches = values.reshape(-1), np.broadcast_to(reach, values.shape).reshape(-1)
+        shaken = np.empty(values.shape)
+        for start in range(0, values.size, _STOCK):
+            at = slice(start, start + _STOCK)
+            block = shaken.reshape(-1)[at]
+            np.multiply(normal[: block.size], reaches[at], out=block)
+            block += flat[at]
         # Mask values stay as they are: noise on them would swamp what they are added to.
         return shaken if max(values.max(), -values.min()) < HUGE else np.where(np.abs(values) < HUGE, shaken, values)
 

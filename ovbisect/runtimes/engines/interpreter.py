@@ -6,7 +6,7 @@ from ovbisect.model.graph import Node
 from ovbisect.runtimes.backend import Backend
 
 # The interpreter has threads of its own.
-_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
 
 
 class Interpreter(Backend):
@@ -19,7 +19,7 @@ class Interpreter(Backend):
     float_type = "f64"
 
     def worker_environment(self) -> Mapping[str, str]:
-        return _ONE_BLAS_THREAD
+        return ONE_BLAS_THREAD
 
     def supports(self, node: Node) -> bool:
         # Imported late, so that the workers start before the ops are loaded.

@@ -7,7 +7,7 @@ from ovbisect.errors import InputError
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.runtimes.backend import Backend
-from ovbisect.runtimes.engines.interpreter import Interpreter
+from ovbisect.runtimes.engines.interpreter import ONE_BLAS_THREAD, Interpreter
 from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.runtimes.variation import IN_F32, Setting
 from ovbisect.words import choices
@@ -29,6 +29,9 @@ class Simulated(Backend):
     def runtime(self, model: Model, engine: str = "", properties: Mapping[str, str] | None = None) -> Runtime:
         """The user's properties are for real devices, so they are left out."""
         return Runtime(engine, self, model, engine, device=engine)
+
+    def worker_environment(self) -> Mapping[str, str]:
+        return ONE_BLAS_THREAD
 
     def source(self, model: Model) -> dict[str, Any]:
         return model.source

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ovbisect.interpreter.sixteen_bits import kept_wide, run_in
+from ovbisect.interpreter.threads import use_threads
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Probe, Record
 from ovbisect.model.stored import Stored, store
+from ovbisect.runtimes.machine import keep_freed_memory, usable_cores
 from ovbisect.runtimes.workers import openvino_worker
 from ovbisect.runtimes.workers.openvino_repairs import is_kept_in_f32
 from ovbisect.runtimes.workers.serve import Context
@@ -20,6 +22,8 @@ class Actions(openvino_worker.Actions):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._graphs: dict[str, tuple[Graph, frozenset[int]]] = {}
+        use_threads(usable_cores())
+        keep_freed_memory()
 
     def forget_models(self) -> None:
         super().forget_models()
