@@ -89,12 +89,12 @@ def check_device(baseline: Baseline) -> list[Check]:
         refuse_idle_skips(baseline.graph, baseline.subject.skips, baseline.record.trace)
 
     is_in_16_bits = not baseline.failure and baseline.record.precision != "f32"
-    prefetch = _tapped_run_in_f32(baseline) if is_in_16_bits else []
+    if is_in_16_bits:
+        _start_tapped_run_in_f32(baseline)
     used = None
     if len(baseline.workload.runs) == 1 and not baseline.failure:  # it is clear which calls the trials are about
         used = UsedModel(baseline)
-        prefetch.append(used.first_request)
-    check = check_target(baseline, prefetch)
+    check = check_target(baseline, [used.first_request] if used else [])
     if used is None or check.whole_baseline is not baseline:
         used = UsedModel(check.baseline)
 
@@ -116,13 +116,14 @@ def _in_f32(target: Runtime) -> Runtime:
     return replace(target.under(IN_F32), name=f"{target.name} in f32")
 
 
-def _tapped_run_in_f32(baseline: Baseline) -> list[Prefetch]:
+def _start_tapped_run_in_f32(baseline: Baseline) -> None:
     """For the device to make while its 16-bit run is judged."""
     if not first_tapped_run(baseline):  # then that in f32 can't be foreseen either
-        return []
+        return
     target = _in_f32(baseline.target)
     untouched = target.run(Probe((), baseline.calls, whole=True), "the untouched model")
-    return first_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms())
+    for run in first_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms()):
+        run.start()
 
 
 def check_target(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:

@@ -32,7 +32,12 @@ class Screen:
     """Whether all that counts is which segments are healthy. Then f32 decides for a run in f32 too."""
 
     def features_at_work(self, segments: Sequence[Segment]) -> list[Excuse]:
-        """Those that move the first segment at which they may act. One can be on, and do nothing on this CPU."""
+        """Those that move the first segment at which they may act. One can be on, and do nothing on this CPU.
+
+        In 16 bits a feature's error is near the floor, so one segment doesn't tell, and none is named.
+        """
+        if self.record.precision != "f32":
+            return []
         first: dict[Excuse, Segment] = {}
         for segment in segments:
             for feature in self._features_in(segment):
