@@ -34,9 +34,9 @@ def answers_in_turn(reference: Reference, sizes: Mapping[Port, int], tensors: Ca
 
     sent = 0
     for batch in batches:
-        purpose = f"{_kind(reference)} of {counted(len(batch), 'segment')} from number {sent + 1} of {len(ports)}"
-        started.append((batch, reference.start(batch, tensors, purpose)))
-        sent += len(batch)
+        first, sent = sent + 1, sent + len(batch)
+        which = f"segment {sent}" if first == sent else f"segments {first} to {sent}"
+        started.append((batch, reference.start(batch, tensors, f"{_kind(reference)} of {which} of {len(ports)}")))
         if len(started) > 1:
             yield from finish_the_oldest()
     yield from finish_the_oldest()

@@ -1,5 +1,6 @@
 """OpenVINO with faults that real devices have shown, for machines that don't. FAULT chooses one."""
 
+import itertools
 import os
 
 from ovbisect.model.probe import Probe
@@ -11,6 +12,8 @@ class Actions(openvino_worker.Actions):
         super().__init__(context)
         if os.environ["FAULT"] == "shared inputs":
             openvino_calls._feed = _with_stale_shared_inputs(openvino_calls._feed)
+        if os.environ["FAULT"] == "unsteady once used":
+            openvino_calls._feed = _unsteady_once_used(openvino_calls._feed)
 
     def run(self, source, engine, probe, trace=None):
         properties = Probe.from_json(probe).properties
@@ -29,5 +32,20 @@ def _with_stale_shared_inputs(feed):
         if copies or not any(request is each for each in used):
             feed(request, cut, inputs, copies)
         used.append(request)
+
+    return faulty
+
+
+def _unsteady_once_used(feed):
+    """After the first request that is fed twice, no two calls read quite the same inputs."""
+    requests, factors = [], None
+
+    def faulty(request, cut, inputs, copies=False):
+        nonlocal factors
+        if factors is None and any(request is each for each in requests):
+            factors = itertools.count(1.25, 0.25)
+        requests.append(request)
+        factor = next(factors) if factors else 1
+        feed(request, cut, [values * factor for values in inputs], copies)
 
     return faulty

@@ -3,7 +3,7 @@
 import pytest
 
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
-from reference_models import traps
+from reference_models import healthy, traps
 from tests.helpers import hunt, needs_bf16
 
 
@@ -19,6 +19,20 @@ def test_a_fault_that_needs_shared_inputs_gets_its_condition_and_its_workaround(
     finding = hunt(model, inputs=inputs).findings[0]
     assert (finding.cause, "share" in finding.text) == ("history", True)
     assert ("cop" in finding.workaround, "(checked)" in finding.workaround) == (True, True)
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_a_device_that_only_the_trials_show_to_be_unsteady_is_checked_anew(with_fault, precision):
+    if precision == "bf16":
+        needs_bf16()
+    with_fault("unsteady once used")
+    lines = []
+    report = hunt(healthy.dense_layers(), precision=precision, locate_only=True, log=lines.append)
+    assert any("results change from run to run" in line for line in lines)
+    assert report.verdict == "diverged"
+    # Every output was right until the trials.
+    assert all(output.statistics.rel_l2 > 0.1 for output in report.outputs)
+    assert len(report.outputs) == (2 if precision == "bf16" else 1)
 
 
 def test_a_workaround_for_a_crash_must_also_avoid_the_loss_that_the_crash_hid(with_fault):

@@ -68,6 +68,17 @@ def test_the_runs_in_f32_that_are_started_early_are_the_ones_that_its_check_need
     assert hunt(lone_ir(residual_blocks(), tmp_path), precision="bf16").cost.compiles == 5
 
 
+def test_no_run_of_a_language_model_is_started_in_vain(tmp_path):
+    """Only the second attention makes the cache a suspect. The log has a line for each run that was waited for."""
+    attention = "__module.model.layers.1.self_attn/aten::scaled_dot_product_attention/ScaledDotProductAttention"
+    export, lines = stateful.export(stateful.decoder(2, "u8"), tmp_path), []
+    options = {"config": {"KV_CACHE_PRECISION": "u8"}, "steps": 1, "max_error": 0.5, "locate_only": True}
+    with seeded(attention, 1.05):
+        report = hunt(export, precision="bf16", log=lines.append, **options)
+    assert attention in report.findings[0].nodes
+    assert report.cost.compiles == sum(line.startswith("CPU") for line in lines)
+
+
 def test_a_fault_within_the_bound_of_dynamic_quantisation_is_not_taken_for_it(tmp_path):
     product, lines = "__module.model.layers.0.mlp.down_proj/ov_ext::linear/MatMul", []
     export = stateful.export(stateful.decoder(1, "u8"), tmp_path)
