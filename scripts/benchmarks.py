@@ -238,10 +238,12 @@ def recording(folder: Path) -> dict[str, Job]:
 
 def nodes(folder: Path) -> dict[str, Job]:
     """A generated transformer of MiniLM's width, with MiniLM's 491 nodes and with ten times as many."""
-    found = {}
+    ids, found = np.random.default_rng(0).integers(0, 100, (2, 16)), {}
+    np.savez(inputs := folder / "inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids))
     for blocks in (14, 144):
         onnx.save(model := healthy.transformer(blocks, width=384, heads=12), path := folder / f"{blocks}.onnx")
-        found[f"{len(model.graph.node):,} nodes"] = _hunt(path)
+        found[f"{len(model.graph.node):,} nodes"] = _hunt(path, "-i", inputs)
+        found[f"{len(model.graph.node):,} nodes, plain run"] = _script("plain_run.py", path, inputs)
     return found
 
 
