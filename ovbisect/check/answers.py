@@ -13,13 +13,14 @@ from ovbisect.words import counted
 Answer = Calls | Unrunnable
 
 # In bytes of the target's tensors. The files of one batch are deleted before the next but one is written, so the
-# system gives them the same memory again, which is several times faster than fresh memory.
+# system can give them the same memory again. Fresh memory is slow, above all in a virtual machine.
 _BATCH = 2**24
 
 
-def answers_in_turn(reference: Reference, sizes: Mapping[Port, int], tensors: Calls) -> Iterator[Answer]:
-    """One for each port of `sizes`, in order. None is held here once it was yielded, so its files can be deleted."""
-    ports = list(sizes)
+def answers_in_turn(
+    reference: Reference, ports: Sequence[Port], sizes: Mapping[Port, int], tensors: Calls
+) -> Iterator[Answer]:
+    """One for each port, in order. None is held here once it was yielded, so its files can be deleted."""
     # Any runtime but the interpreter would compile a model for each batch.
     batches = list(tensor_windows(ports, sizes, _BATCH)) if reference.backend.streams_outputs else []
     if len(batches) < 2:
@@ -34,6 +35,7 @@ def answers_in_turn(reference: Reference, sizes: Mapping[Port, int], tensors: Ca
 
     sent = 0
     for batch in batches:
+        reference.runtime.ledger.progress(f"Replaying on {reference.label}", sent, len(ports))
         first, sent = sent + 1, sent + len(batch)
         which = f"segment {sent}" if first == sent else f"segments {first} to {sent}"
         started.append((batch, reference.start(batch, tensors, f"{_kind(reference)} of {which} of {len(ports)}")))

@@ -68,7 +68,7 @@ def replay(
     fed = tensors.map(lambda call: {**call, **judge.constants})
     ports = [segment.output for segment in segments if not unsupported[segment]]
     sizes = {port: sum(call[port].nbytes for call in outputs) for port in ports}
-    answers = answers_in_turn(reference.with_products_in_f32() if products_in_f32 else reference, sizes, fed)
+    answers = answers_in_turn(reference.with_products_in_f32() if products_in_f32 else reference, ports, sizes, fed)
     results = []
     for segment in segments:
         port, expected = segment.output, None if unsupported[segment] else next(answers)

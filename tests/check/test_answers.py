@@ -54,12 +54,28 @@ def test_a_segment_that_cannot_run_costs_no_other_its_check(run, monkeypatch):
     assert statuses == ["healthy"] * 3 + ["faulty", "unchecked"] + ["healthy"] * 4
 
 
+@pytest.mark.parametrize("batch", [TWO_SEGMENTS, 2**24])
+def test_a_segment_that_is_asked_for_twice_shifts_no_answer(run, monkeypatch, batch):
+    judge, segments, tensors, _ = run
+    monkeypatch.setattr(answers, "_BATCH", batch)
+    assert all(each.is_healthy for each in replay(judge, [segments[0], *segments, segments[3]], tensors))
+
+
+def test_the_progress_counts_the_segments_of_all_batches(run, monkeypatch):
+    judge, segments, tensors, _ = run
+    steps = []
+    monkeypatch.setattr(answers, "_BATCH", TWO_SEGMENTS)
+    monkeypatch.setattr(judge.pool.ledger, "progress", lambda *step: steps.append(step))
+    replay(judge, segments, tensors)
+    assert [step[1:] for step in steps if step[0] == "Replaying on numpy"] == [(done, 9) for done in (0, 2, 4, 6, 8)]
+
+
 def test_only_two_batches_lie_on_the_disk_at_once(run, monkeypatch):
     judge, segments, tensors, _ = run
     monkeypatch.setattr(answers, "_BATCH", TWO_SEGMENTS)
     sizes = {segment.output: tensors.last[segment.output].nbytes for segment in segments}
     before, most = set(judge.pool.folder.glob("*.tensor")), 0
-    for _ in answers.answers_in_turn(judge.reference, sizes, tensors):
+    for _ in answers.answers_in_turn(judge.reference, list(sizes), sizes, tensors):
         most = max(most, sum(path.stat().st_size for path in set(judge.pool.folder.glob("*.tensor")) - before))
     in_float64 = 2 * TWO_SEGMENTS
     assert in_float64 <= most <= 2 * in_float64
