@@ -71,7 +71,8 @@ def replay(
     answers = answers_in_turn(reference.with_products_in_f32() if products_in_f32 else reference, ports, sizes, fed)
     results = []
     for segment in segments:
-        port, expected = segment.output, None if unsupported[segment] else next(answers)
+        port = segment.output
+        expected = None if unsupported[segment] else next(answers)
         if isinstance(expected, Calls):
             comparison = Comparison(judge, segment, tensors.only(needs(reference, segment, cuts)), outputs, expected)
             result = comparison.worst_call(since)

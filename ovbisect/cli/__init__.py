@@ -46,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     group.context_settings["obj"] = dict(os.environ)  # a recorded program gets the user's own variables
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     # The BLAS's threads would spin while they wait for each other, on the cores that the workers need.
+    # Workers inherit this, so MKL's variable is left alone: PyTorch computes with it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that workers and temporary files are cleaned up on the way out.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

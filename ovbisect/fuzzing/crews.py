@@ -14,13 +14,12 @@ import msgspec
 from ovbisect.errors import OvbisectError
 from ovbisect.fuzzing.tasks import Task, perform_json
 from ovbisect.model.probe import Unrunnable
+from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 from ovbisect.runtimes.process import Worker
 from ovbisect.suite.cluster import Cluster
 
 Answer = dict[str, Any] | str
 """A task's result, or why it has none."""
-# The jobs keep every core busy already.
-_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class Crew(Protocol):
@@ -52,7 +51,7 @@ class _Here:
 
     def __init__(self, jobs: int, folder: Path) -> None:
         # Whatever a process that was killed leaves behind goes with this folder.
-        environment = {**dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)), **_ONE_BLAS_THREAD}
+        environment = {**dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)), **ONE_BLAS_THREAD}
         self.size = jobs
         self._workers = [Worker("ovbisect.fuzzing.job_worker", folder, math.inf, environment) for _ in range(jobs)]
         self._idle, self._finished = list(self._workers), queue.SimpleQueue[tuple[Worker, Task, Answer]]()

@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+"""The environment of a worker that has threads of its own, or whose fellows keep every core busy."""
 # cgroups of version 2 and 1. Other systems have neither.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Parameters of glibc's mallopt.

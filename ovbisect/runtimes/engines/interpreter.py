@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from ovbisect.model.graph import Node
 from ovbisect.runtimes.backend import Backend
-
-# The interpreter has threads of its own.
-ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 
 
 class Interpreter(Backend):

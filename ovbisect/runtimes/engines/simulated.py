@@ -7,7 +7,8 @@ from ovbisect.errors import InputError
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.runtimes.backend import Backend
-from ovbisect.runtimes.engines.interpreter import ONE_BLAS_THREAD, Interpreter
+from ovbisect.runtimes.engines.interpreter import Interpreter
+from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.runtimes.variation import IN_F32, Setting
 from ovbisect.words import choices
