@@ -19,6 +19,7 @@ from ovbisect.files import write_atomically
 
 DEFAULT_LIMIT = "16G"
 LEAST_LIMIT = 2**17
+_OWNER_ONLY = 0o700
 _HERE = Path(__file__).parent
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 # A terminal sends these to every process in its foreground.
@@ -45,7 +46,9 @@ def _prepare(folder: Path, manifest: events.Manifest) -> bool:
     try:
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Give --save a new one.")
-        (folder / events.BLOBS).mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(_OWNER_ONLY)  # it will hold the program's weights, inputs and command line
+        (folder / events.BLOBS).mkdir()
         size = _write_manifest(folder, manifest)
         (folder / events.ROOM).write_bytes(struct.pack("<q", manifest.limit - size - 64))
     except OSError as error:

@@ -16,6 +16,7 @@ from ovbisect.fuzz_results import Fault
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.guide import Experience
 from ovbisect.fuzzing.hunting import CASE_FILE
+from ovbisect.report.findings import ISSUE
 from ovbisect.results import Finding, strict_json
 
 VERSION = 1
@@ -79,7 +80,9 @@ def write_finding(folder: Path, files: dict[str, str], taken: set[str]) -> str:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         (partial := Path(scratch, name)).mkdir()
         for file, content in files.items():
-            (partial / Path(file).name).write_bytes(base64.b64decode(content))
+            path = partial / (ISSUE if file == ISSUE else Path(file).name)
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(base64.b64decode(content))
         partial.rename(folder / name)
     return name
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ovbisect.errors import InputError
 from ovbisect.repair.repair import Repair
-from ovbisect.repair.reproducer import SCRIPT
 from ovbisect.repair.saved import REPAIRED
+from ovbisect.report.findings import ISSUE
 from ovbisect.report.issue import issue_text
 from ovbisect.results import Finding, Note, Report
 
@@ -61,7 +61,7 @@ def _publish_one(
         sources.append(repair.reproducer)
     if repair.reproducer and not finding.is_loss:
         told = replace(finding, workaround=f"{REPAIRED} {finding.workaround}") if repair.model else finding
-        texts["issue.md"] = issue_text(report, told, (repair.reproducer / SCRIPT).read_text("utf-8"))
+        texts[ISSUE] = issue_text(report, told)
     if repair.model and repair.model not in published:
         sources.append(repair.model.parent)
     _write_whole(folder, sources, texts)
@@ -103,5 +103,6 @@ def _write_whole(folder: Path, sources: Sequence[Path], texts: dict[str, str]) -
             for file in source.iterdir():
                 shutil.move(file, partial)
         for name, text in texts.items():
+            (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_text(text, "utf-8")
         partial.rename(folder)

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from ovbisect.fuzz_results import Campaign, Fault
-from ovbisect.report.findings import finding_rows
+from ovbisect.report.findings import ISSUE, finding_rows
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import Finding, Report
 from ovbisect.words import counted, listed, percent
@@ -99,5 +99,5 @@ def _facts(report: Report, campaign: Campaign, everything: bool) -> list[Row]:
         first = Path(
             campaign.folder, next((each for each in campaign.faults if each.is_new), campaign.faults[0]).folder
         )
-        rows.append(("Next", f"Each folder has reproduce.py and a bug report, such as {first / 'issue.md'}."))
+        rows.append(("Next", f"Each folder has reproduce.py and a bug report, such as {first / ISSUE}."))
     return [*rows, ("To go on", f"Run the same command with -o {shlex.quote(campaign.folder)}.")]

@@ -11,6 +11,8 @@ from ovbisect.results import THE_INPUTS, Finding, LossSource, Report, Share, Sou
 from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import as_sentence, counted, percent
 
+ISSUE = "bug-report/issue.md"
+"""Where a finding's folder has its bug report. Nothing of the user's lies beside it, so that folder can be posted."""
 _LISTED_FINDINGS, _LISTED_SOURCES = 12, 4
 _WHAT = {"result": "", "input": "", "weights": "'s constants"}
 # Each holds the name that the JSON and the manual have for it.
@@ -137,8 +139,7 @@ def _remedies(finding: Finding) -> list[Row]:
         sizes = [counted(count, "node")] if finding.reproduced and finding.source is None else []
         sizes += [f"{finding.reproducer_calls} calls"] * ((finding.reproducer_calls or 1) > 1)
         size = f" ({', '.join(sizes)})" if sizes else ""
-        beside = "" if finding.is_loss else ", with issue.md beside it"
-        rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}{beside}"))
+        rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}"))
     elif finding.confirmation and not (is_simulation(finding.device) or finding.is_loss or finding.source):
         rows.append(("Reproducer", "There is none, since no saved model showed the fault."))
     return rows

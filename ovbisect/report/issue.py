@@ -8,8 +8,8 @@ from ovbisect.report.text import plain
 from ovbisect.results import Finding, Report
 
 
-def issue_text(report: Report, finding: Finding, script: str) -> str:
-    """It holds no path of the user's machine."""
+def issue_text(report: Report, finding: Finding) -> str:
+    """Returns the bug report. It holds none of the user's weights, data or paths."""
     environment = report.environment
     device = environment["devices"].get(finding.device)
     release, engine = environment["releases"][finding.device], finding.device.partition("@")[0]
@@ -17,7 +17,7 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
         "OpenVINO": release,
         "Device": f"{engine} ({device})" if device else engine,
         "Precision": finding.precision,
-        "Properties": ", ".join(f"{key}={value}" for key, value in environment["properties"].items()),
+        "Properties": ", ".join(_without_a_path(key, value) for key, value in environment["properties"].items()),
         "System": f"{environment['platform']}, Python {environment['python']}",
         "PyTorch": environment.get("torch") if finding.source else None,
         "Op": finding.source.op if finding.source else None,
@@ -42,17 +42,17 @@ def issue_text(report: Report, finding: Finding, script: str) -> str:
     if finding.experiments:
         rows = [[escaped(cell) for cell in (each.name, each.remedy, each.result)] for each in finding.experiments]
         blocks += ["## Experiments", tabulate(rows, ("Experiment", "How", "Result"), "github", disable_numparse=True)]
-    holds, packages = "the model, its inputs and the expected outputs", f"numpy openvino=={release.partition('-')[0]}"
-    if finding.source is not None:
-        holds, packages = "the script and its inputs", f"{packages} torch=={environment['torch'].partition('+')[0]}"
     blocks += [
         "## To reproduce",
-        f"Unpack the attached folder, which holds {holds}. The script exits with 1 while the fault exists.",
-        fenced(f"pip install {packages}\npython reproduce.py", "sh"),
-        f"<details><summary>reproduce.py</summary>\n\n{fenced(script, 'python')}\n\n</details>",
+        "No reproducer is attached, since it holds the reporter's own weights and inputs.",
         f"Found with ovbisect {environment['ovbisect']}.",
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _without_a_path(key: str, value: str) -> str:
+    is_a_path = key.endswith(("_DIR", "_PATH", "_FILE")) or "/" in value or "\\" in value
+    return f"{key}=(a path)" if is_a_path else f"{key}={value}"
 
 
 def _title(finding: Finding) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ovbisect.gate_results import THE_BASELINE
 from ovbisect.model.inputs.shapes import show
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
-from ovbisect.report.findings import is_against_saved_outputs
+from ovbisect.report.findings import ISSUE, is_against_saved_outputs
 from ovbisect.report.layers import losses
 from ovbisect.report.metrics import metric_rows
 from ovbisect.report.text import Block, Row, shortened
@@ -161,7 +161,7 @@ def _next_step(report: Report, finding: Finding) -> str:
     elif finding.cause == "model":
         steps.append("Look at how these layers came to differ. The device is not at fault.")
     elif finding.reproducer and not finding.is_loss:
-        steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, 'issue.md')} with its folder.")
+        steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, ISSUE)} with its folder.")
     elif finding.is_loss:
         steps.append(f"{_try_own_inputs(report)}If this loss is acceptable, allow it with --max-error.")
         if finding.cause != "tolerance" or report.losses:

@@ -200,3 +200,11 @@ def test_bad_commands_and_folders_are_refused_before_anything_runs():
     with pytest.raises(InputError, match="as a list"):
         ovbisect.run("python app.py")
     assert (os.listdir(), os.listdir("mine")) == (["mine"], ["notes"])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_its_owner_can_read_a_capture(exists):
+    if exists:
+        Path("kept").mkdir(mode=0o755)
+    command("run", "--save", "kept", "--", sys.executable, "-c", "pass")
+    assert Path("kept").stat().st_mode & 0o777 == 0o700

@@ -61,7 +61,7 @@ def test_a_fault_is_hunted_once_and_known_in_the_next_run(with_the_fault):
     )
     assert (fault.times_met, fault.is_new, fault.second_reference) == (2, True, "onnxruntime")
     assert (finding.reproducer, finding.repaired) == ("campaign/finding-1", "campaign/finding-1/repaired.xml")
-    assert "SoftPlusFusion" in Path(finding.reproducer, "issue.md").read_text()
+    assert "SoftPlusFusion" in Path(finding.reproducer, "bug-report/issue.md").read_text()
     assert_reproduces(finding)
     assert first.campaign.matchers > 0 < first.campaign.kernels
     assert ovbisect.Report.from_dict(first.to_dict()) == first

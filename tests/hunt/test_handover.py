@@ -81,8 +81,18 @@ def test_names_stay_text_in_the_script_the_issue_and_the_paths(case, tmp_path):
     folder = Path(finding.reproducer)
     assert (odd in finding.nodes, reproduce(finding).returncode, os.listdir(tmp_path)) == (True, 1, ["finding-1"])
     assert_repaired(finding, model, {odd: inputs["x"]})
-    issue = (folder / "issue.md").read_text()
+    issue = (folder / "bug-report/issue.md").read_text()
     assert "&lt;script>a\\|b\\`" in issue
-    assert [part for part in ("MatMulMultiplyFusion", ov.get_version(), "reproduce.py") if part not in issue] == []
+    assert [part for part in ("MatMulMultiplyFusion", ov.get_version()) if part not in issue] == []
     assert str(tmp_path) not in issue
     assert all(name.replace("_", "").isalnum() for name in np.load(folder / "inputs.npz"))
+
+
+def test_the_folder_to_post_holds_no_weights_inputs_or_paths(case, tmp_path):
+    model, inputs = case
+    (finding,) = hunt(model, inputs=inputs, out=tmp_path / "out", config={"CACHE_DIR": tmp_path / "cache"}).findings
+    (issue,) = (tmp_path / "out").rglob("issue.md")
+    assert issue.parent == Path(finding.reproducer, "bug-report")
+    posted = b"".join(file.read_bytes() for file in issue.parent.iterdir())
+    private = [each.raw_data for each in model.graph.initializer] + [inputs["x"].tobytes(), os.fsencode(tmp_path)]
+    assert [each for each in private if each in posted] == []

@@ -42,7 +42,7 @@ def test_a_wrongly_translated_op_is_named_with_its_line_and_a_reproducer(judge, 
     assert ("torch.export" in script) == (route == "export")
     done = subprocess.run([sys.executable, "-I", folder / "reproduce.py"], capture_output=True, text=True)
     assert (done.returncode, "elements are wrong" in done.stdout) == (1, True)
-    issue = (folder / "issue.md").read_text()
+    issue = (folder / "bug-report/issue.md").read_text()
     assert "aten::round" in issue
     assert str(FILE.parent) not in issue
 

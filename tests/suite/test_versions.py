@@ -54,7 +54,7 @@ def test_a_fault_of_an_old_release_is_located_with_its_pass(online, name):
     assert any(set(each) <= set(finding.passes) for each in fault.healed_by_skipping) or not fault.healed_by_skipping
     assert finding.confirmed == bool(finding.passes) == bool(fault.healed_by_skipping)
     assert (reproduce(finding, online.python).returncode, reproduce(finding).returncode) == (1, 0)
-    assert "openvino==2025.4.1" in Path(finding.reproducer, "issue.md").read_text()
+    assert "openvino==2025.4.1" in Path(finding.reproducer, "bug-report/issue.md").read_text()
 
 
 @pytest.mark.download
@@ -113,7 +113,7 @@ def test_a_users_own_build_is_run_and_its_path_stays_out_of_the_bug_report(tmp_p
     roles = (tmp_path / "roles").read_text().split()
     assert "openvino" in roles
     assert "onnxruntime" not in roles
-    assert "My Build" not in Path(finding.reproducer, "issue.md").read_text()
+    assert "My Build" not in Path(finding.reproducer, "bug-report/issue.md").read_text()
 
 
 @pytest.mark.parametrize(
