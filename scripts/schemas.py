@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ovbisect.gate_results import GateReport
 from ovbisect.results import SCHEMA_VERSION, Report
+from ovbisect.results.gate import GateReport
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schemas"
 

@@ -7,8 +7,9 @@ import numpy as np
 from tabulate import tabulate
 
 import ovbisect
-from ovbisect.check.baseline import Baseline, take_baseline
+from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
+from ovbisect.check.first_runs import take_baseline
 from ovbisect.interpreter.run import Interpreter, apply
 from ovbisect.interpreter.walk import walk
 from ovbisect.interpreter.weights import Weight, whole

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from ovbisect.capture.reading import Call, Capture, Recorded
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
-from ovbisect.check.verdict import decide
+from ovbisect.check.gathering import problems_in
+from ovbisect.judge import tolerances
+from ovbisect.judge.reruns import of_a_rerun
 from ovbisect.model.outputs import Errors, Outputs, errors_between, worst
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.original.comparison import Comparison, Found, Original
+from ovbisect.original.comparison import Comparison, FoundInTheIr, Original
+from ovbisect.report.building import build_finding
 from ovbisect.results import Finding, Note
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.subject import Subject
 from ovbisect.words import listed, percent
 
 RECORDED = "the program's own outputs"
-# Other threads or kernels can make a loss so many times larger.
-_FURTHER = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class RecordedOutputs:
                     found[number, name] = self.capture.tensor(tensor)
         return found
 
-    def _judge(self, checks: Sequence[Check], baseline: Baseline) -> tuple[list[Found], list[Note]]:
+    def _judge(self, checks: Sequence[Check], baseline: Baseline) -> tuple[list[FoundInTheIr], list[Note]]:
         recorded, options = self._outputs(baseline), baseline.subject.options
         if not recorded or baseline.subject.pins:
             why = "the model has random ops" if recorded else "none were recorded"
@@ -68,27 +68,23 @@ class RecordedOutputs:
             errors_between({key: each[key] for key in recorded}, expected, precision)
             for each in (recorded, baseline.actual)
         )
-        allowed = _FURTHER * worst(replayed) + rounding.rel_l2
+        allowed = of_a_rerun(worst(replayed), baseline.output_precision)
         if precision != baseline.output_precision:
             allowed = max(allowed, options.limits().most_loss)
         wrong = {key: error for key, error in own.items() if error.size > allowed}
-        if not wrong or decide(checks, options).problems:
+        if not wrong or any(map(problems_in, checks)):
             return [], [
                 Note("scope", f"The outputs that the program got differ from the replay's by {percent(worst(moved))}.")
             ]
-        return [Found(self._finding(baseline, wrong, allowed))], []
+        return [FoundInTheIr(self._finding(baseline, wrong, allowed))], []
 
     def _finding(self, baseline: Baseline, wrong: Errors, allowed: float) -> Finding:
         number, name = min(wrong)
         error, call, inputs = wrong[number, name], self.calls[number], list(baseline.graph.inputs)
         text = f"the program got another {name} than the same call gives when it is made again, which is right"
-        finding = Finding(
-            baseline.target.device,
-            "program",
-            (),
-            (),
-            f"{text}. Look for a request or a buffer that two calls use at once",
-            baseline.references[0].label,
+        advice = "Look for a request or a buffer that two calls use at once"
+        finding = replace(
+            build_finding(baseline.target.device, "program", f"{text}. {advice}", baseline.references[0].label),
             precision=baseline.record.precision,
             own_error=error.size,
             tolerance=allowed,

@@ -1,14 +1,11 @@
 """What a check says of the model's outputs against one reference, when no segment is faulty."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors
 from ovbisect.numerics.metrics import Error
-from ovbisect.numerics.tolerances import MAX_ERROR_WHEN_GENERATED
 from ovbisect.results import Cause
-from ovbisect.subject.options import Options
 from ovbisect.words import percent
 
 
@@ -19,7 +16,7 @@ class OutputLoss:
     reference: str
     cause: Cause
     source: str
-    """What makes it, as the subject of a sentence."""
+    """What makes it, as the subject of a sentence. It is equal for two accounts of one loss."""
     errors: Errors
     """Of each output, or of its part that is furthest off."""
     layers: tuple[Layer, ...] = ()
@@ -34,11 +31,8 @@ class OutputLoss:
     remark: str = ""
     advice: str = ""
     """A remedy that was not tried."""
-
-    @property
-    def kind(self) -> str:
-        """Equal for two accounts of one loss, whatever their figures."""
-        return self.source.partition(",")[0]
+    aside: str = ""
+    """What to say of the source, right after its name."""
 
 
 @dataclass(frozen=True)
@@ -59,36 +53,6 @@ class Unexplained:
 Account = OutputLoss | Amplification | Unexplained
 
 
-class Overrun(NamedTuple):
-    """An output that loses more than it may."""
-
-    error: Error
-    output: str
-    limit: str
-    """The limit in words."""
-    by_metric: str = ""
-    """The cost in words, if the limit is on a metric."""
-
-    @property
-    def cost(self) -> str:
-        return self.by_metric or cost_words(self.output, self.error)
-
-
 def cost_words(output: str, error: Error) -> str:
     """Completes "... costs"."""
     return f"{output + error.part if error.part else 'the outputs'} an error of {percent(error.size)}"
-
-
-def over_the_limit(errors: Errors, options: Options, is_generated: bool = False) -> Overrun | None:
-    """The worst such output. Where the user set no limit, it is wider on generated inputs."""
-    over = []
-    for (_, name), error in errors.items():
-        limits = options.limits(name)
-        if is_generated and limits.max_error is None:
-            if error.size >= MAX_ERROR_WHEN_GENERATED:
-                over.append(
-                    Overrun(error, name, f"the limit of {percent(MAX_ERROR_WHEN_GENERATED)} for generated inputs")
-                )
-        elif error.size > limits.most_loss:
-            over.append(Overrun(error, name, options.words_for_limit(name)))
-    return max(over, key=lambda each: each.error.size, default=None)

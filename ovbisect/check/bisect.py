@@ -6,20 +6,21 @@ from functools import cached_property
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.branches import with_bodies_run
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Gap, Judgement, SegmentResult, Sweep
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import needs, replay
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement, Unchecked
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.outputs import errors_between
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.segments import Segment, segment_at, split
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, is_blank, measure
 from ovbisect.results import Status
 from ovbisect.search import Outcome, first_bad
 
-STOPPED = Gap("bisection stopped", "the bisection stops at the first fault")
+STOPPED = Unchecked("bisection stopped", "the bisection stops at the first fault")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def in_prefix_order(graph: Graph, cuts: Collection[Port]) -> list[Segment]:
     return segments
 
 
-def bisect_segments(baseline: Baseline, judge: Judge, written: Collection[Port]) -> Sweep | None:
+def bisect_segments(baseline: Baseline, judge: ReferenceJudge, written: Collection[Port]) -> Sweep | None:
     """The first faulty segment, between what the search showed of the rest; None if replay confirms no fault.
 
     Prefixes end at the `written` tensors, where cutting breaks few fusions.
@@ -76,7 +77,7 @@ def bisect_segments(baseline: Baseline, judge: Judge, written: Collection[Port])
     return Sweep(reference, with_bodies_run(baseline, results, baseline.calls), remarks=(remark,))
 
 
-def _search(baseline: Baseline, judge: Judge, written: Collection[Port]) -> Sweep | None:
+def _search(baseline: Baseline, judge: ReferenceJudge, written: Collection[Port]) -> Sweep | None:
     graph, reference, calls, floor = judge.graph, judge.reference, baseline.calls, tolerances.floor(judge.precision)
     cuts = {port for port in (*written, *graph.outputs.values()) if reference.pairs(port)}
     prefixes = Prefixes(graph, in_prefix_order(graph, cuts), lambda segment: needs(reference, segment, cuts))
@@ -110,7 +111,7 @@ def _search(baseline: Baseline, judge: Judge, written: Collection[Port]) -> Swee
     return Sweep(reference, [*before, *boundary, *after])
 
 
-def _as_one_segment(judge: Judge, port: Port, error: Error, tensors: Tensors) -> SegmentResult:
+def _as_one_segment(judge: ReferenceJudge, port: Port, error: Error, tensors: Tensors) -> SegmentResult:
     """All that lies behind a tensor which agrees with the reference's own run."""
     status: Status = "not exercised" if is_blank(tensors[port].load()) else "healthy"
     return SegmentResult(segment_at(judge.graph, port, ()), Judgement(status, error, tolerances.floor(judge.precision)))

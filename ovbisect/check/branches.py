@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ovbisect.check.baseline import Baseline
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.bodies import bodies_run
 from ovbisect.model.bodies import BodyPath, all_bodies, control_nodes
 from ovbisect.model.calls import Calls

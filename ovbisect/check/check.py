@@ -5,25 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ovbisect.check.accounts import Account
-from ovbisect.check.allowances import table
-from ovbisect.check.allowances.granting import grant_allowances
-from ovbisect.check.allowances.kinds import LocalAllowance, ProvenAllowance
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.files import FileComparison
 from ovbisect.check.iterations import Visit
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Gap, SegmentResult, Sweep
-from ovbisect.check.replay import replay_record, taps_around
-from ovbisect.check.screen import Screen
-from ovbisect.check.sweep import sweep_segments
-from ovbisect.check.tap_plan import candidate_taps, tapped_run_under
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.check.taps import Taps
+from ovbisect.evidence.types import Gap
+from ovbisect.judge.judgement import Unchecked
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph
-from ovbisect.model.probe import Probe, Result
 from ovbisect.results import Note, Output
 from ovbisect.runtimes.runtime import Runtime
-from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
 from ovbisect.words import percent
@@ -78,7 +71,7 @@ class Check:
     taps: Taps = field(default_factory=Taps)
     sweeps: tuple[Sweep, ...] = ()
     """One for each reference. There are none if the target failed."""
-    gaps: Sequence[tuple[Gap, tuple[str, ...]]] = ()
+    unchecked: Sequence[tuple[Unchecked, tuple[str, ...]]] = ()
     """The layers that no reference checked, by the reason."""
     accounts: tuple[Account, ...] = ()
     """Why the outputs differ, if no segment is faulty."""
@@ -89,7 +82,7 @@ class Check:
     masked: tuple[MaskedFault, ...] = ()
     role: Literal["as asked", "in f32", "reuse"] = "as asked"
     """Whether this is the run that the user has, or a further one on the same device."""
-    doubts: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
     notes: tuple[Note, ...] = ()
     """These two are what a recording adds about itself."""
 
@@ -133,10 +126,10 @@ class Check:
         """This one, and those of the used model."""
         return [self, *(each.check for each in self.reuse if each.check)]
 
-    def judge(self, reference: Reference | None = None) -> Judge:
+    def judge(self, reference: Reference | None = None) -> ReferenceJudge:
         """For this run's tensors; by default against the first reference."""
         reference = reference or self.baseline.references[0]
-        judge = Judge(self.graph, reference, self.subject.pins, table.of_kind(LocalAllowance))
+        judge = ReferenceJudge(self.graph, reference, self.subject.pins)
         return judge if self.baseline.failure else judge.for_run(self.baseline.record)
 
     def file_comparison(self, reference: Reference) -> FileComparison:
@@ -146,69 +139,3 @@ class Check:
     def until(self, call: int) -> "Check":
         """For trying variations on fewer calls: up to and including that one."""
         return replace(self, baseline=self.baseline.pick(range(min(call + 1, len(self.calls)))))
-
-    def under(
-        self,
-        variation: Variation,
-        segments: Sequence[SegmentResult] | None = None,
-        reference: Reference | None = None,
-        result: Result | None = None,
-    ) -> "Check":
-        """The same calls on the whole model, run in another way and judged against one reference.
-
-        By default every segment is judged again, against the model's own file. With `segments`, a single
-        run judges only those; so with none, it gives just the outputs. `result` stands in for the run
-        without taps where that was made elsewhere, as from a saved file.
-        """
-        target, taps = self.target.under(variation), taps_around(segments or (), self.calls)
-        if result is None:
-            purpose = f"the whole model with {variation.words or 'a remedy'}"
-            result = target.run(Probe(taps, self.calls, whole=True), purpose, keep=not taps)
-        varied = Check(replace(self.baseline, target=target, result=result))
-        if varied.baseline.failure or (segments is not None and not segments):
-            return varied
-
-        # Only the interpreter can be given other weights under the target's own names for them.
-        judge = varied.judge(self.subject.interpreter() if variation.constants else reference)
-        judge = replace(judge, constants=variation.constants)
-        if segments is None:
-            return self._sweep_again(replace(varied, baseline=varied.baseline.with_tap_forms()), judge)
-        chosen = [each.segment for each in segments]
-        results = replay_record(judge, chosen, self.calls, varied.baseline.record, taps)
-        return replace(varied, sweeps=(Sweep(judge.reference, results),))
-
-    def proven(self, proof: Variation, suspects: Sequence[SegmentResult], reference: Reference) -> "Check":
-        """Like `under`, for a caller who asks only which of these segments the variation heals."""
-        # The sweep has started this run already, if it saw that a proof would be needed.
-        run = None if proof.constants else tapped_run_under(self.baseline, self.taps, proof)
-        if run is None:
-            return self.under(proof, suspects, reference)
-        varied = self.under(proof, [], result=run.run())
-        if varied.baseline.failure:  # it may be a tap far from the suspects that made it fail
-            return self.under(proof, suspects, reference)
-        taps = taps_around(suspects, self.calls)
-        screen = Screen(varied.judge(reference), self.calls, varied.baseline.record, taps, is_a_proof=True)
-        return replace(varied, sweeps=(Sweep(reference, screen.replay([each.segment for each in suspects])),))
-
-    def _sweep_again(self, varied: "Check", judge: Judge) -> "Check":
-        """The same taps make it a controlled trial. They are dropped only if they move the outputs."""
-        record = varied.baseline.record
-        taps = Taps(self.taps.kept)
-        if self.taps.trouble:  # the search that gave up isn't made again
-            taps = replace(taps, searches=self.taps.searches)
-        # In another precision the plugin fuses otherwise.
-        if self.baseline.failure or (record.executed and record.precision != self.baseline.record.precision):
-            taps = Taps(candidate_taps(varied.baseline, [judge.reference]))
-        without_kernels = replace(varied.baseline, result=replace(record, executed=()))
-        taps, sweep = sweep_segments(without_kernels, taps, judge)
-        varied = replace(varied, taps=taps)
-        if sweep is None:
-            return varied
-        # A proof costs a compile, so only the features that this check met are looked for again.
-        met = {result.judgement.allowance for result in self.results}
-        allowances = [
-            allowance
-            for allowance in table.ALLOWANCES
-            if not isinstance(allowance, ProvenAllowance) or allowance in met or self.baseline.failure
-        ]
-        return replace(varied, sweeps=(grant_allowances(varied, sweep, allowances),))

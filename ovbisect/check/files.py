@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult, Sweep
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import needs, replay
+from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
@@ -21,7 +21,7 @@ from ovbisect.subject.subject import Subject
 @dataclass(frozen=True)
 class FileComparison:
     subject: Subject
-    judge: Judge
+    judge: ReferenceJudge
     """Judges against the other file."""
     calls: Calls
 

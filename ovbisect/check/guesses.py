@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ovbisect.check.baseline import Baseline, take_baseline
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.first_runs import take_baseline
 from ovbisect.errors import InputError
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.probe import Unrunnable

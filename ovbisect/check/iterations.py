@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ovbisect.check.baseline import Baseline, run_both_sides
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.first_runs import run_both_sides
 from ovbisect.interpreter.bodies import Iteration, iterations, values_of
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import Interpreter

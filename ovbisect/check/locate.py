@@ -7,39 +7,39 @@ from dataclasses import replace
 from ovbisect.check.accounts import Account
 from ovbisect.check.allowances import lossy, table
 from ovbisect.check.allowances.granting import grant_allowances
-from ovbisect.check.allowances.kinds import OutputAllowance
-from ovbisect.check.allowances.outputs import OutputEvidence, judge_outputs
+from ovbisect.check.allowances.outputs import OutputAllowance, OutputSides, judge_outputs
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.bisect import bisect_segments
 from ovbisect.check.check import Check
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Gap, SegmentResult, Sweep
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.scope import vouched_for
+from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.check.sweep import sweep_segments
 from ovbisect.check.tap_plan import candidate_taps, required_taps, tappable_tensors
 from ovbisect.check.taps import Taps
+from ovbisect.judge.judgement import Unchecked
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import layer_names
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics.metrics import is_all_nan
-from ovbisect.runtimes.runtime import Prefetch
 from ovbisect.subject.reference import Reference
 
-NOISY_TAPS = Gap("noisy taps", "too many taps change the outputs")
+NOISY_TAPS = Unchecked("noisy taps", "too many taps change the outputs")
 _BISECTED_INSTEAD = "Too many taps change the outputs, so the model was bisected instead of checked layer by layer."
 _SWEPT_AFTER_ALL = "The bisection ended at a segment that Replay found healthy, so every segment was swept."
 
 
-def check_calls(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
+def check_calls(baseline: Baseline) -> Check:
     """The Check is cut short if the target failed or turned out to be flaky."""
     if baseline.failure:
         return Check(baseline)
     references = baseline.references
     check = Check(baseline, Taps(candidate_taps(baseline, references), required_taps(baseline, references)))
     for reference in references:
-        check = _with_sweep(check, reference, prefetch if reference is references[0] else ())
+        check = _with_sweep(check, reference)
         if check.is_flaky:
             return check
-    check = replace(check, gaps=_gaps(check.graph, check.sweeps))
+    check = replace(check, unchecked=_unchecked(check.graph, check.sweeps))
     if any(sweep.faulty for sweep in check.sweeps):
         return check
     with_values = {name for (_, name), tensor in baseline.actual.items() if not is_all_nan(tensor.load())}
@@ -47,7 +47,7 @@ def check_calls(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
     return replace(check, accounts=_accounts(check), nan_outputs=nan_outputs)
 
 
-def _with_sweep(check: Check, reference: Reference, prefetch: Sequence[Prefetch]) -> Check:
+def _with_sweep(check: Check, reference: Reference) -> Check:
     """Add the segments against one more reference, found by the strategy that the user chose."""
     baseline, options, judge = check.baseline, check.subject.options, check.judge(reference)
     judge = replace(judge, states_coverage=True)
@@ -60,7 +60,7 @@ def _with_sweep(check: Check, reference: Reference, prefetch: Sequence[Prefetch]
                 return replace(check, sweeps=(*check.sweeps, bisected))
         remarks = (_SWEPT_AFTER_ALL,)
 
-    taps, sweep = _sweep(check, judge, prefetch)
+    taps, sweep = _sweep(check, judge)
     check = replace(check, taps=taps)
     if check.is_flaky:
         return check
@@ -74,7 +74,7 @@ def _with_sweep(check: Check, reference: Reference, prefetch: Sequence[Prefetch]
     return replace(check, sweeps=(*check.sweeps, replace(sweep, remarks=(*remarks, *sweep.remarks))))
 
 
-def _sweep(check: Check, judge: Judge, prefetch: Sequence[Prefetch]) -> tuple[Taps, Sweep | None]:
+def _sweep(check: Check, judge: ReferenceJudge) -> tuple[Taps, Sweep | None]:
     """A lossy feature moves every product of a language model, and sizing their noise would take most of the time.
 
     So such errors are first presumed to be the feature's. Segments for which that isn't proven are judged again.
@@ -82,7 +82,7 @@ def _sweep(check: Check, judge: Judge, prefetch: Sequence[Prefetch]) -> tuple[Ta
     baseline, with_statistics = check.baseline, check.subject.options.layers
     can_be_proven = judge.reference.other_file is None and check.target.backend.can_rerun
     presuming = replace(judge, presumptions=lossy.presumptions(check)) if can_be_proven else judge
-    taps, sweep = sweep_segments(baseline, check.taps, presuming, with_statistics, prefetch)
+    taps, sweep = sweep_segments(baseline, check.taps, presuming, with_statistics)
     sweep = sweep and _finished(replace(check, taps=taps), sweep)
     if sweep is None or not any(result.judgement.is_presumed for result in sweep.results):
         return taps, sweep
@@ -104,21 +104,16 @@ def _finished(check: Check, sweep: Sweep) -> Sweep:
     return grant_allowances(check, sweep, table.ALLOWANCES)
 
 
-def _gaps(graph: Graph, sweeps: Sequence[Sweep]) -> list[tuple[Gap, tuple[str, ...]]]:
+def _unchecked(graph: Graph, sweeps: Sequence[Sweep]) -> list[tuple[Unchecked, tuple[str, ...]]]:
     """What one reference can't check, another may have."""
-    vouched_for: set[int] = set()
-    for sweep in sweeps:
-        for result in sweep.results:
-            if result.judgement.status != "unchecked" and result.judgement.excuse != "quantised":
-                vouched_for.update(result.segment.nodes)
-
-    unchecked: dict[Gap, set[int]] = defaultdict(set)
+    checked = vouched_for(sweeps)
+    unchecked: dict[Unchecked, set[int]] = defaultdict(set)
     for sweep in sweeps:
         for result in sweep.results:
             if result.judgement.gap is not None:
                 nodes = {index for index in result.segment.nodes if not graph.nodes[index].is_source}
                 # Only the other file's reference can tell whether the files agree.
-                unchecked[result.judgement.gap] |= nodes if sweep.compares_files else nodes - vouched_for
+                unchecked[result.judgement.gap] |= nodes if sweep.compares_files else nodes - checked
     return [(gap, layer_names(graph, nodes)) for gap, nodes in unchecked.items() if nodes]
 
 
@@ -132,6 +127,6 @@ def _accounts(check: Check) -> tuple[Account, ...]:
         if expected is not None:
             check.subject.options.progress("Explaining the outputs", 0, 0)
             accounts += judge_outputs(
-                OutputEvidence(check, sweep, allowances, baseline.actual, expected, without_features)
+                OutputSides(check, sweep, allowances, baseline.actual, expected, without_features)
             )
     return tuple(accounts)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check, MaskedFault
 from ovbisect.check.iterations import Visit, iteration_of, visits
-from ovbisect.check.judgement import SegmentResult
 from ovbisect.check.replay import replay
 from ovbisect.check.samples import check_workload
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.model import elements
 from ovbisect.model.bodies import control_nodes
 from ovbisect.model.calls import Calls

@@ -1,22 +1,24 @@
 """Which checks a hunt makes: each device as the user runs it, as a used model, and again in f32."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbisect.check.baseline import Baseline, take_baseline
+from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
+from ovbisect.check.early_runs import start_tapped_run_on
+from ovbisect.check.first_runs import take_baseline
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.masked import with_masked_faults
 from ovbisect.check.reuse import UsedModel
 from ovbisect.check.right_answers import with_nearer_answer
 from ovbisect.check.samples import check_workload
-from ovbisect.check.tap_plan import first_tapped_run
 from ovbisect.errors import OvbisectError
+from ovbisect.evidence.types import Gap
+from ovbisect.judge import tolerances
 from ovbisect.model.outputs import errors_between, worst
-from ovbisect.model.probe import Probe
-from ovbisect.numerics import tolerances
 from ovbisect.runtimes import engines
-from ovbisect.runtimes.runtime import Prefetch, Runtime
+from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.skips import refuse_idle_skips
@@ -38,14 +40,14 @@ def check_all(subject: Subject, workload: Workload) -> list[Check]:
             observe = first_baseline if device == devices[0] else take_baseline
             first, *further = check_device(observe(subject, target, workload, for_a_check=True))
             if checks and device == devices[0]:
-                first = replace(first, doubts=(*first.doubts, *_other_reading(checks[0], first)))
+                first = replace(first, gaps=(*first.gaps, *_other_reading(checks[0], first)))
             checks += [first, *further]
             subject, workload = checks[-1].subject, checks[-1].whole_baseline.workload
     return checks
 
 
-def _other_reading(check: Check, other: Check) -> list[str]:
-    """A doubt, if two releases make different models of one file. Each would pass against its own reading of it."""
+def _other_reading(check: Check, other: Check) -> list[Gap]:
+    """A gap, if two releases make different models of one file. Each would pass against its own reading of it."""
     first, second = check.whole_baseline, other.whole_baseline
     ours, theirs = first.reported_against, second.reported_against
     if not second.references[-1].backend.shares_frontend or ours is None or theirs is None:
@@ -56,10 +58,11 @@ def _other_reading(check: Check, other: Check) -> list[str]:
     if tolerances.accumulated("f32", len(first.graph.nodes)).admits_all(errors.values()):
         return []
     how = f"by {percent(worst(errors))}" if all(error.same_shape for error in errors.values()) else "in their shapes"
-    return [
+    text = (
         f"{check.device} and {other.device} read the file differently: on the reference, their outputs differ {how}. "
-        "Nothing shows which is right. To find the layer, give the one that you trust with -r."
-    ]
+        "Nothing shows which is right."
+    )
+    return [Gap(text, remedy="To find the layer, give the one that you trust with -r", device=other.target.device)]
 
 
 def _by_release(first: Subject) -> list[tuple[Subject, Sequence[str]]]:
@@ -90,11 +93,12 @@ def check_device(baseline: Baseline) -> list[Check]:
 
     is_in_16_bits = not baseline.failure and baseline.record.precision != "f32"
     if is_in_16_bits:
-        _start_tapped_run_in_f32(baseline)
+        start_tapped_run_on(_in_f32(target), baseline)
     used = None
     if len(baseline.workload.runs) == 1 and not baseline.failure:  # it is clear which calls the trials are about
         used = UsedModel(baseline)
-    check = check_target(baseline, [used.first_request] if used else [])
+    with used.first_request.deferred() if used else contextlib.nullcontext():
+        check = check_target(baseline)
     if used is None or check.whole_baseline is not baseline:
         used = UsedModel(check.baseline)
 
@@ -116,22 +120,9 @@ def _in_f32(target: Runtime) -> Runtime:
     return replace(target.under(IN_F32), name=f"{target.name} in f32")
 
 
-def _start_tapped_run_in_f32(baseline: Baseline) -> None:
-    """For the device to make while its 16-bit run is judged."""
-    if not first_tapped_run(baseline):  # then that in f32 can't be foreseen either
-        return
-    target = _in_f32(baseline.target)
-    untouched = target.run(Probe((), baseline.calls, whole=True), "the untouched model")
-    for run in first_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms()):
-        run.start()
-
-
-def check_target(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
-    """If the target turns out to be flaky, the check starts again and repeats each probe.
-
-    `prefetch` has later probes, for the target to run when it would otherwise wait.
-    """
-    check = check_workload(baseline, prefetch)
+def check_target(baseline: Baseline) -> Check:
+    """If the target turns out to be flaky, the check starts again and repeats each probe."""
+    check = check_workload(baseline)
     if check.is_flaky:
         return _check_as_flaky(baseline)
     may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)

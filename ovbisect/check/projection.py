@@ -5,29 +5,27 @@ serves only where none is reported. It blames nothing.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Judgement, SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult
+from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.segments import Segment
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.numerics.rounding import Array
 from ovbisect.words import counted
 
 # Each row adds its rounding to the sum. That of so many stays far below the floor.
 _ROWS_IN_A_SUM = 8
-_FLOOR = tolerances.floor("f32")
-# A proof asks that an error above the floor falls by half, which a looser bound wouldn't show.
-_TOLERANCE = replace(_FLOOR, rel_l2=_FLOOR.rel_l2 / 2)
+_TOLERANCE = tolerances.of_a_proof()
 
 
-def healthy_by_projection(judge: Judge, segments: Sequence[Segment], tensors: Calls) -> list[SegmentResult]:
+def healthy_by_projection(judge: ReferenceJudge, segments: Sequence[Segment], tensors: Calls) -> list[SegmentResult]:
     """Those of the segments that pass the test. `tensors` has the target's inputs and outputs of them all."""
     layers = [segment for segment in segments if _is_linear_layer(judge, segment, tensors)]
     if not layers:
@@ -51,7 +49,7 @@ def healthy_by_projection(judge: Judge, segments: Sequence[Segment], tensors: Ca
     return results
 
 
-def _is_linear_layer(judge: Judge, segment: Segment, tensors: Calls) -> bool:
+def _is_linear_layer(judge: ReferenceJudge, segment: Segment, tensors: Calls) -> bool:
     """Whether all that the segment does is to multiply each row of its one input with a constant matrix, in f32."""
     graph, node = judge.graph, judge.graph.nodes[segment.output.node]
     if node.op != "MatMul" or node.attributes["transpose_a"] or segment.inputs != node.inputs[:1]:

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ovbisect.check.answers import answers_in_turn
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Gap, Judgement, SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult
+from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement, Unchecked
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Record, Unrunnable
 from ovbisect.model.segments import Segment
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.statistics import Statistics
@@ -35,7 +36,7 @@ def taps_around(results: Iterable[SegmentResult], calls: Calls) -> tuple[Port, .
 
 
 def replay_record(
-    judge: Judge,
+    judge: ReferenceJudge,
     segments: Sequence[Segment],
     calls: Calls,
     record: Record,
@@ -50,7 +51,7 @@ def replay_record(
 
 
 def replay(
-    judge: Judge,
+    judge: ReferenceJudge,
     segments: Sequence[Segment],
     tensors: Calls,
     actual: Calls | None = None,
@@ -81,10 +82,10 @@ def replay(
         elif unsupported[segment]:
             ops = ", ".join(sorted({node.op for node in unsupported[segment]}))
             result = SegmentResult.unchecked(
-                segment, Gap("no reference", f"{reference.label} has no reference for {ops}")
+                segment, Unchecked("no reference", f"{reference.label} has no reference for {ops}")
             )
         else:
-            result = SegmentResult.unchecked(segment, Gap("no reference", f"{reference.label} {expected}"))
+            result = SegmentResult.unchecked(segment, Unchecked("no reference", f"{reference.label} {expected}"))
         results.append(result)
     return results
 
@@ -103,7 +104,7 @@ class _JudgedCall(NamedTuple):
 class Comparison:
     """One segment on both sides, call by call."""
 
-    judge: Judge
+    judge: ReferenceJudge
     segment: Segment
     fed: Calls
     actual: Calls

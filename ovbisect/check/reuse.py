@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovbisect.check.baseline import Baseline, run_both_sides
+from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check, Reuse
+from ovbisect.check.first_runs import run_both_sides
 from ovbisect.check.samples import check_workload
+from ovbisect.judge.reruns import distance
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.inputs.vary import varied
-from ovbisect.model.outputs import distance
 from ovbisect.model.probe import Probe, Record, Result, Unrunnable
 from ovbisect.runtimes.runtime import Prefetch, Runtime
 from ovbisect.runtimes.variation import Variation

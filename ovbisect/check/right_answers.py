@@ -5,28 +5,21 @@ declared types is right too, and so is any value for an open element. Every segm
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovbisect.check.accounts import over_the_limit
+from ovbisect.check.baseline import Baseline
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.outputs import Outputs, errors_between, output_errors, worst
 from ovbisect.model.probe import Probe, Unrunnable
-from ovbisect.numerics import tolerances
 from ovbisect.results import Note
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
 from ovbisect.words import percent
 
-if TYPE_CHECKING:
-    from ovbisect.check.baseline import Baseline
 
-# The answer in the declared types is taken only if it is so many times nearer to the target's.
-_NEARER = 10
-
-
-def with_nearer_answer(baseline: "Baseline") -> Subject | None:
+def with_nearer_answer(baseline: Baseline) -> Subject | None:
     """The subject to go on with, if the outputs differ and an interpreter has another right answer."""
     if baseline.failure:
         return None
@@ -38,14 +31,14 @@ def with_nearer_answer(baseline: "Baseline") -> Subject | None:
     return None
 
 
-def _differs(baseline: "Baseline", expected: Outputs) -> bool:
+def _differs(baseline: Baseline, expected: Outputs) -> bool:
     errors = errors_between(baseline.actual, expected, baseline.output_precision)
-    if over_the_limit(errors, baseline.subject.options):
+    if baseline.subject.options.is_over_a_limit(errors):
         return True
     return not tolerances.floor(baseline.output_precision).admits_all(errors.values())
 
 
-def is_exact_in_f32(baseline: "Baseline") -> bool:
+def is_exact_in_f32(baseline: Baseline) -> bool:
     """Whether a 16-bit target, within the user's limits, gives the interpreter's own answer when it runs in f32.
 
     It then chose no other answer. Its check in f32 needs that run anyway.
@@ -55,7 +48,7 @@ def is_exact_in_f32(baseline: "Baseline") -> bool:
         return False
     if expected is None or [each.backend.is_interpreter for each in baseline.references] != [True]:
         return False
-    if over_the_limit(errors_between(baseline.actual, expected, baseline.output_precision), baseline.subject.options):
+    if baseline.subject.options.is_over_a_limit(errors_between(baseline.actual, expected, baseline.output_precision)):
         return False
     in_f32 = target.under(IN_F32).run(Probe((), baseline.calls, whole=True), "the untouched model in f32")
     if isinstance(in_f32, Unrunnable):
@@ -63,7 +56,7 @@ def is_exact_in_f32(baseline: "Baseline") -> bool:
     return tolerances.floor("f32").admits_all(output_errors(baseline.graph, in_f32, expected).values())
 
 
-def _with_other_answer(baseline: "Baseline", reference: Reference, expected: Outputs) -> Subject | None:
+def _with_other_answer(baseline: Baseline, reference: Reference, expected: Outputs) -> Subject | None:
     subject, declared = baseline.subject, replace(reference, rounds_as_declared=True)
     answer = declared.survey(baseline.calls_for(reference))
     if isinstance(answer, Unrunnable):
@@ -79,7 +72,7 @@ def _with_other_answer(baseline: "Baseline", reference: Reference, expected: Out
         worst(errors_between(baseline.actual, each, precision)) for each in (expected, outputs)
     )
     # No model relies on an overflow, so that stays a difference to report.
-    if _NEARER * declared_error >= exact_error or _non_finite(outputs) > _non_finite(expected):
+    if not ratios.is_far_below(declared_error, exact_error) or _non_finite(outputs) > _non_finite(expected):
         return None
     gap = worst(errors_between(outputs, expected, precision))
     change = f"move by {percent(gap)}" if np.isfinite(gap) else "get another shape"

@@ -7,69 +7,67 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.branches import with_other_branches
 from ovbisect.check.check import Check, Samples
 from ovbisect.check.failures import failing_calls
+from ovbisect.check.gathering import decision_on
 from ovbisect.check.locate import check_calls
-from ovbisect.check.verdict import broken_limit, decide
+from ovbisect.check.problems import BrokenLimit
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.outputs import Outputs, errors_between, worst
 from ovbisect.model.probe import Probe, Unrunnable
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.statistics import describe_output
 from ovbisect.results import Output
-from ovbisect.runtimes.runtime import Prefetch
-
-_HEALED = 10
 
 Numbers = Sequence[int]
 """Calls of a workload, in order."""
 
 
-def check_workload(baseline: Baseline, prefetch: Sequence[Prefetch] = ()) -> Check:
+def check_workload(baseline: Baseline) -> Check:
     outputs = describe_outputs(baseline, baseline.reported_against)
     if baseline.failure:
-        check, numbers = _check_failure(baseline, range(len(baseline.calls)), baseline.failure)
-    else:
-        check, numbers = _check_worst_run(baseline, outputs, prefetch)
+        return _with_samples(baseline, outputs, *_check_failure(baseline, range(len(baseline.calls)), baseline.failure))
+    runs = list(baseline.workload.runs)
+    if len(runs) > 1:
+        runs.sort(key=lambda run: _badness(baseline, outputs, run), reverse=True)
+    chosen = with_other_branches(baseline, runs)
+    of_the_worst = _with_samples(baseline, outputs, *_check_run(baseline, chosen))
+    if _has_objections(of_the_worst):
+        return of_the_worst
+    # What excuses the worst sample, such as a tie, needn't excuse the next.
+    for run in runs[1:]:
+        if run.start not in chosen and any(_errors_beyond_rounding(baseline.pick(run))):
+            further = _with_samples(baseline, outputs, *_check_run(baseline, run))
+            if _has_objections(further):
+                return further
+    return of_the_worst
+
+
+def _with_samples(baseline: Baseline, outputs: Sequence[Sequence[Output]], check: Check, numbers: Numbers) -> Check:
     worst_call = numbers[0]
     if len(numbers) > 1 and not baseline.failure:
         worst_call = max(numbers, key=lambda number: _badness(baseline, outputs, range(number, number + 1)))
     return replace(check, samples=Samples(baseline, numbers, outputs, worst_call))
 
 
-def _check_worst_run(
-    baseline: Baseline, outputs: Sequence[Sequence[Output]], prefetch: Sequence[Prefetch]
-) -> tuple[Check, Numbers]:
-    runs = list(baseline.workload.runs)
-    if len(runs) > 1:
-        runs.sort(key=lambda run: _badness(baseline, outputs, run), reverse=True)
-    chosen = with_other_branches(baseline, runs)
-    worst_run = _check_run(baseline, chosen, prefetch)
-    if _has_objections(worst_run[0]):
-        return worst_run
-    # What excuses the worst sample, such as a tie, needn't excuse the next.
-    for run in runs[1:]:
-        if run.start not in chosen and any(_errors_beyond_rounding(baseline.pick(run))):
-            further = _check_run(baseline, run, ())
-            if _has_objections(further[0]):
-                return further
-    return worst_run
-
-
 def _has_objections(check: Check) -> bool:
-    return check.is_flaky or decide([check], check.subject.options).status != "pass"
+    """A broken limit is none yet: another sample may show the fault behind it."""
+    if check.is_flaky:
+        return True
+    decision = decision_on(check)
+    return bool(decision.doubts) or not all(isinstance(problem, BrokenLimit) for problem in decision.problems)
 
 
-def _check_run(baseline: Baseline, run: Numbers, prefetch: Sequence[Prefetch]) -> tuple[Check, Numbers]:
+def _check_run(baseline: Baseline, run: Numbers) -> tuple[Check, Numbers]:
     """The Check, and the calls that it is about. Those are more than `run` if its error needs the earlier ones."""
     in_order = baseline.pick(run)
     so_far = range(run[-1] + 1)
     if len(run) == len(so_far) or baseline.target.tries > 1:
-        return check_calls(in_order, prefetch), run
+        return check_calls(in_order), run
     # Every later probe starts on a fresh compile, so the baseline must too, or else keep its history.
     result = baseline.target.run(Probe((), in_order.calls, whole=True), "the sample alone")
     if isinstance(result, Unrunnable):
         return _check_failure(baseline, run, result)
     alone = replace(in_order, result=result)
     before, after = (max(_errors_beyond_rounding(each)[:1], default=0) for each in (in_order, alone))
-    if before > _HEALED * after:
+    if ratios.is_far_below(after, before):
         return check_calls(baseline.pick(so_far)), so_far
     return check_calls(alone), run
 
@@ -111,7 +109,7 @@ def _errors_beyond_rounding(baseline: Baseline) -> list[float]:
 def _badness(baseline: Baseline, outputs: Sequence[Sequence[Output]], numbers: range) -> tuple[float, ...]:
     """A broken limit counts most, then the error against the model's own file, then against the other file."""
     chosen = [output for number in numbers for output in outputs[number]]
-    breaks_a_limit = any(broken_limit(each.name, each.statistics, baseline.subject.options) for each in chosen)
+    breaks_a_limit = any(baseline.subject.options.breach(each.name, each.statistics) for each in chosen)
     reported = max((each.statistics.rel_l2 or 0 for each in chosen), default=0)
     by_metric = max(baseline.metric_by_call.get(number, 0) for number in numbers)
     most = baseline.subject.options.metric_limit

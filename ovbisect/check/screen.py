@@ -7,12 +7,13 @@ It blames nothing, and no error at the level of f32 is reported from it.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import Judgement, SegmentResult
 from ovbisect.check.projection import healthy_by_projection
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import replay_record
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.registry import traits_of
 from ovbisect.interpreter.run import PRODUCTS
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Record
@@ -24,7 +25,7 @@ from ovbisect.results import Excuse
 class Screen:
     """For one tapped run of the whole model."""
 
-    judge: Judge
+    judge: ReferenceJudge
     calls: Calls
     record: Record
     taps: Collection[Port]
@@ -69,8 +70,7 @@ class Screen:
 
     @property
     def _has_f32_products(self) -> bool:
-        reference = self.judge.reference
-        return reference.backend.is_interpreter and reference.other_file is None
+        return self.judge.reference.is_the_interpreter
 
     def _features_in(self, segment: Segment) -> list[Excuse]:
         return [each.feature for each in self.judge.presumptions if each.acts_in(segment)]

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.branches import with_bodies_run
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult, Sweep
+from ovbisect.check.early_runs import keep_the_device_busy
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import Describe, needs, replay_record
 from ovbisect.check.screen import Screen
-from ovbisect.check.tap_plan import ON_DISK, tap_sizes, tapped_run_under
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.check.tap_plan import ON_DISK, tap_sizes
 from ovbisect.check.tap_search import TappedModel, try_taps
 from ovbisect.check.taps import Taps
 from ovbisect.model.calls import Calls
@@ -20,9 +21,6 @@ from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.statistics import Statistics, describe
-from ovbisect.results import Excuse
-from ovbisect.runtimes.runtime import Prefetch
-from ovbisect.runtimes.variation import together
 from ovbisect.subject.memory import Window, windows
 from ovbisect.subject.options import COPIES_OF_A_TENSOR
 from ovbisect.subject.reference import Reference
@@ -46,15 +44,13 @@ class _TappedWindow(NamedTuple):
 def sweep_segments(
     baseline: Baseline,
     taps: Taps,
-    judge: Judge,
+    judge: ReferenceJudge,
     with_statistics: bool = False,
-    prefetch: Sequence[Prefetch] = (),
     settled: Sequence[SegmentResult] = (),
 ) -> tuple[Taps, Sweep | None]:
     """The taps that proved quiet, and every segment between them; None if the taps have `trouble`.
 
-    The target runs `prefetch` while the reference replays. The `settled` results of an earlier sweep are taken
-    as they are.
+    The `settled` results of an earlier sweep are taken as they are.
     """
     options, reference = baseline.subject.options, judge.reference
     describe_sides = _describer(judge, options.rtol, options.atol) if with_statistics else None
@@ -71,8 +67,7 @@ def sweep_segments(
         features = screen.features_at_work(segments)
         is_the_only_window = not results and len(window.items) == tapped.remaining
         if is_the_only_window:  # with several, memory is short
-            for each in (*_proof_of(features, baseline, taps), *prefetch):
-                each.start()
+            keep_the_device_busy(baseline, taps, features)
         if segments:
             if describe_sides:
                 fresh = replay_record(judge, segments, baseline.calls, record, tapped.cuts, describe_sides)
@@ -88,14 +83,6 @@ def sweep_segments(
     if taps.trouble:
         return taps, None
     return taps, Sweep(reference, results, over_limit=over_limit)
-
-
-def _proof_of(features: Collection[Excuse], baseline: Baseline, taps: Taps) -> list[Prefetch]:
-    """The run without these lossy features, which the allowances will ask for."""
-    target = baseline.target
-    proofs = [proof for each in features if (proof := target.backend.switch_off(each, target, baseline.record))]
-    run = tapped_run_under(baseline, taps, together(proofs)) if proofs else None
-    return [run] if run else []
 
 
 def accumulated_errors(baseline: Baseline, taps: Taps, reference: Reference) -> dict[Port, Error]:
@@ -165,7 +152,7 @@ def _memory_needed(window: Window[Segment], results: Sequence[SegmentResult]) ->
     return needed
 
 
-def _describer(judge: Judge, rtol: float | None, atol: float | None) -> Describe:
+def _describer(judge: ReferenceJudge, rtol: float | None, atol: float | None) -> Describe:
     def describe_sides(segment: Segment, actual: Stored, expected: Stored) -> Statistics:
         return describe(actual.load(), expected.load(), judge.precision_of(segment), rtol, atol)
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from ovbisect.check.baseline import Baseline
 from ovbisect.check.taps import Taps, written_tensors
 from ovbisect.model import elements
 from ovbisect.model.graph import Port
@@ -12,36 +12,33 @@ from ovbisect.runtimes.runtime import Prefetch
 from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.reference import Reference
 
-if TYPE_CHECKING:
-    from ovbisect.check.baseline import Baseline
-
 ON_DISK = 2
 """The copies of a tap that lie on the disk at once."""
 # For a longer sequence, inferring the shapes of each call would cost more than a run.
 _MOST_INFERRED = 32
 
 
-def tappable_tensors(baseline: "Baseline") -> set[Port]:
+def tappable_tensors(baseline: Baseline) -> set[Port]:
     if baseline.target.recorded_ports is not None:
         return set(baseline.target.recorded_ports)
     return written_tensors(baseline.graph, baseline.record.executed, baseline.subject.pins)
 
 
-def required_taps(baseline: "Baseline", references: Sequence[Reference]) -> frozenset[Port]:
+def required_taps(baseline: Baseline, references: Sequence[Reference]) -> frozenset[Port]:
     required = frozenset(port for reference in references for port in reference.required_taps)
     if baseline.target.recorded_ports is not None:
         return required & baseline.target.recorded_ports
     return required
 
 
-def candidate_taps(baseline: "Baseline", references: Sequence[Reference]) -> frozenset[Port]:
+def candidate_taps(baseline: Baseline, references: Sequence[Reference]) -> frozenset[Port]:
     """The inner tensors worth tapping that at least one of these references can compute too."""
     ports = tappable_tensors(baseline) | required_taps(baseline, references)
     ports -= set(baseline.graph.outputs.values())
     return frozenset(port for port in ports if any(reference.pairs(port) for reference in references))
 
 
-def tap_sizes(baseline: "Baseline", taps: Collection[Port]) -> dict[Port, int]:
+def tap_sizes(baseline: Baseline, taps: Collection[Port]) -> dict[Port, int]:
     """The bytes of each tap, over all the calls."""
     subject, graph, calls, ports = baseline.subject, baseline.graph, baseline.calls, sorted(taps)
 
@@ -71,30 +68,20 @@ def tap_sizes(baseline: "Baseline", taps: Collection[Port]) -> dict[Port, int]:
     return in_bytes(counts)
 
 
-def tapped_run(baseline: "Baseline", ports: Collection[Port]) -> Prefetch:
+def tapped_run(baseline: Baseline, ports: Collection[Port]) -> Prefetch:
     """Whoever starts such a run early, and whoever then needs it, must ask for the very same probe."""
     return Prefetch(baseline.target, Probe(tuple(sorted(ports)), baseline.calls, whole=True), f"{len(ports)} taps")
 
 
-def first_tapped_run(baseline: "Baseline") -> list[Prefetch]:
-    """The run with which the sweep will begin, if that is clear already. It needs no result of a reference."""
-    if baseline.failure or len(baseline.workload.runs) > 1 or baseline.subject.options.strategy == "bisect":
-        return []
-    ports = candidate_taps(baseline, baseline.references)
-    if not _fit_in_one_run(baseline, Taps(ports, sizes=tap_sizes(baseline, ports))):
-        return []
-    return [tapped_run(baseline, ports)]
-
-
-def tapped_run_under(baseline: "Baseline", taps: Taps, variation: Variation) -> Prefetch | None:
+def tapped_run_under(baseline: Baseline, taps: Taps, variation: Variation) -> Prefetch | None:
     """A sweep's run made in another way; None unless a single run had all its taps."""
-    if not _fit_in_one_run(baseline, taps):
+    if not fit_in_one_run(baseline, taps):
         return None
     probe = tapped_run(baseline, taps.kept).probe
     return Prefetch(baseline.target.under(variation), probe, f"the whole model with {variation.words}", keep=False)
 
 
-def _fit_in_one_run(baseline: "Baseline", taps: Taps) -> bool:
+def fit_in_one_run(baseline: Baseline, taps: Taps) -> bool:
     """With room on the disk for a second such run beside it."""
     if taps.sizes is None or taps.trouble or not taps.kept or not baseline.target.backend.can_rerun:
         return False

@@ -8,19 +8,16 @@ from typing import Protocol
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.tap_plan import tapped_run
 from ovbisect.check.taps import Fusion, Taps, changed_precisions, split_fusions
+from ovbisect.judge import tolerances
+from ovbisect.judge.reruns import are_quiet, distance, is_still_wrong
 from ovbisect.model.graph import Port
-from ovbisect.model.outputs import Errors, distance, output_errors, output_precision, worst
+from ovbisect.model.outputs import Errors, output_errors, output_precision, worst
 from ovbisect.model.probe import Record
-from ovbisect.numerics import tolerances
-from ovbisect.numerics.metrics import Error
 from ovbisect.search import Outcome, first_bad
 
 # Each drop costs a binary search. The first few are strict, since a small fault can hide behind a large one.
 STRICT_DROPS, MOST_DROPS = 4, 12
 MOST_ROUNDS = 2
-_SHARE_OF_THE_ERROR = 0.1
-_SAME_SIZE = 2
-_CLEARLY_WRONG = 0.05
 
 
 class Tappable(Protocol):
@@ -67,31 +64,6 @@ def _without_splitters(
     if splitters and taps.rounds < MOST_ROUNDS:
         return replace(taps, dropped=(*taps.dropped, *splitters), rounds=taps.rounds + 1), None
     return replace(taps, split=taps.split.union(fresh)), record
-
-
-def are_quiet(moves: Errors, precision: str, strict: bool, before: Errors, after: Errors) -> bool:
-    """Whether taps that moved the outputs by `moves` can have hidden nothing.
-
-    `before` and `after` are the outputs' errors against the reference, without and with the taps.
-    `before` is empty if there is no reference for them, and `after` also if the run was in f32.
-    """
-    largest_error = worst(before) if before else 0.0
-    for key, move in moves.items():
-        if tolerances.still(precision).admits(move):
-            continue
-        is_small = move.size < _SHARE_OF_THE_ERROR * largest_error
-        if is_small and (not strict or tolerances.floor(precision).admits(move)):
-            continue
-        if key not in after or not _is_as_wrong(before[key], after[key], move):
-            return False
-    return True
-
-
-def _is_as_wrong(before: Error, after: Error, move: Error) -> bool:
-    """In 16 bits a tap moves a rounding, and so redraws the noise. It hid nothing if the error keeps its size."""
-    if not move.same_shape or (move.mismatches and not before.mismatches):
-        return False
-    return before.size / _SAME_SIZE <= after.size <= before.size * _SAME_SIZE
 
 
 @dataclass(frozen=True)
@@ -144,8 +116,7 @@ class TappedModel:
         if not self._errors_without_taps:
             return True
         before, after = worst(self._errors_without_taps), worst(self._errors_of(tapped))
-        was_right = before <= tolerances.floor(output_precision(self.baseline.graph, tapped)).rel_l2
-        return was_right or after >= min(_SHARE_OF_THE_ERROR * before, _CLEARLY_WRONG)
+        return is_still_wrong(before, after, output_precision(self.baseline.graph, tapped))
 
     @cached_property
     def _errors_without_taps(self) -> Errors:

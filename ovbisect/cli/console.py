@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from ovbisect.gate_results import GateReport
     from ovbisect.numerics.rounding import Array
     from ovbisect.report.text import Block
     from ovbisect.results import Report
+    from ovbisect.results.gate import GateReport
 
 _COLOURS = {"pass": "green", "diverged": "red", "inconclusive": "yellow"}
 _WIDEST = 120

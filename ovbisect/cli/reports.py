@@ -12,8 +12,8 @@ from ovbisect.cli.options import OUTPUT, together
 from ovbisect.cli.outputs import STDOUT, check_outputs
 
 if TYPE_CHECKING:
-    from ovbisect.gate_results import GateReport
     from ovbisect.results import Report
+    from ovbisect.results.gate import GateReport
 
 # Each has a module of that name in `report`.
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown, for a job summary", "html": "one HTML page"}

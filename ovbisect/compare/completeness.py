@@ -3,45 +3,58 @@
 Inner tensors may go unpaired, since each runtime fuses other layers. The results of every call may not.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ovbisect.compare.pairs import Pair
 from ovbisect.compare.sides import Side
 from ovbisect.dumps.record import Dump, Item
+from ovbisect.evidence.types import Evidence, Gap, Scope, ScopeItem
 from ovbisect.report.text import shortened
 from ovbisect.words import counted
 
 # These only copy a tensor, under a name of the runtime's own.
 _COPIES = ("reorder", "memcpytohost", "memcpyfromhost")
-_ACCEPT = "or accept that with --allow-unchecked."
 
 
-def gaps(first: Side, second: Side, pairs: Sequence[Pair]) -> Iterator[str]:
-    """What was not compared, each with its remedy."""
+def evidence_of_results(first: Side, second: Side, pairs: Sequence[Pair]) -> Evidence:
+    """Returns which calls and results of the two dumps were compared, with a gap for the others."""
     ours, theirs = set(first.dump.calls), set(second.dump.calls)
     # Two dumps of one call each pair whatever its number.
     lone_calls = set() if len(ours) == len(theirs) == 1 else ours ^ theirs
+    scope, gaps = set(_calls(ours | theirs)), []
+    compared = set(_calls((ours | theirs) - lone_calls))
     if lone_calls:
-        yield (
+        text = (
             f"{first.label} has {counted(len(ours), 'call')} and {second.label} has {len(theirs):,}, and only "
-            f"{len(ours & theirs):,} could be compared. Record the same calls on both sides, {_ACCEPT}"
+            f"{len(ours & theirs):,} could be compared."
         )
+        gaps.append(Gap(text, _calls(lone_calls), True, "Record the same calls on both sides"))
     by_item = {item: pair for pair in pairs for item in (pair.ours, pair.theirs)}
     blind_spots = []
     for side, other in ((first, second), (second, first)):
-        paired = [item for item in side.dump.items if item in by_item]
         results = [item for item in _results(side.dump, other.dump) if item.call not in lone_calls]
         # A plugin writes an output twice: as the result of its layer, and as the model's.
-        known = {(item.call, name) for item in paired for name in item.names}
-        unpaired = [item.title for item in results if known.isdisjoint((item.call, name) for name in item.names)]
+        known = {(item.call, name) for item in side.dump.items if item in by_item for name in item.names}
+        unpaired = [item for item in results if known.isdisjoint((item.call, name) for name in item.names)]
+        scope |= _outputs(side, results)
+        compared |= _outputs(side, results) - _outputs(side, unpaired)
         if unpaired:
-            yield (
-                f"Only {side.label} has {shortened(list(dict.fromkeys(unpaired)))}, which may be a result of the "
-                f"model. Pair it with --map, {_ACCEPT}"
-            )
+            titles = shortened(list(dict.fromkeys(item.title for item in unpaired)))
+            text = f"Only {side.label} has {titles}, which may be a result of the model."
+            gaps.append(Gap(text, _outputs(side, unpaired), True, "Pair it with --map"))
         blind_spots += [by_item[item].blind_spot for item in results if item in by_item]
-    if text := next(filter(None, blind_spots), None):
-        yield f"{text}, so it could not be compared. Record a run that shows its values, {_ACCEPT}"
+    if text := next(filter(None, blind_spots), ""):
+        remedy = "Record a run that shows its values"
+        gaps.append(Gap(f"{text}, so it could not be compared.", can_be_accepted=True, remedy=remedy))
+    return Evidence(frozenset(scope), frozenset(compared), gaps=tuple(gaps))
+
+
+def _calls(numbers: Iterable[int]) -> Scope:
+    return frozenset(ScopeItem("call", str(number + 1)) for number in numbers)
+
+
+def _outputs(side: Side, tensors: Iterable[Item]) -> Scope:
+    return frozenset(ScopeItem("output", tensor.title, side.label) for tensor in tensors)
 
 
 def _results(dump: Dump, other: Dump) -> list[Item]:

@@ -17,12 +17,12 @@ from ovbisect.dumps.manifest import Listed, Manifest, Writer, check_new
 from ovbisect.dumps.record import Item
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.report import environment_of
+from ovbisect.judge import tolerances
+from ovbisect.judge.reruns import distance
 from ovbisect.model.calls import Calls
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Port
-from ovbisect.model.outputs import distance
 from ovbisect.model.probe import Probe, Record, Unrunnable
-from ovbisect.numerics import tolerances
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.capacity import check_memory

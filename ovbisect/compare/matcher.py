@@ -11,13 +11,13 @@ from ovbisect.compare.names import graph_hash, tensors_of
 from ovbisect.dumps.align import is_regrouping
 from ovbisect.dumps.pairing import pair_items, renamed
 from ovbisect.dumps.record import Digits, Dump, Item, Unreadable
+from ovbisect.judge import tolerances
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.inputs.shapes import fits
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.subject.subject import Subject

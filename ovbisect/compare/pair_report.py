@@ -1,19 +1,20 @@
 """The pairs of two dumps as a Report."""
 
-import platform
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import ovbisect
-from ovbisect.compare.completeness import gaps
+from ovbisect.compare.completeness import evidence_of_results
 from ovbisect.compare.pairs import DumpComparison, Pair, paired
 from ovbisect.compare.sides import Side
 from ovbisect.dumps.align import align
-from ovbisect.numerics import tolerances
+from ovbisect.evidence.decide import Decision, decide
+from ovbisect.evidence.types import Evidence, Found, Gap
+from ovbisect.judge.limits import Limits
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.spread import spread_of
-from ovbisect.results import Cost, Coverage, Finding, Layer, Note, Output, Report, verdict_of
+from ovbisect.report.building import build_coverage, build_finding, build_report
+from ovbisect.results import Cost, Finding, Layer, Note, Output, Report
 from ovbisect.subject.options import Options
 from ovbisect.words import counted
 
@@ -27,66 +28,65 @@ def compare_sides(first: Side, second: Side, options: Options, names: Mapping[st
     )
     judged = list(comparison.judged(pairs))
     account = _PairReport(comparison, judged)
-    is_open = (
-        options.precision is None
-        and comparison.precision == "f32"
-        and not (first.dump.manifest and second.dump.manifest)
-    )
-    if is_open and account.differing and account.differing[0].error.size < tolerances.DEFAULT_MAX_ERROR:
-        again = replace(comparison, precision="f16", options=replace(options, layers=False))
-        if all(each.status != "differs" for each in again.judged(pairs)):
-            account.may_be_sixteen_bits(is_untyped=None in known)
-    return account.report(time.perf_counter() - began)
+    evidence, notes = account.evidence(), []
+    if _would_agree_in_f16(comparison, pairs, account.differing):
+        if None in known:
+            text = (
+                f"From {account.differing[0].name} on the dumps differ as rounding in f16 would, and one doesn't "
+                "record its precision."
+            )
+            evidence = replace(
+                evidence, problems=(), gaps=(Gap(text, remedy="Say which it was with --precision"), *evidence.gaps)
+            )
+        else:
+            text = "Every difference fits rounding in f16. If a side computed in that, give --precision f16."
+            notes.append(Note("scope", text))
+    return account.report(decide(evidence, options.allow_unchecked), notes, time.perf_counter() - began)
+
+
+def _would_agree_in_f16(comparison: DumpComparison, pairs: Sequence[Pair], differing: Sequence[Pair]) -> bool:
+    """Whether every difference fits f16, while nothing says for sure that both sides computed in f32."""
+    options, dumps = comparison.options, (comparison.first.dump, comparison.second.dump)
+    if options.precision or comparison.precision != "f32" or all(dump.manifest for dump in dumps):
+        return False
+    if not differing or differing[0].judgement.size >= Limits().most_loss:
+        return False
+    in_f16 = replace(comparison, precision="f16", options=replace(options, layers=False))
+    return all(pair.status != "differs" for pair in in_f16.judged(pairs))
 
 
 class _PairReport:
     def __init__(self, comparison: DumpComparison, pairs: Sequence[Pair]) -> None:
         self._comparison, self._pairs, self._label = comparison, pairs, comparison.first.label
         self.differing = [pair for pair in pairs if pair.status == "differs"]
+
+    def evidence(self) -> Evidence:
+        first, second, pairs = self._comparison.first, self._comparison.second, self._pairs
         unreadable = [pair.words for pair in pairs if pair.status == "unchecked"]
         if len(unreadable) > 1:
             unreadable[1:] = [f"{len(unreadable) - 1} more tensors can't be read."]
-        # A difference settles the verdict, and with no pair at all there is a better message.
-        missing = list(gaps(comparison.first, comparison.second, pairs)) if pairs and not self.differing else []
-        self.doubts, self._notes = [*unreadable, *missing], list[Note]()
-        if comparison.options.allow_unchecked:
-            self.doubts, self._notes = [], [Note("unchecked", text) for text in self.doubts]
-        self.findings: list[Finding] = []
+        evidence = Evidence(gaps=tuple(Gap(text, can_be_accepted=True) for text in unreadable))
         if source := next((pair for pair in self.differing if pair.is_source), None):
-            self.doubts.append(
-                f"The dumps are not of the same run: the input or constant {source.name} differs ({source.words}). "
-                "Record both on the same model and inputs."
-            )
+            text = f"The dumps are not of the same run: the input or constant {source.name} differs ({source.words})."
+            evidence += Evidence(gaps=(Gap(text, remedy="Record both on the same model and inputs"),))
         elif self.differing:
-            self.findings.append(self._finding(self.differing[0]))
+            evidence += Evidence(problems=(Found(self._finding(self.differing[0])),))
         elif not pairs:
-            ours, theirs = (side.dump.items[-1].title for side in (comparison.first, comparison.second))
-            self.doubts.append(
-                f"No tensor has the same name and call on both sides; one has {ours}, and the other {theirs}. "
-                "Pair them with --map, or give --exec-graph or --model."
-            )
-        elif not self.doubts and not any(self._shows_something(pair) for pair in pairs):
-            self.doubts.append("Nothing was compared: each pair is an input, or empty or constant on both sides.")
-
-        self.doubts += [*comparison.first.doubts, *comparison.second.doubts]
+            ours, theirs = (side.dump.items[-1].title for side in (first, second))
+            text = f"No tensor has the same name and call on both sides; one has {ours}, and the other {theirs}."
+            evidence += Evidence(gaps=(Gap(text, remedy="Pair them with --map, or give --exec-graph or --model"),))
+        else:
+            evidence += evidence_of_results(first, second, pairs)
+            has_doubts = decide(evidence, self._comparison.options.allow_unchecked).doubts
+            if not has_doubts and not any(map(self._shows_something, pairs)):
+                text = "Nothing was compared: each pair is an input, or empty or constant on both sides."
+                evidence += Evidence(gaps=(Gap(text),))
+        return evidence + Evidence(gaps=tuple(map(Gap, (*first.doubts, *second.doubts))))
 
     def _shows_something(self, pair: Pair) -> bool:
         """Equal inputs say nothing of two runs, unless the dumps are only of inputs."""
         items = (item for side in (self._comparison.first, self._comparison.second) for item in side.dump.items)
         return pair.status == "healthy" and (not pair.is_source or all(item.role == "input" for item in items))
-
-    def may_be_sixteen_bits(self, is_untyped: bool) -> None:
-        """Every difference fits f16, and nothing says whether a side computed in it."""
-        if is_untyped:
-            self.doubts.insert(
-                0,
-                f"From {self.differing[0].name} on the dumps differ as rounding in f16 would, and one doesn't record "
-                "its precision. Say which it was with --precision.",
-            )
-            self.findings = []
-        else:
-            text = "Every difference fits rounding in f16. If a side computed in that, give --precision f16."
-            self._notes.append(Note("scope", text))
 
     def _finding(self, pair: Pair) -> Finding:
         comparison, later = self._comparison, len(self.differing) - 1
@@ -104,15 +104,10 @@ class _PairReport:
         if (pair.ours.may_be_fused or pair.theirs.may_be_fused) and dumps[0].format != dumps[1].format:
             text += ". If a plugin fused later layers into this one, its file holds their result: give --exec-graph"
         sides = align(pair.ours, pair.theirs)
-        return Finding(
-            self._label,
-            "unknown",
-            tuple(each.name for each in shown),
-            tuple(each.ours.op or each.theirs.op for each in shown),
-            text,
-            comparison.second.label,
-            comparison.precision,
-            self._pairs.index(pair) + 1 if len(shown) == 1 else None,
+        return replace(
+            build_finding(self._label, "unknown", text, comparison.second.label, shown),
+            precision=comparison.precision,
+            segment=self._pairs.index(pair) + 1 if len(shown) == 1 else None,
             symptom=pair.words if len(shown) == 1 else "",
             call=pair.ours.call + 1 if len(dumps[0].calls) > 1 else None,
             when=f"call {pair.ours.call + 1}" * (len(dumps[0].calls) > 1),
@@ -121,7 +116,7 @@ class _PairReport:
             else None,
         )
 
-    def report(self, seconds: float) -> Report:
+    def report(self, decision: Decision, notes: Sequence[Note], seconds: float) -> Report:
         comparison, pairs = self._comparison, self._pairs
         first, second = comparison.first, comparison.second
         compared = [pair for pair in pairs if pair.status in ("healthy", "differs")]
@@ -129,43 +124,21 @@ class _PairReport:
             pair for pair in pairs if "output" in (pair.ours.role, pair.theirs.role) and pair.status != "unchecked"
         ]
         shown = list({id(pair): pair for pair in (*self.differing[:1], *(outputs or compared[-1:]))}.values())
-        notes = [*self._notes, *first.notes, *second.notes]
+        notes = [*notes, *first.notes, *second.notes]
         if samples := tuple(dict.fromkeys(pair.name for pair in pairs if pair.is_sample)):
             notes.append(Note("scope", "The log leaves values out, so only those that it has were compared.", samples))
-        limits = sorted(pair.limit for pair in compared if pair.limit)
         summaries = first.summary(pair.ours for pair in pairs), second.summary(pair.theirs for pair in pairs)
-        counts = (sum(pair.status == status for pair in pairs) for status in ("not exercised", "unchecked"))
-        coverage = Coverage(
-            *(self._label, comparison.precision, second.label, len(pairs), next(counts), next(counts)),
-            *(
-                len(first.dump.items),
-                len(compared),
-                limits[len(limits) // 2] if limits else None,
-                max(limits, default=None),
-            ),
-            *(len(pairs), 0, len(first.dump.items) - len(pairs)),
-        )
-        calls = len(first.dump.calls)
-        return Report(
-            verdict_of(self.findings, self.doubts),
-            str(first.dump.path),
-            second.label,
-            tuple(self.findings),
-            tuple(notes),
-            tuple(self.doubts),
-            tuple(map(self._output, shown)),
-            tuple(self._layer(at, pair) for at, pair in enumerate(pairs)),
-            (coverage,),
-            inputs=(),
-            seed=0,
+        judgements, tensors = [pair.judgement for pair in pairs], len(first.dump.items)
+        coverage = build_coverage(self._label, comparison.precision, second.label, judgements, tensors, len(compared))
+        calls, report = len(first.dump.calls), build_report(decision, str(first.dump.path), second.label, notes=notes)
+        return replace(
+            report,
+            outputs=tuple(map(self._output, shown)),
+            layers=tuple(self._layer(at, pair) for at, pair in enumerate(pairs)),
+            coverage=(replace(coverage, unpaired=tensors - len(pairs)),),
             samples=1,
-            sample=0,
             cost=Cost(0, 0, seconds),
-            environment={
-                "ovbisect": ovbisect.__version__,
-                "python": platform.python_version(),
-                "devices": {self._label: None},
-            },
+            environment=report.environment | {"devices": {self._label: None}},
             calls=calls,
             call=shown[0].ours.call + 1 if shown and calls > 1 else 1,
             records=summaries,
@@ -181,9 +154,9 @@ class _PairReport:
 
     def _layer(self, position: int, pair: Pair) -> Layer:
         return Layer(
-            *(self._label, self._comparison.second.label, pair.name, pair.ours.op or pair.theirs.op, (pair.name,)),
-            *(pair.status, None, pair.limit, position, self._comparison.precision),
+            *(self._label, self._comparison.second.label, pair.name, pair.op, (pair.name,)),
+            *(pair.status, None, pair.judgement.limit, position, self._comparison.precision),
             accumulated=pair.statistics if self._comparison.options.layers else None,
             call=self._call(pair),
-            error=None if pair.status == "unchecked" else pair.error.size,
+            error=None if pair.status == "unchecked" else pair.judgement.size,
         )

@@ -4,24 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ovbisect.check.baseline import take_baseline
 from ovbisect.check.check import Check
+from ovbisect.check.first_runs import take_baseline
+from ovbisect.check.gathering import problems_in
 from ovbisect.check.samples import check_workload
-from ovbisect.check.verdict import decide
 from ovbisect.compare.matcher import DumpMatcher
 from ovbisect.compare.names import file_hash
 from ovbisect.compare.recorded import Recorded
 from ovbisect.compare.sides import Side
 from ovbisect.dumps.record import Digits
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.evidence.types import Gap
 from ovbisect.hunt.driver import conclude
+from ovbisect.judge.tolerances import floor
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.inputs.given import Reader
 from ovbisect.model.naming import layer_names
 from ovbisect.model.probe import Record
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.numerics.tolerances import floor
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
@@ -43,8 +44,8 @@ def judge_sides(sides: Sequence[Side], model: Path, options: Options, names: Map
         checks = [dump.check(dump.workload(own, inputs)) for dump, own in zip(dumps, inputs, strict=True)]
         if name := _input_that_differs(dumps, checks):
             doubt = f"Each dump was judged, but they are not of the same inputs: {name} differs."
-            checks[-1] = replace(checks[-1], doubts=(*checks[-1].doubts, doubt))
-        report = conclude(checks)
+            checks[-1] = replace(checks[-1], gaps=(*checks[-1].gaps, Gap(doubt)))
+        report = conclude(checks).report
     records = tuple(replace(dump.side, dump=dump.matcher.dump).summary(dump.matcher.used) for dump in dumps)
     return replace(report, environment=_with_their_machines(report.environment, sides), records=records)
 
@@ -157,15 +158,17 @@ class _Dump:
             subject, workload, tensors, lossiest([self.options.precision or "", dump.precision or ""])
         )
         doubts = []
-        if dump.precision is None and self.options.precision is None and _has_problems(check):
+        if dump.precision is None and self.options.precision is None and problems_in(check):
             in_f16 = self._check_in(subject, workload, tensors, "f16")
-            if not _has_problems(in_f16):
+            if not problems_in(in_f16):
                 check = in_f16
                 doubts.append(
                     f"{self.side.label} is right for a run in f16 and wrong for one in f32, and doesn't record its "
                     "precision. Say which it was with --precision."
                 )
-        return replace(check, doubts=(*doubts, *self._doubts(unseen)), notes=tuple(self._notes(unseen)))
+        return replace(
+            check, gaps=(*map(Gap, (*doubts, *self.side.doubts)), *self._gaps(unseen)), notes=tuple(self._notes(unseen))
+        )
 
     def _tensors(self, calls: Calls) -> list[Tensors]:
         """By call. An input that is also an output counts as recorded."""
@@ -199,13 +202,11 @@ class _Dump:
         target = Recorded.of(subject, self.side.label, workload.calls, record, self.matcher.digits)
         return check_workload(take_baseline(subject, target, workload))
 
-    def _doubts(self, unseen: Sequence[str]) -> list[str]:
-        gaps = list(self.matcher.unreadable[:1])
+    def _gaps(self, unseen: Sequence[str]) -> list[Gap]:
+        gaps = [Gap(text, can_be_accepted=True) for text in self.matcher.unreadable[:1]]
         if unseen:
-            gaps.append(f"{self.side.label} ends before the model does. Accept that with --allow-unchecked.")
-        if self.options.allow_unchecked:
-            return self.side.doubts
-        return [*gaps, *self.side.doubts]
+            gaps.append(Gap(f"{self.side.label} ends before the model does.", can_be_accepted=True))
+        return gaps
 
     def _notes(self, unseen: tuple[str, ...]) -> list[Note]:
         """What the dump can't show."""
@@ -229,7 +230,3 @@ class _Dump:
             text = "The model has state, and the dump's calls were taken to start on a fresh one and to have no gap."
             notes.append(Note("scope", text, (), label))
         return notes
-
-
-def _has_problems(check: Check) -> bool:
-    return bool(decide([check], check.subject.options).problems)

@@ -8,8 +8,8 @@ from ovbisect.dumps import fusions
 from ovbisect.dumps.readers import open_dump
 from ovbisect.dumps.record import Dump, Hints, Item
 from ovbisect.errors import InputError
+from ovbisect.judge import tolerances
 from ovbisect.model.exec_graph import read_exec_graph
-from ovbisect.numerics import tolerances
 from ovbisect.results import Note, RecordSummary
 from ovbisect.runtimes import engines
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from ovbisect.check.gathering import problems_in
 from ovbisect.check.iterations import Visit, iteration_of, visits
 from ovbisect.check.plan import check_target
-from ovbisect.check.verdict import Crash, FaultyBody, FaultySegment, Problem, decide
+from ovbisect.check.problems import CheckProblem, Crash, FaultyBody, FaultySegment
 from ovbisect.diagnose.diagnosis import Candidates, Diagnosis, Explanation, Inside
 from ovbisect.diagnose.lab import Lab
 from ovbisect.model.bodies import BodyPlace, control_nodes, part_name
@@ -13,7 +14,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.results import Enclosure
 from ovbisect.runtimes.variation import Variation, together
 
-Diagnose = Callable[[Sequence[Problem]], list[Diagnosis]]
+Diagnose = Callable[[Sequence[CheckProblem]], list[Diagnosis]]
 
 MOST_ITERATIONS = 256
 # These lie in a file, or between the model's calls, so the body alone can't show them.
@@ -74,7 +75,7 @@ def _faults_of(visit: Visit, outer: Diagnosis, diagnose: Diagnose) -> Iterator[D
     check = check_target(visit.baseline())
     # A body that fails alone says nothing of wrong numbers in its node.
     if bool(check.baseline.failure) == (outer.cause == "crash"):
-        problems = decide([check], check.subject.options).problems
+        problems = problems_in(check)
         for inner in diagnose([each for each in problems if isinstance(each, FaultySegment | Crash)]):
             if inner.layers:
                 yield _placed(inner, outer, visit, iteration_of(check.baseline, inner.call or 0))

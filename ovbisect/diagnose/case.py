@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.check.failures import outcome_of
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import Comparison, replay_record
-from ovbisect.check.verdict import broken_limit
+from ovbisect.check.segment_results import SegmentResult
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.outputs import Key, Outputs, output_precision, outputs_of
 from ovbisect.model.probe import Probe, Record, Result, Unrunnable
 from ovbisect.model.segments import segment_at
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import align
 from ovbisect.numerics.statistics import Statistics, describe_output
 from ovbisect.runtimes.backend import OutputLimit
@@ -23,10 +22,6 @@ from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome
 from ovbisect.subject.options import Options
 from ovbisect.subject.reference import Answer
-
-_SAME_ORDER = 10
-# So large an error may be whatever some memory held, and have any other size in the next run.
-_GARBAGE = 1e3
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class Trial:
 class Case:
     """A cut that gives wrong numbers in its last call."""
 
-    judge: Judge
+    judge: ReferenceJudge
     probe: Probe
 
     @cached_property
@@ -99,7 +94,7 @@ class Case:
                 # In 16 bits a small fault shows in the norm, while single elements are as far off by rounding.
                 limits[result.segment.output] = OutputLimit(rel_l2=float(f"{tolerance.rel_l2:.1e}"))
                 continue
-            if error.mismatches or not error.same_shape or error.peak > _GARBAGE:
+            if error.mismatches or not error.same_shape or ratios.is_garbage(error.peak):
                 share = tolerance.peak
             else:
                 # Halfway, in orders of magnitude, between rounding and the fault, so that ties pass once it is fixed.
@@ -128,7 +123,7 @@ class SameFailureCase(Case):
             states = {port.node for port in self.judge.graph.states(faulty.segment.nodes)}
             if not states or not (faulty.call or self.original.call):
                 continue
-            is_same_order = size / _SAME_ORDER <= faulty.judgement.size <= size * _SAME_ORDER
+            is_same_order = ratios.are_of_one_order(size, faulty.judgement.size)
             if not is_same_order or self._is_cut_loose(states, trial):
                 return Trial(Outcome.UNRUNNABLE, result)
         return trial
@@ -222,5 +217,5 @@ class OverLimit(Case):
         for (call, name), actual in outputs_of(self.judge.graph, record).items():
             limits = self.options.limits(name)
             stats = describe_output(actual.load(), self.wanted[call, name].load(), precision, limits.rtol, limits.atol)
-            if broken_limit(name, stats, self.options):
+            if self.options.breach(name, stats):
                 yield (call, name), stats

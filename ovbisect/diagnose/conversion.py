@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import Case
 from ovbisect.diagnose.diagnosis import Explanation
 from ovbisect.diagnose.lab import Lab
@@ -20,7 +20,7 @@ from ovbisect.subject.reference import Reference
 
 
 def shrink_conversion(
-    frontend: engines.Frontend, judge: Judge, difference: SegmentResult, sample: Tensors
+    frontend: engines.Frontend, judge: ReferenceJudge, difference: SegmentResult, sample: Tensors
 ) -> MinimalCase | None:
     """The fewest ONNX nodes that `convert_model` gets wrong. `judge` compares the IR with its ONNX."""
     source = judge.reference.with_own_weights()
@@ -28,7 +28,7 @@ def shrink_conversion(
     reference = Reference(source.runtime, identity(graph))
     backend = engines.converter(frontend)
     converter = replace(backend.runtime(source.runtime.model), pins=pins, is_traced=not backend.filter_problem)
-    case_of = partial(Case, Judge(graph, reference, pins, judge.allowances))
+    case_of = partial(Case, ReferenceJudge(graph, reference, pins))
 
     segment = source.cone([difference.segment.output], difference.feeds).nodes
     inputs = source.fed(sample)

@@ -9,9 +9,9 @@ from ovbisect.check.allowances.granting import grant_allowances
 from ovbisect.check.bisect import Prefixes, in_prefix_order
 from ovbisect.check.check import Check
 from ovbisect.check.failures import outcome_of
-from ovbisect.check.judgement import Sweep
+from ovbisect.check.problems import Crash, FaultySegment
 from ovbisect.check.replay import replay
-from ovbisect.check.verdict import Crash, FaultySegment
+from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.case import CrashCase
 from ovbisect.diagnose.causes import explain_crash
 from ovbisect.diagnose.diagnosis import Diagnosis, in_order

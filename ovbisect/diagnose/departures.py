@@ -4,18 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.matrices import CAUSAL_FROM_THE_END
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.judge import ratios
 from ovbisect.model.graph import Graph, Node
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.words import percent
-
-# A lossy KV cache can leave an error of its own.
-_EXPLAINS = 10
 
 
 class _Departure(NamedTuple):
@@ -34,7 +31,7 @@ _DEPARTURES = (
 )
 
 
-def departure(judge: Judge, result: SegmentResult) -> str | None:
+def departure(judge: ReferenceJudge, result: SegmentResult) -> str | None:
     """The evidence, if the interpreter gives the target's values once it takes an op to mean what the kernel does."""
     graph, segment = judge.graph, result.segment
     feeds = {port: tensor.load for port, tensor in judge.given(segment, result.tensors).items()}
@@ -52,7 +49,8 @@ def departure(judge: Judge, result: SegmentResult) -> str | None:
         except Unsupported:
             continue
         left = measure(result.tensors[segment.output].load(), values, result.judgement.precision).size
-        if left <= min(tolerances.MOST_ALLOWED, result.judgement.size / _EXPLAINS):
+        # A lossy KV cache can leave an error of its own.
+        if ratios.is_far_below(left, result.judgement.size) and not ratios.is_gross(left):
             name = graph.nodes[concerned[0]].layer.name
             evidence = f"the kernel of {name} departs from the specification: {known.words}"
             return f"{evidence}. Read that way, it is off by {percent(left)}"

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ovbisect.check.check import Check, MaskedFault
-from ovbisect.check.judgement import Judgement, SegmentResult
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.ranges import Excess
 from ovbisect.diagnose.ranking import Ranked
 from ovbisect.diagnose.roundings import Site
 from ovbisect.diagnose.shrink import MinimalCase
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph, Layer
 from ovbisect.results import Cause, Enclosure, Experiment, LossSource, Rewrite, Share
 from ovbisect.runtimes.variation import Variation

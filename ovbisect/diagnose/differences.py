@@ -6,9 +6,9 @@ from functools import cached_property
 
 from ovbisect.check.check import Check
 from ovbisect.check.files import FileComparison
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.problems import FaultySegment
 from ovbisect.check.replay import needs, replay
-from ovbisect.check.verdict import FaultySegment
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import Case, Trial
 from ovbisect.diagnose.conversion import explain_conversion, shrink_conversion
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbisect.check.verdict import BrokenLimit, ExcessiveLoss
+from ovbisect.check.problems import BrokenLimit, CheckLoss
 from ovbisect.diagnose.case import OverLimit, Trial
 from ovbisect.diagnose.causes import explain_limit
 from ovbisect.diagnose.diagnosis import Diagnosis
@@ -16,7 +16,7 @@ from ovbisect.diagnose.weights import costly_weights
 from ovbisect.model.naming import named_layers
 from ovbisect.model.outputs import worst
 from ovbisect.model.probe import Probe
-from ovbisect.results import Loss
+from ovbisect.results import LayerLoss
 from ovbisect.search import Outcome
 from ovbisect.subject.options import Options
 from ovbisect.words import percent
@@ -24,9 +24,9 @@ from ovbisect.words import percent
 _MOST_EXCUSED = 3
 
 
-def diagnose_loss(problem: ExcessiveLoss, ranking: Sequence[Loss]) -> Diagnosis:
+def diagnose_loss(problem: CheckLoss, ranking: Sequence[LayerLoss]) -> Diagnosis:
     check, loss, options = problem.check, problem.loss, problem.check.subject.options
-    text = f"{loss.source} costs {problem.overrun.cost}, over {problem.overrun.limit}"
+    text = f"{loss.source}{loss.aside} costs {problem.cost}, over {problem.limit_words}"
     if loss.more_layers:
         text += f", in these layers and {loss.more_layers} that lose less"
     layers = layers_of_loss(check.graph, loss, ranking)

@@ -19,7 +19,7 @@ from ovbisect.model.segments import Segment, split
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.statistics import sqnr_db
-from ovbisect.results import Loss
+from ovbisect.results import LayerLoss
 from ovbisect.subject.memory import windows
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
@@ -30,7 +30,7 @@ _MOST_TRACED = 10
 _BYTES_PER_ELEMENT = 24
 
 
-def rank_losses(checks: Sequence[Check]) -> list[Loss]:
+def rank_losses(checks: Sequence[Check]) -> list[LayerLoss]:
     """The worst first. The ranking holds for every device; it is empty unless the other file is a float original."""
     for check in checks:
         for sweep in check.sweeps:
@@ -42,7 +42,7 @@ def rank_losses(checks: Sequence[Check]) -> list[Loss]:
     return []
 
 
-def layers_of_loss(graph: Graph, loss: OutputLoss, ranking: Sequence[Loss]) -> tuple[Layer, ...]:
+def layers_of_loss(graph: Graph, loss: OutputLoss, ranking: Sequence[LayerLoss]) -> tuple[Layer, ...]:
     """Those to name for a loss. For a model's own quantisation: the worst part's main layer, then its quantisers."""
     if not loss.is_of_quantisers or not ranking:
         return loss.layers
@@ -53,7 +53,7 @@ def layers_of_loss(graph: Graph, loss: OutputLoss, ranking: Sequence[Loss]) -> t
 
 
 class _Measured(NamedTuple):
-    loss: Loss
+    loss: LayerLoss
     port: Port
     own: Stored | None
     """The part's result from the float model's tensors."""
@@ -70,7 +70,7 @@ class _Ranking:
     expected: Outputs | None
     """The float model's outputs."""
 
-    def ranked(self) -> list[Loss]:
+    def ranked(self) -> list[LayerLoss]:
         """Empty if a reference can't run its file."""
         measured: list[_Measured] = []
         for window in self._windows():
@@ -143,11 +143,11 @@ class _Ranking:
             own_sqnr = sqnr_db(measure(own[port].load(), expected).size)
             accumulated_sqnr = sqnr_db(measure(accumulated.last[port].load(), expected).size)
             main = _main_layer(graph, part)
-            loss = Loss(main.name, main.op, layer_names(graph, part.nodes), own_sqnr, accumulated_sqnr)
+            loss = LayerLoss(main.name, main.op, layer_names(graph, part.nodes), own_sqnr, accumulated_sqnr)
             found.append(_Measured(loss, port, own[port]))
         return found
 
-    def _traced(self, measured: _Measured) -> Loss:
+    def _traced(self, measured: _Measured) -> LayerLoss:
         if measured.own is None or self.expected is None or self.subject.options.locate_only:
             return measured.loss
         graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[measured.port]: measured.own})

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.registry import Flow, Unsupported, traits_of
 from ovbisect.interpreter.run import run
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import FORMATS, Array, round_to
 
@@ -18,7 +18,7 @@ _NARROW = {"i64": np.int32, "u64": np.int32, "u32": np.int32}
 _LARGEST = FORMATS["f32"].largest
 
 
-def narrowing(judge: Judge, result: SegmentResult) -> str | None:
+def narrowing(judge: ReferenceJudge, result: SegmentResult) -> str | None:
     """The evidence, if the segment needs more than 32 bits for a value that a device holds in 32."""
     graph, segment = judge.graph, result.segment
     written = [port for index in segment.nodes for port in graph.ports(index)]
@@ -66,7 +66,7 @@ def _beyond_32_bits(values: Array) -> int | None:
     return None
 
 
-def _f32_loses_as_much(judge: Judge, result: SegmentResult) -> bool:
+def _f32_loses_as_much(judge: ReferenceJudge, result: SegmentResult) -> bool:
     segment, error = result.segment, result.judgement.error
     exact = {port: tensor.load for port, tensor in judge.given(segment, result.tensors).items()}
     doubles = [port for port in exact if result.tensors[port].element == "f64"]
@@ -77,10 +77,14 @@ def _f32_loses_as_much(judge: Judge, result: SegmentResult) -> bool:
     ((_, wide_result),) = run(judge.graph, [segment.output], exact)
     ((_, narrow_result),) = run(judge.graph, [segment.output], narrow, as_declared=True, widest="f32")
     lost = measure(narrow_result, wide_result)
-    return error is not None and not tolerances.floor("f32").admits(lost) and lost.size * 10 >= error.size
+    return (
+        error is not None
+        and not tolerances.floor("f32").admits(lost)
+        and not ratios.is_far_below(lost.size, error.size)
+    )
 
 
-def _clamping_explains(judge: Judge, result: SegmentResult) -> bool:
+def _clamping_explains(judge: ReferenceJudge, result: SegmentResult) -> bool:
     def clamped(port: Port, values: Array) -> Array:
         return np.clip(values, -_LARGEST, _LARGEST) if judge.graph.tensor(port).element == "f64" else values
 

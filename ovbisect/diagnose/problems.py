@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 
 from ovbisect.check.check import Check
-from ovbisect.check.verdict import (
+from ovbisect.check.problems import (
     BrokenLimit,
+    CheckLoss,
+    CheckProblem,
     Crash,
-    ExcessiveLoss,
     FaultyBody,
     FaultySegment,
-    Problem,
     UnexplainedReuse,
 )
 from ovbisect.diagnose.bodies import diagnose_masked, look_inside
@@ -20,10 +20,10 @@ from ovbisect.diagnose.differences import diagnose_differences
 from ovbisect.diagnose.limits import diagnose_limit, diagnose_loss
 from ovbisect.diagnose.segments import diagnose_segments
 from ovbisect.model.graph import Layer
-from ovbisect.results import Loss
+from ovbisect.results import LayerLoss
 
 
-def diagnose(problems: Sequence[Problem], ranking: Sequence[Loss] = ()) -> list[Diagnosis]:
+def diagnose(problems: Sequence[CheckProblem], ranking: Sequence[LayerLoss] = ()) -> list[Diagnosis]:
     """There is at least one if there is any problem. With `--locate-only`, no experiment is made.
 
     `ranking` is that of a quantised model's layers.
@@ -60,7 +60,7 @@ def _known_layers(check: Check, earlier: Sequence[Diagnosis]) -> set[Layer]:
     return known
 
 
-def _is_known(problem: Problem, known: set[Layer]) -> bool:
+def _is_known(problem: CheckProblem, known: set[Layer]) -> bool:
     if isinstance(problem, FaultySegment):
         return not known.isdisjoint(problem.check.graph.layers(problem.result.segment.nodes))
     if isinstance(problem, FaultyBody):
@@ -68,13 +68,13 @@ def _is_known(problem: Problem, known: set[Layer]) -> bool:
     return isinstance(problem, BrokenLimit) and bool(known)
 
 
-def _repeats(problem: Problem, problems: Sequence[Problem]) -> bool:
+def _repeats(problem: CheckProblem, problems: Sequence[CheckProblem]) -> bool:
     """Whether the check in f32 shows a loss again that the device's first check showed, such as that of its weights."""
-    if not isinstance(problem, ExcessiveLoss) or problem.check.role != "in f32":
+    if not isinstance(problem, CheckLoss) or problem.check.role != "in f32":
         return False
     for other in problems:
         is_first_check = other.check.target.device == problem.check.target.device and other.check.role == "as asked"
-        if is_first_check and isinstance(other, ExcessiveLoss) and other.loss.kind == problem.loss.kind:
+        if is_first_check and isinstance(other, CheckLoss) and other.loss.source == problem.loss.source:
             return True
     return False
 
@@ -90,11 +90,11 @@ def _diagnose_segments(problems: Sequence[FaultySegment], earlier: Sequence[Diag
     return in_order(found)
 
 
-def _diagnose_whole(problem: Problem, ranking: Sequence[Loss]) -> list[Diagnosis]:
+def _diagnose_whole(problem: CheckProblem, ranking: Sequence[LayerLoss]) -> list[Diagnosis]:
     """For the problems that lie in no segment."""
     if isinstance(problem, Crash):
         return diagnose_crash(problem)
-    if isinstance(problem, ExcessiveLoss):
+    if isinstance(problem, CheckLoss):
         return [diagnose_loss(problem, ranking)]
     if isinstance(problem, BrokenLimit):
         return [diagnose_limit(problem)]

@@ -12,11 +12,11 @@ import numpy as np
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.interpreter.sixteen_bits import kept_wide
+from ovbisect.judge import tolerances
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics import tolerances
-from ovbisect.numerics.metrics import HUGE, masks, norm
+from ovbisect.numerics.metrics import is_huge, masks, norm
 from ovbisect.numerics.rounding import FORMATS, Array
 
 F16 = FORMATS["f16"]
@@ -40,7 +40,7 @@ class Extent(NamedTuple):
 
 def extent_of(values: Array) -> Extent | None:
     flat = values.reshape(-1).astype(np.float64)
-    sizes = np.abs(flat[np.isfinite(flat) & (flat != 0) & (flat < HUGE) & ~masks(flat, "f16")])
+    sizes = np.abs(flat[np.isfinite(flat) & (flat != 0) & ~is_huge(flat) & ~masks(flat, "f16")])
     if not sizes.size:
         return None
     return Extent(float(sizes.max()), norm(sizes) / math.sqrt(sizes.size), float(sizes.min()))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ovbisect.check.allowances.kinds import KnownCause, ProvenAllowance
-from ovbisect.check.judge import Judge
-from ovbisect.check.verdict import FaultySegment
+from ovbisect.check.problems import FaultySegment
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.diagnose.causes import explain_known, explain_wrong_numbers, wrong_graph
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another
 from ovbisect.diagnose.experiments import Experiments
@@ -67,7 +67,7 @@ class _Segment:
         return self.problem.check.graph
 
     @property
-    def _judge(self) -> Judge:
+    def _judge(self) -> ReferenceJudge:
         return self.problem.check.judge(self.problem.sweep.reference)
 
     def diagnose(self, is_among_the_first: bool) -> list[Diagnosis]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ovbisect.check.judge import Judge
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.replay import taps_around
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import Case, InPlaceCase, SameFailureCase, Trial
 from ovbisect.diagnose.ranges import beyond_f16
 from ovbisect.diagnose.region import Region, grown, region_of
@@ -72,7 +72,7 @@ class Shrinker:
 
 
 def shrink(
-    target: Runtime, judge: Judge, result: SegmentResult, calls: Calls, blamed: Collection[Layer] = ()
+    target: Runtime, judge: ReferenceJudge, result: SegmentResult, calls: Calls, blamed: Collection[Layer] = ()
 ) -> list[MinimalCase] | None:
     """The faults of a segment besides those in `blamed` layers; None if no cut reproduces any."""
     own_layers = set(judge.graph.layers(result.segment.nodes))
@@ -96,7 +96,7 @@ def shrink(
     return None
 
 
-def _regions(judge: Judge, result: SegmentResult, calls: Calls) -> Iterator[Region]:
+def _regions(judge: ReferenceJudge, result: SegmentResult, calls: Calls) -> Iterator[Region]:
     """The segment alone, then in static shapes, then with ever more of its neighbours."""
     graph, reference, segment = judge.graph, judge.reference, result.segment
     sizes_tried = set()
@@ -112,7 +112,7 @@ def _regions(judge: Judge, result: SegmentResult, calls: Calls) -> Iterator[Regi
 
 
 def in_place(
-    target: Runtime, judge: Judge, result: SegmentResult, calls: Calls, other_taps: Collection[Port] = ()
+    target: Runtime, judge: ReferenceJudge, result: SegmentResult, calls: Calls, other_taps: Collection[Port] = ()
 ) -> MinimalCase | None:
     """The whole model with this segment's taps, if that shows the fault. Failing that, with the others too."""
     own = {*taps_around([result], calls), result.segment.output}

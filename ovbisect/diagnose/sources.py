@@ -10,11 +10,11 @@ from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.ranking import Ranked
 from ovbisect.diagnose.restoring import without_quantisers
 from ovbisect.diagnose.roundings import Site, rank_sites
+from ovbisect.judge import tolerances
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
 from ovbisect.model.probe import Probe, Record
-from ovbisect.numerics import tolerances
 from ovbisect.results import LossSource, Share
 from ovbisect.runtimes.variation import PRECISION_HINT, Variation, in_f32_without, together
 from ovbisect.words import listed, percent

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ovbisect.fuzz_results import Fault
 from ovbisect.fuzzing import folder as folders
 from ovbisect.fuzzing.crews import Crew
 from ovbisect.fuzzing.generator.pieces import steps_with_pieces
@@ -16,6 +15,7 @@ from ovbisect.fuzzing.hunting import Hunted
 from ovbisect.fuzzing.target import Target
 from ovbisect.fuzzing.tasks import HuntTask, Screened, ScreenTask, Suspect, Task, result_from_json
 from ovbisect.fuzzing.triage import CLEARED, SHARED, Known
+from ovbisect.results.fuzzing import Fault
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.releases import version_of
 from ovbisect.subject.options import Progress

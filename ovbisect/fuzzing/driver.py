@@ -1,16 +1,15 @@
 """A campaign from its options to its Report."""
 
 import contextlib
-import platform
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import ovbisect
 from ovbisect.errors import InputError
-from ovbisect.fuzz_results import Campaign
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Found, Gap, ScopeItem
 from ovbisect.fuzzing import coverage
 from ovbisect.fuzzing import folder as folders
 from ovbisect.fuzzing.campaign import Plan, Run
@@ -25,7 +24,9 @@ from ovbisect.fuzzing.triage import CLEARED, SHARED
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Graph
 from ovbisect.repair.publish import check_folder
-from ovbisect.results import Cost, Note, Report, verdict_of
+from ovbisect.report.building import build_report
+from ovbisect.results import Cost, Finding, Note, Report
+from ovbisect.results.fuzzing import Campaign
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.interpreter import Interpreter
 from ovbisect.runtimes.pool import Pool, open_pool
@@ -132,13 +133,20 @@ def _on_the_variations(model: Path) -> Note:
     return Note("scope", text)
 
 
+def _evidence(run: Run, findings: list[Finding]) -> Evidence:
+    gaps = [Gap(text) for text in run.doubts]
+    gaps += [Gap(f"The model {each.seed} looks wrong, and was not hunted.") for each in run.unhunted]
+    scope = frozenset([ScopeItem("model", GENERATED)])
+    has_compared = run.models_tried > run.outcomes["unsupported"]
+    if not has_compared:
+        gaps.append(Gap(f"No model ran on {run.plan.target.device}, so nothing was compared.", scope))
+    return Evidence(scope, scope if has_compared else frozenset(), tuple(map(Found, findings)), gaps=tuple(gaps))
+
+
 def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: bool) -> Report:
     plan, state, experience = run.plan, run.state, run.state.experience
     showing = [entry for entry in state.entries if entry.fault.name not in run.gone]
-    findings = tuple(moved(entry.finding, FOLDER, str(plan.folder / entry.fault.folder)) for entry in showing)
-    doubts = [*run.doubts, *(f"The model {each.seed} looks wrong, and was not hunted." for each in run.unhunted)]
-    if run.models_tried == run.outcomes["unsupported"]:
-        doubts.append(f"No model ran on {plan.target.device}, so nothing was compared.")
+    findings = [moved(entry.finding, FOLDER, str(plan.folder / entry.fault.folder)) for entry in showing]
     if model is not None:
         notes = [*notes, _on_the_variations(model)]
     campaign = Campaign(
@@ -157,26 +165,14 @@ def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: boo
         round(run.share_of_hunts, 3),
         is_interrupted,
     )
-    environment = {
-        "ovbisect": ovbisect.__version__,
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "releases": {plan.target.device: state.release},
-        "properties": plan.target.options().properties,
-    }
-    return Report(
-        verdict_of(findings, doubts),
-        GENERATED if model is None else str(model),
-        plan.target.reference or Interpreter.name,
-        findings,
-        tuple(notes),
-        tuple(doubts),
-        *((), (), (), ()),
+    name, reference = GENERATED if model is None else str(model), plan.target.reference or Interpreter.name
+    report = build_report(decide(_evidence(run, findings)), name, reference, notes=notes)
+    environment = {"releases": {plan.target.device: state.release}, "properties": plan.target.options().properties}
+    return replace(
+        report,
         seed=plan.seed,
-        samples=0,
-        sample=0,
         cost=Cost(0, 0, run.seconds),
-        environment=environment,
+        environment=report.environment | environment,
         models_tried=run.models_tried,
         campaign=campaign,
     )

@@ -12,12 +12,12 @@ import msgspec
 
 from ovbisect.errors import InputError
 from ovbisect.files import read_json, write_atomically
-from ovbisect.fuzz_results import Fault
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.guide import Experience
 from ovbisect.fuzzing.hunting import CASE_FILE
 from ovbisect.report.findings import ISSUE
 from ovbisect.results import Finding, strict_json
+from ovbisect.results.fuzzing import Fault
 
 VERSION = 1
 _STATE_FILE = "campaign.json"

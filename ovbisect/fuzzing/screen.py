@@ -14,11 +14,11 @@ from ovbisect.fuzzing.ir_file import write_ir
 from ovbisect.fuzzing.onnx_file import to_onnx
 from ovbisect.interpreter.noise import Simulation
 from ovbisect.interpreter.registry import Unsupported
+from ovbisect.judge import tolerances
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.stored import Stored
 from ovbisect.model.trace import Skip, Trace
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run, Screener, is_refusal

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from ovbisect.check.check import Check
-from ovbisect.check.verdict import Verdict
 from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.evidence.decide import Decision
+from ovbisect.judge import tolerances
 from ovbisect.model.outputs import errors_between, of_calls, worst
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.results import Finding
 from ovbisect.words import listed, percent
@@ -16,7 +16,7 @@ _AGREES = 1e-3
 
 
 def compare_devices(
-    checks: Sequence[Check], verdict: Verdict, findings: Sequence[Finding], diagnoses: Sequence[Diagnosis], call: int
+    checks: Sequence[Check], decision: Decision, findings: Sequence[Finding], diagnoses: Sequence[Diagnosis], call: int
 ) -> tuple[str | None, str]:
     """The odd one out, and the reason in words. Findings decide, since outputs can hide a fault or amplify noise."""
     by_device: dict[str, list[Finding]] = {check.target.device: [] for check in checks}
@@ -26,10 +26,10 @@ def compare_devices(
         by_device[diagnosis.check.target.device].append(finding)
     wrong = [device for device, own in by_device.items() if own]
     right = [device for device, own in by_device.items() if not own]
-    doubted = {doubt.check.target.device for doubt in verdict.doubts}
+    doubted = {doubt.device for doubt in decision.doubts}
     reference = checks[0].baseline.references[-1].label
 
-    if unsure := [device for device in right if device in doubted]:
+    if unsure := [device for device in right if device in doubted or None in doubted]:
         return None, f"unknown: the run on {listed(unsure)} was inconclusive"
     if right:
         odd_one = wrong[0] if len(wrong) == 1 else None

@@ -1,21 +1,20 @@
 """How much of a model a check covered, and its table of layers."""
 
-import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import Judgement, Sweep
+from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.ranges import Ranges
 from ovbisect.model.bodies import all_bodies, node_count, nodes_behind
 from ovbisect.model.naming import layer_names
-from ovbisect.numerics import tolerances
-from ovbisect.results import Coverage, Layer, Status
+from ovbisect.report.building import build_coverage
+from ovbisect.results import Coverage, Layer
 
 
 def coverage_of(check: Check, sweep: Sweep) -> Coverage:
-    graph, statuses = check.graph, [_status(result.judgement) for result in sweep.results]
-    compared = [result for result in sweep.results if _status(result.judgement) in ("healthy", "faulty")]
-    limits = _smallest_faults([result.judgement for result in compared], check.baseline.record.precision)
+    graph, judgements = check.graph, [result.judgement for result in sweep.results]
+    compared = [result for result in sweep.results if result.judgement.was_exercised]
     reached = {index for result in compared for index in result.segment.nodes} - graph.constant_nodes
     ends = [result.segment.output for result in sweep.results]
     if graph.writers and not any(check.calls.continues):  # what only updates the state was never read back
@@ -24,42 +23,16 @@ def coverage_of(check: Check, sweep: Sweep) -> Coverage:
     read = {port for index in reached for port in graph.nodes[index].inputs}
     seen = {result.segment.output for result in compared} | (read - set(ends))
     in_bodies = sum(node_count(body) for _, body in all_bodies(graph))
-    return Coverage(
-        check.device,
-        check.baseline.record.precision,
-        sweep.reference.label,
-        segments=len(statuses),
-        not_exercised=statuses.count("not exercised"),
-        unchecked=statuses.count("unchecked"),
-        nodes=len(graph.layers(set(range(len(graph.nodes))) - graph.constant_nodes)) + in_bodies,
-        nodes_checked=len(graph.layers(reached)) + nodes_behind(graph, seen, ran),
-        smallest_fault=statistics.median(limits) if limits else None,
-        smallest_fault_everywhere=max(limits, default=None),
+    nodes = len(graph.layers(set(range(len(graph.nodes))) - graph.constant_nodes)) + in_bodies
+    checked = len(graph.layers(reached)) + nodes_behind(graph, seen, ran)
+    return replace(
+        build_coverage(
+            check.device, check.baseline.record.precision, sweep.reference.label, judgements, nodes, checked
+        ),
         taps=sum(port not in graph.outputs.values() for port in ends),
         taps_dropped=sweep.taps_dropped,
         unpaired=sweep.unpaired,
     )
-
-
-def _status(judgement: Judgement) -> Status:
-    return "unchecked" if judgement.is_too_sensitive else judgement.status
-
-
-def _tolerance(judgement: Judgement) -> float | None:
-    if judgement.tolerance is None or judgement.is_too_sensitive:
-        return None
-    return max(judgement.tolerance.rel_l2, judgement.reach or 0)
-
-
-def _smallest_faults(judgements: Sequence[Judgement], precision: str) -> list[float]:
-    """For each segment. Nothing is promised if some are limited only at the outputs, as against a float original."""
-    found = []
-    for judgement in judgements:
-        if (tolerance := _tolerance(judgement)) is None:
-            return []
-        # A layer that runs in f32 inside a 16-bit model is allowed 16 bits' rounding if it needs that.
-        found.append(max(tolerance, tolerances.segment_floor(precision).rel_l2))
-    return found
 
 
 def layers_of(check: Check, faulty_when_used: Sequence[Check]) -> list[Layer]:
@@ -86,9 +59,9 @@ def _rows(check: Check) -> list[Layer]:
                     layer.name,
                     layer.op,
                     nodes=layer_names(graph, result.segment.nodes),
-                    status=_status(judgement),
+                    status=judgement.reported_status,
                     own_error=judgement.error.size if judgement.error else None,
-                    tolerance=_tolerance(judgement),
+                    tolerance=judgement.limit,
                     position=layer.position,
                     precision="int8" if in_int8 else judgement.precision,
                     headroom=ranges.headroom(result.segment.nodes) if ranges else None,

@@ -2,25 +2,21 @@
 
 from dataclasses import replace
 
-from ovbisect.check.judgement import Judgement
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
-from ovbisect.numerics.symptoms import symptom_of
 from ovbisect.repair.repair import Repair
+from ovbisect.report.building import build_finding
 from ovbisect.results import Finding
 
 
 def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
     check, innermost = diagnosis.check, diagnosis.innermost
     layers = layers_shown(diagnosis, repair)
-    finding = Finding(
-        check.target.device,
-        diagnosis.cause,
-        names_of(layers),
-        tuple(layer.op for layer in layers),
-        diagnosis.text,
-        diagnosis.reference,
+    finding = replace(
+        build_finding(
+            check.target.device, diagnosis.cause, diagnosis.text, diagnosis.reference, layers, diagnosis.measured
+        ),
         precision=_precision(diagnosis),
         segment=diagnosis.segment_number,
         reproduced=diagnosis.is_reproduced,
@@ -36,8 +32,6 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
     )
     if diagnosis.call is not None and len(check.calls) > 1:
         finding = replace(finding, call=diagnosis.call + 1, when=check.baseline.workload.labels[diagnosis.call].words)
-    if diagnosis.measured is not None:
-        finding = _with_error(finding, diagnosis.measured)
     if diagnosis.explanation is not None:
         explanation = diagnosis.explanation
         finding = replace(finding, experiments=explanation.experiments, unsteady=explanation.is_flaky)
@@ -69,10 +63,3 @@ def _precision(diagnosis: Diagnosis) -> str | None:
     """None if the model never ran."""
     baseline = diagnosis.check.whole_baseline
     return None if baseline.failure else baseline.record.precision
-
-
-def _with_error(finding: Finding, judgement: Judgement) -> Finding:
-    assert judgement.tolerance is not None
-    assert judgement.error is not None
-    symptom = symptom_of(judgement.unexplained or judgement.error, judgement.tolerance)
-    return replace(finding, own_error=judgement.size, tolerance=judgement.tolerance.rel_l2, symptom=symptom)

@@ -9,27 +9,30 @@ import numpy as np
 from ovbisect.check.accounts import Amplification, OutputLoss, cost_words
 from ovbisect.check.allowances import table
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import Sweep
-from ovbisect.check.verdict import ExcessiveLoss, Verdict
+from ovbisect.check.gathering import ReuseGap
+from ovbisect.check.problems import CheckLoss
+from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.non_finite import origin_of_non_finite
+from ovbisect.evidence.decide import Decision
+from ovbisect.judge import table as local_table
 from ovbisect.model.bodies import all_bodies, node_count, owner_of, part_name
 from ovbisect.model.naming import layer_names, names_of
-from ovbisect.results import Loss, Note
+from ovbisect.results import LayerLoss, Note
 from ovbisect.words import counted, percent
 
 
 def notes_of(
-    checks: Sequence[Check], verdict: Verdict, diagnoses: Sequence[Diagnosis], ranking: Sequence[Loss]
+    checks: Sequence[Check], decision: Decision, diagnoses: Sequence[Diagnosis], ranking: Sequence[LayerLoss]
 ) -> tuple[Note, ...]:
     """Those on what was measured come first, then those on the setup."""
     notes: list[Note] = []
     for check in checks:
         of_segments = [*_on_segments(check), *_on_gaps(check), *_on_idle_bodies(check)]
-        for note in _on_outputs(check, verdict, ranking):
+        for note in _on_outputs(check, decision, ranking):
             of_segments = _with_note_on_outputs(of_segments, note)
-        notes += [*of_segments, *_on_non_finite(check), *_on_history(check, verdict, diagnoses), *check.notes]
+        notes += [*of_segments, *_on_non_finite(check), *_on_history(check, decision, diagnoses), *check.notes]
     for check in checks:
         notes += [*check.subject.notes, *_on_the_device(check)]
     for diagnosis in diagnoses:
@@ -38,20 +41,6 @@ def notes_of(
                 Note("scope", f"The pass filter can't be used: {problem}. Only a group of passes can be named.")
             )
     return tuple(dict.fromkeys(notes))
-
-
-def warnings_of(verdict: Verdict) -> tuple[str, ...]:
-    """One for each device and source of a loss."""
-    found: dict[tuple[str, str], str] = {}
-    for warning in verdict.warnings:
-        check, loss = warning.check, warning.loss
-        sentences = (
-            f"On {check.device}, {loss.source} costs {warning.overrun.cost}.",
-            loss.removed_by,
-            "The inputs were generated, which can overstate a loss severalfold. Give real ones with -i.",
-        )
-        found.setdefault((check.target.device, loss.kind), " ".join(filter(None, sentences)))
-    return tuple(found.values())
 
 
 def _capitalised(text: str) -> str:
@@ -73,7 +62,9 @@ def _on_allowances(check: Check, sweep: Sweep) -> Iterator[Note]:
     """One for each kind of error that was accepted, in the order of the table."""
     second = sweep.reference.second_opinion()
     names = {"reference": sweep.reference.runtime.name, "second": second.runtime.name if second else ""}
-    for text in dict.fromkeys(allowance.note for allowance in table.ALLOWANCES if allowance.note):
+    for text in dict.fromkeys(
+        allowance.note for allowance in (*local_table.ALLOWANCES, *table.ALLOWANCES) if allowance.note
+    ):
         excused = [result.judgement for result in sweep.results if result.judgement.note == text]
         if not excused:
             continue
@@ -85,7 +76,7 @@ def _on_allowances(check: Check, sweep: Sweep) -> Iterator[Note]:
 
 def _on_gaps(check: Check) -> Iterator[Note]:
     """What went unchecked, or was not checked as it runs."""
-    for gap, names in check.gaps:
+    for gap, names in check.unchecked:
         yield Note("unchecked", f"Not checked: {gap.reason.rstrip('.')}.", names, check.device)
     if sensitive := [result for result in check.results if result.judgement.is_too_sensitive]:
         text = f"Both sides agree in {counted(len(sensitive), 'segment')}, where rounding could hide a gross fault."
@@ -116,8 +107,8 @@ def _on_idle_bodies(check: Check) -> Iterator[Note]:
             yield _scope(check, text, (owner.layer.name,))
 
 
-def _on_outputs(check: Check, verdict: Verdict, ranking: Sequence[Loss]) -> Iterator[Note]:
-    findings = [problem.loss for problem in verdict.problems if isinstance(problem, ExcessiveLoss)]
+def _on_outputs(check: Check, decision: Decision, ranking: Sequence[LayerLoss]) -> Iterator[Note]:
+    findings = [problem.loss for problem in decision.problems if isinstance(problem, CheckLoss)]
     baseline = check.baseline
     # The last reference tells of the same losses as the others, unless it has a float model's to tell.
     last_tells_all = baseline.expected[-1] is not None and not ranking
@@ -130,9 +121,10 @@ def _on_outputs(check: Check, verdict: Verdict, ranking: Sequence[Loss]) -> Iter
                 yield _on_loss(check, account, ranking)
 
 
-def _on_loss(check: Check, loss: OutputLoss, ranking: Sequence[Loss]) -> Note:
+def _on_loss(check: Check, loss: OutputLoss, ranking: Sequence[LayerLoss]) -> Note:
     (_, output), error = max(loss.errors.items(), key=lambda entry: entry[1].size)
-    text = f"{_capitalised(loss.source)} costs {cost_words(output, error)} against {loss.reference}. {loss.remark}"
+    source = _capitalised(loss.source) + loss.aside
+    text = f"{source} costs {cost_words(output, error)} against {loss.reference}. {loss.remark}"
     return Note("loss", text.rstrip(), names_of(layers_of_loss(check.graph, loss, ranking)), check.device)
 
 
@@ -168,7 +160,7 @@ def _on_non_finite(check: Check) -> Iterator[Note]:
         yield _scope(check, f"{text} It begins in a {node.layer.op}.", (node.layer.name,))
 
 
-def _on_history(check: Check, verdict: Verdict, diagnoses: Sequence[Diagnosis]) -> Iterator[Note]:
+def _on_history(check: Check, decision: Decision, diagnoses: Sequence[Diagnosis]) -> Iterator[Note]:
     if check.target.tries > 1:
         moved = check.baseline.run_to_run_error
         size = f", by up to {percent(moved)}" if moved else ", though rarely"
@@ -179,7 +171,7 @@ def _on_history(check: Check, verdict: Verdict, diagnoses: Sequence[Diagnosis]) 
         if reuse.skipped:
             yield _scope(check, f"The check with {reuse.name} was left out: {reuse.skipped}")
         is_a_finding = any(diagnosis.check is reuse.check or diagnosis.cause == "history" for diagnosis in own)
-        is_a_doubt = any(doubt.reuse is reuse for doubt in verdict.doubts)
+        is_a_doubt = any(isinstance(doubt, ReuseGap) and doubt.reuse is reuse for doubt in decision.doubts)
         if reuse.moved and not (is_a_finding or is_a_doubt):
             yield _scope(check, f"No further segment is faulty, but {reuse.movement}.")
 

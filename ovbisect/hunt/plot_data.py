@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.model.graph import Graph, Layer
 from ovbisect.model.probe import Unrunnable

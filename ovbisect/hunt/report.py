@@ -1,6 +1,5 @@
 """All the results of a hunt as one Report."""
 
-import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,29 +7,30 @@ from typing import Any
 
 import numpy as np
 
-import ovbisect
 from ovbisect.check.check import Check, Samples
+from ovbisect.check.problems import CheckLoss
 from ovbisect.check.samples import describe_outputs
-from ovbisect.check.verdict import ExcessiveLoss, Verdict
 from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.evidence.decide import Decision, asking_for_inputs
 from ovbisect.hunt.comparison import compare_devices
 from ovbisect.hunt.coverage import coverage_of, layers_of
 from ovbisect.hunt.findings import layers_shown, to_finding
-from ovbisect.hunt.notes import notes_of, warnings_of
+from ovbisect.hunt.notes import notes_of
 from ovbisect.hunt.plot_data import MOST_PLOTTED, with_plot_data
 from ovbisect.hunt.steps import steps_of
 from ovbisect.original.comparison import Comparison
 from ovbisect.repair.repair import Repair
-from ovbisect.results import Cost, Finding, Layer, Loss, MetricResult, Output, Report, ReuseCheck
+from ovbisect.report.building import build_report
+from ovbisect.results import Cost, Finding, Layer, LayerLoss, MetricResult, Output, Report, ReuseCheck
 from ovbisect.subject.subject import Subject
 
 
 def to_report(
     checks: Sequence[Check],
-    verdict: Verdict,
+    decision: Decision,
     diagnoses: Sequence[Diagnosis],
     repairs: Sequence[Repair],
-    ranking: Sequence[Loss],
+    ranking: Sequence[LayerLoss],
 ) -> Report:
     """`repairs` has one for each diagnosis. The paths of their files are filled in when they are published."""
     subject, options = checks[0].subject, checks[0].subject.options
@@ -38,17 +38,15 @@ def to_report(
     shown = next((check for check in checks if any(each.check in check.with_reuse for each in diagnoses)), checks[0])
     workload, call = shown.whole_baseline.workload, shown_call(shown, diagnoses)
     run = workload.run_of(call)
-    odd_one_out, comparison = compare_devices(checks, verdict, findings, diagnoses, call)
+    odd_one_out, comparison = compare_devices(checks, decision, findings, diagnoses, call)
     targets = {check.target.device: (check.subject, check.target.engine) for check in checks}
     ledger, original = subject.pool.ledger, shown.whole_baseline.of_the_original
-    return Report(
-        verdict.status,
-        model=str(subject.model.path),
-        reference=shown.baseline.references[-1].label if original is None else original.label,
-        findings=findings,
-        notes=notes_of(checks, verdict, diagnoses, ranking),
-        doubts=tuple(doubt.text for doubt in verdict.doubts),
-        outputs=tuple(_outputs(checks, verdict)),
+    reference = shown.baseline.references[-1].label if original is None else original.label
+    notes = notes_of(checks, decision, diagnoses, ranking)
+    report = build_report(decision, str(subject.model.path), reference, findings, notes)
+    return replace(
+        report,
+        outputs=tuple(_outputs(checks, decision)),
         layers=tuple(_layers(checks, diagnoses)),
         coverage=tuple(coverage_of(check, sweep) for check in checks for sweep in check.sweeps),
         inputs=workload.labels[call if options.sequence else run.start].inputs,
@@ -56,7 +54,7 @@ def to_report(
         samples=workload.labels[-1].sample + 1,
         sample=workload.labels[call].sample,
         cost=Cost(ledger.compiles, ledger.probes, time.perf_counter() - ledger.began),
-        environment=environment_of(subject, targets),
+        environment=report.environment | environment_of(subject, targets),
         losses=tuple(ranking),
         odd_one_out=odd_one_out,
         comparison=comparison,
@@ -65,7 +63,7 @@ def to_report(
         call=call - run.start + 1,
         steps=tuple(step for check in checks for step in steps_of(check.whole_baseline)),
         reuse=tuple(_reuse_checks(checks)),
-        warnings=warnings_of(verdict),
+        warnings=tuple(asking_for_inputs(loss).words for loss in decision.open_losses),
         metrics=tuple(
             MetricResult(check.device, options.metric.name, check.whole_baseline.metric_error, options.metric_limit)
             for check in checks
@@ -75,11 +73,9 @@ def to_report(
 
 
 def with_original(report: Report, comparison: Comparison) -> Report:
-    """A fault in the IR comes before those of a device that runs it."""
+    """Adds what the comparison with the original measured."""
     return replace(
         report,
-        verdict="diverged" if comparison.found else report.verdict,
-        findings=(*(each.finding for each in comparison.found), *report.findings),
         notes=(*comparison.notes, *report.notes),
         layers=(*report.layers, *comparison.layers),
         coverage=(*report.coverage, *comparison.coverage),
@@ -109,9 +105,9 @@ def _findings(diagnoses: Sequence[Diagnosis], repairs: Sequence[Repair]) -> Iter
         yield finding
 
 
-def _outputs(checks: Sequence[Check], verdict: Verdict) -> Iterator[Output]:
+def _outputs(checks: Sequence[Check], decision: Decision) -> Iterator[Output]:
     """Against the reference with its weights rounded like the target's, unless that would hide a finding."""
-    losses = [problem.loss for problem in verdict.problems if isinstance(problem, ExcessiveLoss)]
+    losses = [problem.loss for problem in decision.problems if isinstance(problem, CheckLoss)]
     for check in checks:
         by_call, baseline = _samples(check).outputs, check.whole_baseline
         if any(loss.is_of_weights for loss in losses):
@@ -140,11 +136,8 @@ def environment_of(subject: Subject, targets: Mapping[str, tuple[Subject, str]])
         devices[name] = as_read.frontend.devices.get(engine, {}).get("name")
         releases[name] = as_read.model.versions[as_read.frontend.name]
     return {
-        "ovbisect": ovbisect.__version__,
         **subject.versions,
         "numpy": np.__version__,
-        "python": platform.python_version(),
-        "platform": platform.platform(),
         "devices": devices,
         "releases": releases,
         "properties": subject.options.properties,

@@ -7,9 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.start import hunt_file, hunt_in
 from ovbisect.model import files
 from ovbisect.repair.publish import check_folder, unused_folder
+from ovbisect.report.building import build_report
 from ovbisect.results import WORST_FIRST, Cost, Note, Report, Skipped
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options
@@ -61,19 +64,17 @@ def own_folders(options: Options) -> Iterator[Callable[[str, int], Options]]:
 
 
 def without_a_verdict(model: str, why: str) -> Report:
-    return Report("inconclusive", model, "", (), (), (why,), (), (), (), (), 0, 0, 0, Cost(0, 0, 0.0))
+    return build_report(decide(Evidence(gaps=(Gap(why),))), model)
 
 
 def combined(name: str, reports: Sequence[Report], skipped: Sequence[Skipped], doubts: Sequence[str] = ()) -> Report:
     """It has every model's findings and doubts. Its figures are those of the worst model."""
     worst = min(reports, key=lambda report: WORST_FIRST.index(report.verdict), default=without_a_verdict(name, ""))
+    evidence = Evidence(gaps=tuple(map(Gap, doubts)))
+    for report in reports:
+        evidence += Evidence.in_report(report, ScopeItem("model", report.model), f"{report.model}: ")
     return replace(
-        worst,
-        verdict="inconclusive" if doubts and worst.verdict == "pass" else worst.verdict,
-        model=name,
-        findings=tuple(finding for report in reports for finding in report.findings),
-        notes=(),
-        doubts=(*doubts, *(f"{report.model}: {doubt}" for report in reports for doubt in report.doubts)),
+        build_report(decide(evidence), name, worst.reference, figures_of=worst),
         layers=(),
         cost=Cost(
             *(sum(getattr(report.cost, part) for report in reports) for part in ("compiles", "probes", "seconds"))

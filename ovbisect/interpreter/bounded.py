@@ -12,9 +12,9 @@ import numpy as np
 
 from ovbisect.interpreter.registry import Compute, Flow, always, define, input_counts
 from ovbisect.interpreter.run import as_unsupported
+from ovbisect.judge.thresholds import SCATTER
 from ovbisect.model.graph import Node
-from ovbisect.numerics import tolerances
-from ovbisect.numerics.rounding import Array, widened
+from ovbisect.numerics.rounding import Array, op_noise, widened
 
 UNDEFINED = -1.0
 """In place of an output's slack, it marks an element that may have any value, such as one behind the end of a list."""
@@ -152,5 +152,5 @@ def _with_slack(x: Array, slack: Array | None) -> Bounded:
 def _rounding_in(precision: str) -> float:
     """Kernels for bf16 compute in f32. The noise of one op in f32 stands for several roundings, and in f16 for one."""
     if precision == "f16":
-        return tolerances.NOISE_MARGIN * tolerances.op_noise("f16")
-    return tolerances.op_noise("f32")
+        return SCATTER * op_noise("f16")
+    return op_noise("f32")

@@ -25,15 +25,12 @@ from ovbisect.interpreter.registry import Flow, Op, Rounds
 from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, linear_weights, op_of
 from ovbisect.interpreter.walk import through, walk
 from ovbisect.interpreter.weights import Weight
+from ovbisect.judge.thresholds import FAR, HUGE, NOISY_RUNS, SCATTER, TERMS_PER_UNIT, USUAL_MASK
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
-from ovbisect.numerics import tolerances
-from ovbisect.numerics.metrics import HUGE, USUAL_MASK, Error, largest_of, masks, measure, norm
-from ovbisect.numerics.rounding import FORMATS, Array, round_to, widened
+from ovbisect.numerics.metrics import Error, largest_of, masks, measure, norm
+from ovbisect.numerics.rounding import FORMATS, Array, op_noise, round_to, widened
 
-# Roundings in a long sum add up like a random walk; kernels that sum in lanes stay well below that.
-_TERMS_PER_UNIT = 64
-_AMPLIFIES = 10
 _STOCK, _SAMPLE = 65521, 4099
 # In elements. A larger weight is decompressed anew for each copy.
 _WIDENED_AT_ONCE = 2**24
@@ -81,7 +78,7 @@ class Simulation:
     """Quantisers that only clamp."""
     compressed: Collection[int] = ()
     """Constants that lost digits when they were saved in 16 bits."""
-    copies: int = 3
+    copies: int = NOISY_RUNS
     opens_undefined: bool = True
     """False where the model means what another standard says, which may define more than OpenVINO's does."""
     open_in_any_standard: Collection[str] = ("ReduceProd",)
@@ -166,7 +163,7 @@ class Simulation:
         copies = self._copies(node, op, compute, inputs, results, rejoin=steps and node.op not in _PIECEWISE_SMOOTH)
         values = [_Value(r, c, s, _spread(r, c)) for r, c, s in zip(results, copies, slack, strict=True)]
         inherited = max([self._sigma(node), *(value.spread for value in inputs)])
-        if values[0].spread > _AMPLIFIES * inherited:
+        if values[0].spread > FAR * inherited:
             self._amplifiers.append(index)
         return values
 
@@ -229,7 +226,7 @@ class Simulation:
 
     def _sigma(self, node: Node) -> float:
         """A graph that asks for f64 is held to it; the floor still excuses f32's own rounding."""
-        return tolerances.op_noise("f64" if node.outputs[0].element == "f64" else self.precision)
+        return op_noise("f64" if node.outputs[0].element == "f64" else self.precision)
 
     def _doubts(self, node: Node, op: Op, inputs: Sequence[_Value]) -> list[Array | None]:
         """How far from its exact value a correct device may hold each input of a step."""
@@ -243,7 +240,7 @@ class Simulation:
                 shaken = seen[seen > 0]
                 typical = np.median(shaken[:: max(1, shaken.size // _SAMPLE)]) if shaken.size else 0
                 least = np.maximum(typical, self._sigma(node) * np.abs(value.exact))
-                doubt = slacks.add(doubt, tolerances.NOISE_MARGIN * np.where(seen > 0, np.maximum(seen, least), 0))
+                doubt = slacks.add(doubt, SCATTER * np.where(seen > 0, np.maximum(seen, least), 0))
             if position == op.stepping_input and op.rounds is not Rounds.NEVER and value.exact.dtype.kind == "f":
                 # A quantiser rounds as it scales and shifts its input, before it steps.
                 offset = np.abs(inputs[1].exact) if node.op == "FakeQuantize" else float(node.op == "GridSample")
@@ -267,7 +264,7 @@ class Simulation:
             return [[] for _ in results]
         sigma = self._sigma(node)
         terms = op.terms(node, [value.exact for value in inputs], results[0])
-        gain = max(1.0, math.sqrt(terms / _TERMS_PER_UNIT))
+        gain = max(1.0, math.sqrt(terms / TERMS_PER_UNIT))
         if op.sums_in_f32 and self.precision == "bf16":
             gain = 1.0
         rounds_argument = not op.steps(node) and op.rounds in (Rounds.ARGUMENT, Rounds.NEAR_ONE, Rounds.SUM)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ovbisect.interpreter.registry import Flow, Op, Unsupported
+from ovbisect.judge.thresholds import MIXING_MARGIN
 from ovbisect.model.graph import Node
 from ovbisect.numerics.rounding import Array
 
@@ -13,7 +14,6 @@ Slack = Array | None
 Compute = Callable[[Sequence[Array]], list[Array]]
 
 _RANDOM_TRIALS = 2
-_MIXING_MARGIN = 2.0
 # Stands in for an infinite slack, where a product with zero must stay zero.
 _BOUNDLESS = 1e150
 
@@ -86,7 +86,7 @@ def _reach(
             reach[which] = np.maximum(reach[which], distance)
     if flow is Flow.MIXES:
         # Changes can cancel in a few trials, so each element that they reach gets the largest seen.
-        return [np.where(part > 0, _MIXING_MARGIN * part.max(initial=0), 0) for part in reach]
+        return [np.where(part > 0, MIXING_MARGIN * part.max(initial=0), 0) for part in reach]
     return reach
 
 

@@ -7,7 +7,6 @@ from ovbisect.model.bodies import computed_types
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.parts import worst_part
 from ovbisect.numerics.rounding import lossiest
@@ -53,11 +52,3 @@ def output_errors(graph: Graph, record: Record, expected: Outputs) -> dict[Key, 
 
 def worst(errors: Errors) -> float:
     return max(error.size for error in errors.values())
-
-
-def distance(graph: Graph, first: Record, second: Record) -> float:
-    """How far the outputs of two runs are apart; 0 if they have not moved."""
-    moves = output_errors(graph, first, outputs_of(graph, second))
-    if tolerances.still(output_precision(graph, first)).admits_all(moves.values()):
-        return 0.0
-    return worst(moves)

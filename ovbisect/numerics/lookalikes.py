@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from ovbisect.numerics.metrics import HUGE
+from ovbisect.judge.thresholds import HUGE
 from ovbisect.numerics.rounding import Array
 
 Name = TypeVar("Name", bound=Hashable)

@@ -1,4 +1,4 @@
-"""How far one tensor is from another. No thresholds live here."""
+"""How far one tensor is from another."""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovbisect.judge.thresholds import HUGE, MASK_GAP, MASK_ROUND_WITHIN, SMALLEST_MASK, USUAL_MASK
 from ovbisect.numerics.rounding import FORMATS, Array, widened
 
-# Attention masks use anything from -10000 to -inf. Beyond this size only the place matters.
-HUGE = 1e30
-_SMALLEST_SENTINEL = 9e3
-_SENTINEL_GAP = 100.0
-USUAL_MASK = 1e8
-_ROUND_WITHIN = 1e-3
 # What is added to a mask, as a share of it.
-_SCORES = 1 / _SENTINEL_GAP
+_SCORES = 1 / MASK_GAP
 _BLOCK, _LEAST_FOR_BLOCKS = 2**15, 2**10
 # The squares of smaller numbers lose digits in f32.
 _TINY = 1e-15
@@ -97,7 +92,7 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
         return Aligned(np.where(unequal & (gap == 0), 1.0, gap), np.nan_to_num(wide, posinf=0, neginf=0), None, unequal)
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.abs(np.subtract(got, wide, dtype=np.float64))
-    if not gap.size or (max(-wide.min(), wide.max()) < _SMALLEST_SENTINEL and np.isfinite(gap.max())):
+    if not gap.size or (max(-wide.min(), wide.max()) < SMALLEST_MASK and np.isfinite(gap.max())):
         return Aligned(gap, wide, None, None)
 
     got = widened(got)
@@ -119,16 +114,21 @@ def masks(values: Array, precision: str) -> Array:
     if beyond.any():
         # An overflow can be a lone outlier too. But a mask is larger, a round number, or was clamped to the range.
         exponent = np.log10(np.where(beyond, -values, 1))
-        is_typical = (np.abs(exponent - np.rint(exponent)) < _ROUND_WITHIN) | (values > -largest * (1 + _SCORES))
+        is_typical = (np.abs(exponent - np.rint(exponent)) < MASK_ROUND_WITHIN) | (values > -largest * (1 + _SCORES))
         apart = _sentinels(np.where(np.isfinite(values) & ~masked, np.abs(values), 0))
         masked |= beyond & ((apart & (is_typical | (values <= -USUAL_MASK))) | (is_typical & beyond).all())
     return masked
 
 
+def is_huge(values: Array) -> Array:
+    """Marks the values whose size means nothing: NaN, and those as large as a negated mask."""
+    return ~(values < HUGE)
+
+
 def _sentinels(magnitude: Array) -> Array:
     """Mask values such as -1e9: a cluster far above all the rest, which would swamp a norm."""
-    cluster = magnitude >= max(_SMALLEST_SENTINEL, magnitude.max() / _SENTINEL_GAP)
-    if cluster.any() and not cluster.all() and magnitude[~cluster].max() * _SENTINEL_GAP <= magnitude[cluster].min():
+    cluster = magnitude >= max(SMALLEST_MASK, magnitude.max() / MASK_GAP)
+    if cluster.any() and not cluster.all() and magnitude[~cluster].max() * MASK_GAP <= magnitude[cluster].min():
         return cluster
     return np.zeros_like(cluster)
 
@@ -183,7 +183,7 @@ def _of_ordinary_floats(actual: Array, expected: Array) -> Error | None:
     blocks = [slice(start, start + _BLOCK) for start in range(0, want.size, _BLOCK)]
     with np.errstate(all="ignore"):
         scale = math.sqrt(sum(float(np.einsum("i,i->", want[at], want[at], dtype=dtype)) for at in blocks) / want.size)
-        if not _TINY < scale < _SMALLEST_SENTINEL:
+        if not _TINY < scale < SMALLEST_MASK:
             return None
         square = peak = 0.0
         for at in blocks:
@@ -191,7 +191,7 @@ def _of_ordinary_floats(actual: Array, expected: Array) -> Error | None:
             np.maximum(np.abs(want[at], out=size), scale, out=size)
             np.abs(np.subtract(got[at], want[at], out=gap, dtype=dtype), out=gap)
             square += float(np.einsum("i,i->", gap, gap))
-            if size.max() >= _SMALLEST_SENTINEL or not math.isfinite(square):
+            if size.max() >= SMALLEST_MASK or not math.isfinite(square):
                 return None
             peak = max(peak, float(np.divide(gap, size, out=gap).max()))
     if peak * scale < _TINY:

@@ -6,15 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovbisect.judge.thresholds import FAR, LEAST_IN_A_SLICE, LEAST_PEAK_OF_A_PART, LEAST_SHARE_OF_A_PART
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 
-# Slices along an axis belong to different parts where their sizes, in order, drop so many times at once.
-_GAP = 10
-# The size of fewer elements is chance: a vector of logits has small ones and large ones, and is one thing.
-_LEAST_IN_A_SLICE = 4
-# A part is merely near zero if it has nothing as large as a score that matters, or vanishes in the rest's rounding.
-_LEAST_PEAK, _LEAST_SHARE = 0.1, 1e-6
 _MOST_LISTED = 6
 
 
@@ -56,7 +51,7 @@ def worst_part(actual: Array, expected: Array, precision: str = "f32") -> Part |
 
 def small_parts(values: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Each axis with a set of its indices. The largest slices are no part: the whole tensor's norm is theirs."""
-    axes = [axis for axis, size in enumerate(values.shape) if size > 1 and values.size >= size * _LEAST_IN_A_SLICE]
+    axes = [axis for axis, size in enumerate(values.shape) if size > 1 and values.size >= size * LEAST_IN_A_SLICE]
     if not axes:
         return
     magnitudes = np.abs(values)
@@ -65,7 +60,7 @@ def small_parts(values: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
         peaks = magnitudes.max(axis=tuple(other for other in range(values.ndim) if other != axis)).astype(np.float64)
         order = np.argsort(-peaks)
         ordered = peaks[order]
-        starts = np.flatnonzero(ordered[1:] * _GAP < ordered[:-1]) + 1
+        starts = np.flatnonzero(ordered[1:] * FAR < ordered[:-1]) + 1
         for start, stop in itertools.pairwise([*starts, len(order)]):
-            if ordered[start] >= max(_LEAST_PEAK, _LEAST_SHARE * ordered[0]):
+            if ordered[start] >= max(LEAST_PEAK_OF_A_PART, LEAST_SHARE_OF_A_PART * ordered[0]):
                 yield axis, tuple(sorted(order[start:stop].tolist()))

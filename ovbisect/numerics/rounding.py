@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ovbisect.judge.thresholds import OP_NOISE
+
 Array = NDArray[Any]
 FloatType = type[np.float32] | type[np.float64]
 _HALVES = 2**16
@@ -68,3 +70,8 @@ def clamped(values: Array, precision: str) -> Array:
     largest = FORMATS[precision].largest
     with np.errstate(over="ignore"):
         return np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+
+
+def op_noise(precision: str) -> float:
+    """Returns the relative noise that one op adds. A wider type than f32 rounds as often as f32 does."""
+    return OP_NOISE.get(precision, OP_NOISE["f32"]) * FORMATS[precision].unit_roundoff

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovbisect.numerics.metrics import HUGE, norm
+from ovbisect.judge.thresholds import HUGE, SKETCH_MARGIN
+from ovbisect.numerics.metrics import norm
 from ovbisect.numerics.rounding import Array, widened
 
 # Baselines hold projections on these directions, so the next two figures and `_uniform` can never change.
 PROJECTIONS = 4
 _BLOCK = 65521
-# Each end of a comparison has its noise, and four projections can overstate a distance by half.
-_MARGIN = 4
 
 
 class Sketch(NamedTuple):
@@ -43,7 +42,7 @@ class Sketch(NamedTuple):
     def widened(self, noisy: Iterable["Sketch"]) -> "Sketch":
         """With room for the noise that these copies show."""
         distances = [self.distance(each) for each in noisy if each.shape == self.shape]
-        return self._replace(band=self.band + _MARGIN * max(distances, default=0.0))
+        return self._replace(band=self.band + SKETCH_MARGIN * max(distances, default=0.0))
 
     def rounded(self) -> "Sketch":
         """Without the digits that noise decides."""

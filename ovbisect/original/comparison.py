@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
+from ovbisect.check.problems import BrokenLimit, CheckProblem, Crash
 from ovbisect.check.samples import describe_outputs
-from ovbisect.check.verdict import BrokenLimit, Crash, Problem, Verdict
+from ovbisect.evidence.types import Evidence, Found, Gap
 from ovbisect.model.outputs import Errors, errors_in_parts, worst
 from ovbisect.repair.repair import Repair
-from ovbisect.results import Coverage, Finding, Layer, Note
+from ovbisect.results import Coverage, Layer, Note
 from ovbisect.subject.subject import Subject
 
 
-class Found(NamedTuple):
-    finding: Finding
-    repair: Repair = Repair()
+@dataclass(frozen=True, eq=False)
+class FoundInTheIr(Found):
+    repair: Repair = field(default_factory=Repair)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Comparison:
 
     original: OriginalOutputs | None = None
     """None if its outputs can't be compared with a device's, as when they are random."""
-    found: tuple[Found, ...] = ()
+    found: tuple[FoundInTheIr, ...] = ()
     loss: OutputLoss | None = None
     """What the IR loses since it holds the weights in fewer bits."""
     notes: tuple[Note, ...] = ()
@@ -37,8 +38,11 @@ class Comparison:
 
     def added_to(self, checks: Sequence[Check]) -> list[Check]:
         """The checks, with their outputs and the user's limits held against the original."""
-        first, *others = map(self._against_the_original, checks)
-        return [replace(first, doubts=(*first.doubts, *self.doubts)), *others]
+        return [self._against_the_original(check) for check in checks]
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(problems=self.found, gaps=tuple(map(Gap, self.doubts)))
 
     def _against_the_original(self, check: Check) -> Check:
         whole, samples = check.whole_baseline, check.samples
@@ -58,14 +62,12 @@ class Comparison:
         # Only if the IR is the original can a remedy on the device reach the original's outputs.
         return replace(check, baseline=replace(check.baseline, of_the_original=self.original.pick(samples.checked)))
 
-    def without_consequences(self, verdict: Verdict) -> Verdict:
+    def without_consequences(self, problems: Sequence[CheckProblem]) -> list[CheckProblem]:
         """A device is not to blame for what follows from a wrong IR."""
-        if not self.found:
-            return verdict
-        return replace(verdict, problems=tuple(each for each in verdict.problems if not _follows_from_the_ir(each)))
+        return [each for each in problems if not (self.found and _follows_from_the_ir(each))]
 
 
-def _follows_from_the_ir(problem: Problem) -> bool:
+def _follows_from_the_ir(problem: CheckProblem) -> bool:
     return isinstance(problem, BrokenLimit) or (isinstance(problem, Crash) and problem.check.baseline.both_refuse)
 
 

@@ -10,7 +10,7 @@ from ovbisect.model.outputs import Outputs
 from ovbisect.model.stored import Stored
 from ovbisect.original import causes
 from ovbisect.original.causes import Explanation, Suspects
-from ovbisect.original.comparison import Found
+from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.findings import Writer, with_reproducer
 from ovbisect.original.following import Follower
 from ovbisect.original.ir_side import IrSide
@@ -128,8 +128,8 @@ class Examiner:
             self.module, call, by_position(sample.own), by_position(sample.of_the_ir) if sample.of_the_ir else None
         )
 
-    def found_in(self, sample: Sample, examined: Examined, only_baked_in: bool = False) -> list[Found]:
-        found = [] if only_baked_in else [Found(finding) for finding in self._of_weights(examined)]
+    def found_in(self, sample: Sample, examined: Examined, only_baked_in: bool = False) -> list[FoundInTheIr]:
+        found = [] if only_baked_in else [FoundInTheIr(finding) for finding in self._of_weights(examined)]
         reconversions, told = self.reconversions(sample), set[object]()
         for step in examined.differences.steps:
             explanation = self._explain(examined, step, reconversions)

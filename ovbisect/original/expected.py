@@ -9,8 +9,9 @@ import numpy as np
 
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
-from ovbisect.check.verdict import broken_limit
 from ovbisect.errors import InputError
+from ovbisect.judge import tolerances
+from ovbisect.judge.symptoms import symptom_of
 from ovbisect.model import arrays
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
@@ -19,11 +20,9 @@ from ovbisect.model.inputs.given import natural_order
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.outputs import Outputs, errors_between, errors_in_parts, of_calls
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import Array, lossiest, round_to
 from ovbisect.numerics.statistics import describe_output
-from ovbisect.numerics.symptoms import symptom_of
-from ovbisect.original.comparison import Comparison, Found
+from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.judging import Agreement, judge
 from ovbisect.original.outputs import pair_outputs
@@ -149,7 +148,7 @@ class _Comparer:
         storage, excused = Storage.of(self.ir.graph, self.ir.subject.model.path), dict[str, Agreement]()
         for key, agreement in self._agreements(storage):
             if agreement.differs:
-                return Comparison(found=(Found(self._finding(key, agreement)),))
+                return Comparison(found=(FoundInTheIr(self._finding(key, agreement)),))
             if agreement.status == "unchecked" and not self.ir.subject.options.allow_unchecked:
                 doubt = (
                     f"{key[1]} differs from {self.label} by {percent(agreement.error.size)}, and rounding alone can "
@@ -183,7 +182,7 @@ class _Comparer:
                 continue
             if limits != (None, None, None):
                 statistics = describe_output(*sides, precision, limits.rtol, limits.atol)
-                if errors[key].same_shape and not errors[key].lost and not broken_limit(name, statistics, options):
+                if errors[key].same_shape and not errors[key].lost and not options.breach(name, statistics):
                     continue
             yield key, judge(ir.graph, storage, ir.graph.outputs[name], self._fed(number), sides, precision)
 

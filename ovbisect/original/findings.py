@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ovbisect.judge.symptoms import symptom_of
 from ovbisect.model.graph import Graph
 from ovbisect.model.module_run import OUTPUT, Line, Step
 from ovbisect.model.naming import named_layers, names_of
-from ovbisect.numerics.symptoms import symptom_of
 from ovbisect.original.causes import Explanation
-from ovbisect.original.comparison import Found
+from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.following import Followed
 from ovbisect.repair.repair import Repair
 from ovbisect.repair.reproducer import SCRIPT
@@ -83,15 +83,15 @@ def _at(module: str, module_type: str, op: str | None, line: Line) -> Source:
     return Source(module, module_type, op, str(shown) if line.file else "", line.number, code)
 
 
-def with_reproducer(pool: Pool, finding: Finding, folder: Path | None) -> Found:
+def with_reproducer(pool: Pool, finding: Finding, folder: Path | None) -> FoundInTheIr:
     """The script is handed over only if it fails as it should, in a process of its own."""
     if folder is None:
-        return Found(finding)
+        return FoundInTheIr(finding)
     try:
         status = pool.run_script(folder / SCRIPT, INSTALLED).wait(min(pool.timeout, 1e6) + 60)
     except subprocess.TimeoutExpired:
         status = None
     pool.ledger.log(f"the reproducer exits with {status}")
     if status != 1:
-        return Found(finding)
-    return Found(replace(finding, reproduced=True, reproducer_calls=1), Repair(reproducer=folder))
+        return FoundInTheIr(finding)
+    return FoundInTheIr(replace(finding, reproduced=True, reproducer_calls=1), Repair(reproducer=folder))

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.module_run import Key, ModuleRun, Setup, Step
-from ovbisect.numerics import tolerances
 from ovbisect.original.judging import Agreement, judge
 from ovbisect.original.scopes import Scopes
 from ovbisect.original.storage import Storage

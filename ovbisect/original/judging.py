@@ -7,13 +7,13 @@ import numpy as np
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.judge import ratios, tolerances
+from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array, lossiest
-from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.original.storage import Storage
 from ovbisect.results import Excuse, Status
 
@@ -86,6 +86,6 @@ def _by_noise(noise: Noise, sides: tuple[Array, Array], precision: str, excuse: 
             return Agreement("faulty", error, tolerance)
         left = measure(*sides, precision, slack if noise.undefined else np.where(np.isinf(slack), 0, slack))
     # A bound that would accept a gross fault shows nothing, unless the error is small all the same.
-    if left.size > tolerances.MOST_ALLOWED:
+    if ratios.is_gross(left.size):
         return Agreement("unchecked", error, tolerance, excuse)
-    return Agreement("healthy", error, tolerances.up_to(min(tolerance.rel_l2, tolerances.MOST_ALLOWED)), excuse)
+    return Agreement("healthy", error, tolerances.up_to(min(tolerance.rel_l2, 0.1)), excuse)

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ovbisect.errors import InputError
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.module_run import ModuleOutput, ModuleRun, Setup
 from ovbisect.model.outputs import Outputs, errors_between, of_calls, worst
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.original.ir_side import IrSide
 from ovbisect.runtimes.engines.pytorch import Module

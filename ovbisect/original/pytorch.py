@@ -7,13 +7,13 @@ from functools import cached_property
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs.given import Labelled
 from ovbisect.model.module_run import Setup
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, of_calls, worst
 from ovbisect.model.probe import Probe, Unrunnable
-from ovbisect.numerics import tolerances
-from ovbisect.original.comparison import Comparison, Found
+from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.coverage import Account
 from ovbisect.original.examining import Examined, Examiner, Sample
 from ovbisect.original.ir_side import IrSide
@@ -91,7 +91,7 @@ class _Comparer:
         numbers = next(
             run for run in baseline.workload.runs if self.check.samples and self.check.samples.checked[0] in run
         )
-        return Comparison(found=(Found(self._examiner.of_a_refusal(self._sample(numbers), failure.reason)),))
+        return Comparison(found=(FoundInTheIr(self._examiner.of_a_refusal(self._sample(numbers), failure.reason)),))
 
     # The workload's samples
 
@@ -211,7 +211,7 @@ class _Comparer:
         text = f"Tracing turns a tensor into a constant at {places}. The IR may be wrong for inputs that change it."
         return replace(comparison, notes=(Note("unchecked", text), *comparison.notes))
 
-    def _in_other_inputs(self, usual: Sample) -> tuple[Found, ...]:
+    def _in_other_inputs(self, usual: Sample) -> tuple[FoundInTheIr, ...]:
         ir, least = self.ir, _GROSSLY * max(self._error_in([0]), _FLOOR)
         for words, call in variants_of(ir.subject.pool, ir.graph, usual.calls[0]):
             ir.subject.options.progress("Trying other inputs, since the tracer warns", 0, 0)
@@ -222,7 +222,7 @@ class _Comparer:
             if isinstance(answer, Unrunnable):
                 finding = self._examiner.of_a_refusal(Sample(Calls.of(call), [words], own, None), answer.reason)
                 if finding.confirmed and self._device_refuses(Calls.of(call)):
-                    return (Found(finding),)
+                    return (FoundInTheIr(finding),)
             elif _differ(answer, own, least):
                 sample = Sample(Calls.of(call), [words], own, answer)
                 if found := self._examiner.found_in(sample, self._examiner.examine(sample), only_baked_in=True):

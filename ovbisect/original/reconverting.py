@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Tensors
 from ovbisect.model.module_run import TracerWarning
 from ovbisect.model.stored import Stored
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.engines.pytorch import Module
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovbisect.check.baseline import run_both_sides
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.first_runs import run_both_sides
+from ovbisect.check.gathering import problems_in
 from ovbisect.check.masked import in_place
 from ovbisect.check.samples import check_workload
-from ovbisect.check.verdict import decide
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.model.outputs import Outputs, errors_in_parts, output_precision, outputs_of, worst
@@ -56,7 +56,7 @@ def shortfall_of(check: Check, variation: Variation, record: Record) -> str:
         return ""
     # Over the limit needn't be wrong: a model may amplify any rounding, and generated inputs are allowed more.
     again = check_workload(run_both_sides(check.subject, check.target.under(variation), check.baseline.workload))
-    if not decide([again], options).problems:
+    if not problems_in(again):
         return ""
     if has_extra_nans(check, record):
         return "the outputs still hold NaN or Inf"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.check.check import Check
+from ovbisect.check.rerun import outputs_under, segments_under
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.ranges import Excess, Ranges, factor_to_fit
@@ -94,7 +95,7 @@ class _Cure:
         return Variation(changes=changes, description=f"{counted(len(nodes), 'node')} in f32")
 
     def _outputs_under(self, variation: Variation) -> Result:
-        return self.check.under(variation, segments=()).baseline.result
+        return outputs_under(self.check, variation).baseline.result
 
     def _heals(self, nodes: tuple[int, ...]) -> bool:
         self._tries += 1
@@ -105,7 +106,7 @@ class _Cure:
         segments = [diagnosis.segment for diagnosis in self.diagnoses if diagnosis.segment]
         if not segments:
             return False
-        results = self.check.under(self._keeping(nodes), segments).results
+        results = segments_under(self.check, self._keeping(nodes), segments).results
         return bool(results) and all(result.is_healthy for result in results)
 
     # The search

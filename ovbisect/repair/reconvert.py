@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ovbisect.check.accounts import Amplification
 from ovbisect.check.check import Check
+from ovbisect.check.gathering import decision_on, problems_in
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.plan import check_target
-from ovbisect.check.verdict import decide
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.problems import diagnose
 from ovbisect.errors import OvbisectError
@@ -152,8 +152,7 @@ class _Source:
         subject = replace(open_subject(self.check.subject.frontend, path, options), skips=skips)
         target = subject.target(self.check.target.engine)
         check = check_target(first_baseline(subject, target, workload_from_options(subject)))
-        verdict = decide([check], options)
-        return _Examined(check, diagnose(verdict.problems), bool(verdict.doubts))
+        return _Examined(check, diagnose(problems_in(check)), bool(decision_on(check).doubts))
 
     @property
     def _options(self) -> Options:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ovbisect.check.check import Check
+from ovbisect.check.recheck import check_under
 from ovbisect.diagnose.diagnosis import Diagnosis, Explanation, PassSkip
 from ovbisect.model.probe import Probe
 from ovbisect.repair.confirm import Attempt, Retrial, claim, try_together
@@ -139,5 +140,5 @@ class _Bench:
         for earlier, retrial in self._retrials:
             if earlier == variation:
                 return retrial
-        self._retrials.append((variation, Retrial(self.check, self.check.under(variation))))
+        self._retrials.append((variation, Retrial(self.check, check_under(self.check, variation))))
         return self._retrials[-1][1]

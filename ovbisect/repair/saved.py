@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.check.check import Check
+from ovbisect.check.recheck import check_under
 from ovbisect.errors import OvbisectError
 from ovbisect.model.graph import Graph, Tensor
 from ovbisect.model.paging import is_paged
@@ -22,7 +23,7 @@ def retry_saved(check: Check, variation: Variation, path: Path) -> Retrial:
     if isinstance(result, str):
         return Retrial(check, result)
     # The taps run on the same changes, and must leave the saved file's outputs as they are.
-    return Retrial(check, check.under(replace(variation, as_deployed=True), result=result))
+    return Retrial(check, check_under(check, replace(variation, as_deployed=True), result))
 
 
 def run_saved(check: Check, variation: Variation, path: Path) -> Result | str:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbisect.gate_results import THE_BASELINE
 from ovbisect.model.files import short_name
 from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
@@ -16,6 +15,7 @@ from ovbisect.report.releases import bisection_rows, where_it_changed
 from ovbisect.report.text import Block, Row, Table, figure, percentage, plain, shortened, values_at_worst
 from ovbisect.report.tuning import tuning_blocks, tuning_headline
 from ovbisect.results import Coverage, Finding, Note, Output, Report
+from ovbisect.results.gate import THE_BASELINE
 from ovbisect.words import counted, listed, percent
 
 _FULL_FINDINGS, _ROWS, _STEPS = 2, 8, 9
@@ -58,7 +58,7 @@ def opening(report: Report) -> list[Block]:
                 ("Hunted on", f"{_runs(report.coverage or report.findings)} against {report.reference}"),
             ]
         ]
-    found += [[("Warning", warning) for warning in report.warnings]]
+    found += [[("Warning", warning) for warning in report.warnings if warning not in report.doubts]]
     found += [[("Why", doubt) for doubt in report.doubts if not report.findings]]
     found += [[("Odd one out", report.comparison)] if report.comparison else []]
     return [block for block in found if block]

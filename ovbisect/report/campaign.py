@@ -4,10 +4,10 @@ import shlex
 import textwrap
 from pathlib import Path
 
-from ovbisect.fuzz_results import Campaign, Fault
 from ovbisect.report.findings import ISSUE, finding_rows
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import Finding, Report
+from ovbisect.results.fuzzing import Campaign, Fault
 from ovbisect.words import counted, listed, percent
 
 _SHORT = 64

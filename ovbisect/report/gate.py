@@ -2,16 +2,18 @@
 
 import textwrap
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
-from ovbisect.gate_results import THE_BASELINE, EntryResult, GateReport, Known
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Found, Gap, ScopeItem
 from ovbisect.model.files import short_name
 from ovbisect.report.blocks import blocks, with_nodes
+from ovbisect.report.building import build_report
 from ovbisect.report.findings import place
 from ovbisect.report.summary import of_a_failure
 from ovbisect.report.text import Block, Row, Table, plain, shortened, with_op
-from ovbisect.results import WORST_FIRST, Finding, Report, verdict_of
+from ovbisect.results import WORST_FIRST, Finding, Report
+from ovbisect.results.gate import THE_BASELINE, EntryResult, GateReport, Known
 from ovbisect.words import counted, percent
 
 ROWS, _SHORT = 30, 40
@@ -106,7 +108,9 @@ def as_entries(report: Report) -> list[EntryResult]:
     found = []
     for device in devices:
         findings = tuple(each for each in report.findings if each.device == device)
-        own = replace(report, findings=findings, verdict=verdict_of(findings, report.doubts))
+        evidence = Evidence.of_comparing([ScopeItem("model", report.model, device)])
+        evidence += Evidence(problems=tuple(map(Found, findings)), gaps=tuple(map(Gap, report.doubts)))
+        own = build_report(decide(evidence), report.model, report.reference, notes=report.notes, figures_of=report)
         seconds = report.cost.seconds / len(devices)
         found.append(EntryResult(device, short_name(Path(report.model)), own.verdict, report=own, seconds=seconds))
     return found

@@ -2,8 +2,8 @@
 
 import json
 
-from ovbisect.gate_results import GateReport
 from ovbisect.results import Report
+from ovbisect.results.gate import GateReport
 
 
 def to_json(report: Report | GateReport) -> str:

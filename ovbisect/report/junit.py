@@ -3,14 +3,15 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ovbisect.fuzz_results import Campaign
-from ovbisect.gate_results import EntryResult, GateReport
 from ovbisect.report import several
 from ovbisect.report.blocks import headline
+from ovbisect.report.building import unsettled_entry
 from ovbisect.report.gate import as_entries, entry_blocks, in_short, news_of, reason
 from ovbisect.report.terminal import as_text
 from ovbisect.report.text import plain, readable
 from ovbisect.results import Report
+from ovbisect.results.fuzzing import Campaign
+from ovbisect.results.gate import EntryResult, GateReport
 
 
 def to_junit(report: Report | GateReport) -> str:
@@ -40,7 +41,7 @@ def _entries_of(report: Report) -> list[EntryResult]:
         return _entries_of_a_campaign(report, report.campaign)
     if not several.is_of_several(report):
         return list(as_entries(report))
-    entries = [EntryResult("program", report.model, "inconclusive", doubt) for doubt in several.own_doubts(report)]
+    entries = [unsettled_entry("program", report.model, doubt) for doubt in several.own_doubts(report)]
     for each in report.reports:
         unjudged = EntryResult("", several.name_of(each), each.verdict, " ".join(each.doubts))
         entries += as_entries(each) if each.reference else [unjudged]
@@ -52,9 +53,9 @@ def _entries_of_a_campaign(report: Report, campaign: Campaign) -> list[EntryResu
     entries = []
     for fault, finding in zip(campaign.faults, report.findings, strict=True):
         why = f"{finding.text.rstrip('.')}. See {Path(campaign.folder, fault.folder)}."
-        entries.append(EntryResult(fault.name, campaign.device, "diverged", why))
-    entries += [EntryResult("unsettled", campaign.device, "inconclusive", doubt) for doubt in report.doubts]
-    return entries or [EntryResult(report.model, campaign.device, "pass", seconds=report.cost.seconds)]
+        entries.append(EntryResult(fault.name, campaign.device, report.verdict, why))
+    entries += [unsettled_entry("unsettled", campaign.device, doubt) for doubt in report.doubts]
+    return entries or [EntryResult(report.model, campaign.device, report.verdict, seconds=report.cost.seconds)]
 
 
 def _case(entry: EntryResult, name: str) -> ElementTree.Element:

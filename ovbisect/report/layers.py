@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ovbisect.numerics.statistics import Statistics
 from ovbisect.report.text import Table, figure, percentage, values_at_worst, with_op
-from ovbisect.results import Layer, Loss, Report
+from ovbisect.results import Layer, LayerLoss, Report
 
 _FEW = 5
 
@@ -117,7 +117,7 @@ def _cells(column: Sequence[Layer]) -> dict[str, str]:
     return inner | {layer.name: cell(layer) for layer in sorted(column, key=lambda each: each.status == "faulty")}
 
 
-def losses(ranked: Sequence[Loss], everything: bool) -> Table:
+def losses(ranked: Sequence[LayerLoss], everything: bool) -> Table:
     shown = ranked if everything else ranked[:_FEW]
     rows = [
         (

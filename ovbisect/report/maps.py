@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ovbisect.errors import InputError
 from ovbisect.files import as_png
-from ovbisect.numerics.metrics import HUGE
+from ovbisect.numerics.metrics import is_huge
 from ovbisect.numerics.rounding import Array
 from ovbisect.report.text import plain
 
@@ -26,7 +26,7 @@ def draw(array: Array, title: str) -> bytes:
     rows, columns = (1, 1, *shape)[-2:]
     maps, count = array.reshape(-1, rows, columns)[:_MOST_MAPS], math.prod(shape[:-2])
     sizes = (np.abs(each, dtype=np.float64) for each in maps)
-    top = max(float(each[each < HUGE].max(initial=0)) for each in sizes) or 1.0
+    top = max(float(each[~is_huge(each)].max(initial=0)) for each in sizes) or 1.0
 
     across = min(len(maps), max(1, round(math.sqrt(1.6 * len(maps) * min(max(rows / columns, 1 / 8), 8)))))
     width = (_WIDTH - _GAP) // across - _GAP

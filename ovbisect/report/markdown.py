@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from ovbisect.gate_results import GateReport
 from ovbisect.report import several
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Table, plain, readable
 from ovbisect.results import Report
+from ovbisect.results.gate import GateReport
 
 # An underscore inside a word is no markup. GitHub makes links of addresses, and pictures of :words:.
 _SPECIAL = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")

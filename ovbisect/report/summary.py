@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ovbisect.gate_results import THE_BASELINE
 from ovbisect.model.inputs.shapes import show
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
 from ovbisect.report.findings import ISSUE, is_against_saved_outputs
@@ -12,6 +11,7 @@ from ovbisect.report.layers import losses
 from ovbisect.report.metrics import metric_rows
 from ovbisect.report.text import Block, Row, shortened
 from ovbisect.results import Coverage, Finding, Note, Output, Report
+from ovbisect.results.gate import THE_BASELINE
 from ovbisect.words import counted, listed, percent
 
 # The notes that most limit what a verdict is worth come first.

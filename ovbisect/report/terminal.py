@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tabulate import tabulate
 
-from ovbisect.gate_results import GateReport
 from ovbisect.report import several, summary
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import ROWS, entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Row, Table, plain, readable
 from ovbisect.results import Report
+from ovbisect.results.gate import GateReport
 
 _LABEL_WIDTH, _SHORT_LABEL_WIDTH = 20, 9
 _NARROWEST = 60

@@ -19,7 +19,14 @@ class Ledger:
     began: float = field(default_factory=time.perf_counter)
     prefetched: dict[Hashable, Callable[[], Result]] = field(default_factory=dict)
     """The probes that were started before anyone asked for them, each with the function that waits for it."""
+    deferred: list[Callable[[], None]] = field(default_factory=list)
+    """Each starts a probe that is sure to be needed, and that can wait until the device has nothing more urgent."""
     _results: dict[Hashable, tuple[Probe, Result]] = field(default_factory=dict)
+
+    def start_deferred(self) -> None:
+        """Queue the deferred probes, since the device would otherwise wait."""
+        while self.deferred:
+            self.deferred.pop(0)()
 
     def recall(self, key: Hashable) -> Result | None:
         if key not in self._results:

@@ -1,7 +1,8 @@
 """The one protocol of all runtimes: a Probe goes in, and a Record or the reason for none comes out."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -214,6 +215,15 @@ class Prefetch(NamedTuple):
 
     def start(self) -> None:
         self.target.prefetch(self.probe, self.purpose, self.keep)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Within the block, the probe starts as soon as the device would otherwise wait."""
+        self.target.ledger.deferred.append(self.start)
+        try:
+            yield
+        finally:
+            self.target.ledger.deferred.clear()
 
     def run(self, again: bool = False) -> Result:
         return self.target.run(self.probe, self.purpose, self.keep, again)

@@ -7,16 +7,18 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ovbisect.errors import InputError
+from ovbisect.judge.limits import LIMIT_WHEN_GENERATED, Limits
 from ovbisect.model.inputs.generate import GENERATOR
 from ovbisect.model.inputs.given import Source
 from ovbisect.model.inputs.pictures import ChannelValues, Normalisation
 from ovbisect.model.inputs.shapes import Shapes
 from ovbisect.model.module_source import ModuleSource, module_source
+from ovbisect.model.outputs import Errors
 from ovbisect.numerics.rounding import Array
-from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
+from ovbisect.numerics.statistics import Statistics
 from ovbisect.results import Finding
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.machine import free_memory
@@ -38,21 +40,6 @@ Expected = str | Mapping[str | int, Array]
 """Saved outputs: a path, or one call's arrays by name or by position."""
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, and how many of how many steps are finished; 0 of 0 if that is unknown."""
-
-
-class Limits(NamedTuple):
-    rtol: float | None = None
-    atol: float | None = None
-    max_error: float | None = None
-
-    @property
-    def are_by_element(self) -> bool:
-        return self.rtol is not None or self.atol is not None
-
-    @property
-    def most_loss(self) -> float:
-        """What a lossy precision, setting or quantisation may cost an output."""
-        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
 
 
 @dataclass(frozen=True)
@@ -145,11 +132,21 @@ class Options:
         own = common if output is None else self.by_output.get(output, common)
         return Limits(*(shared if value is None else value for value, shared in zip(own, common, strict=True)))
 
-    def words_for_limit(self, output: str) -> str:
+    def words_for_limit(self, output: str, is_generated: bool = False) -> str:
+        if is_generated and self.limits(output).max_error is None:
+            return LIMIT_WHEN_GENERATED
         most = self.limits(output).most_loss
         if output in self.by_output:
             return f"the limit of {most:g} for {output}"
         return f"the default limit of {percent(most)}" if self.max_error is None else f"--max-error {most:g}"
+
+    def breach(self, output: str, statistics: Statistics) -> str | None:
+        """Returns how this output breaks its limits, in words, if it does."""
+        return self.limits(output).breach(output, statistics, self.words_for_limit(output))
+
+    def is_over_a_limit(self, errors: Errors) -> bool:
+        """Whether any of these outputs loses more than it may on the user's own inputs."""
+        return any(error.size > self.limits(name).most_loss for (_, name), error in errors.items())
 
     def with_losses_as_limits(self) -> "Options":
         return replace(self, max_error=self.limits().most_loss) if self.metric_limit is None else self

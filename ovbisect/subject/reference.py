@@ -5,15 +5,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from ovbisect.judge.counterpart import Counterpart
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import RANDOM_INSIDE, Cone, Node, Port
 from ovbisect.model.outputs import Outputs
 from ovbisect.model.pairing import Pairing
 from ovbisect.model.probe import Probe, Unrunnable
+from ovbisect.model.quantisation import is_quantised
+from ovbisect.model.segments import Segment
 from ovbisect.model.stored import Stored
+from ovbisect.numerics.metrics import Error
+from ovbisect.numerics.rounding import Array, op_noise
 from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.runtime import Runtime
+from ovbisect.subject import shaking
 from ovbisect.subject.adapters import Adapter
 from ovbisect.subject.memory import tensor_windows
 
@@ -21,7 +27,7 @@ Answer = Tensors | Unrunnable
 
 
 @dataclass(frozen=True)
-class Reference:
+class Reference(Counterpart):
     runtime: Runtime
     pairing: Pairing
     other_file: Path | None = None
@@ -56,6 +62,36 @@ class Reference:
         if self.other_file is None:
             return self.runtime.name
         return f"{self.runtime.name} on {short_name(self.other_file)}"
+
+    # What the judge asks
+
+    @property
+    def is_another_model(self) -> bool:
+        return self.other_file is not None
+
+    @property
+    def is_the_interpreter(self) -> bool:
+        return self.backend.is_interpreter and not self.is_another_model
+
+    @property
+    def leaves_results_open(self) -> bool:
+        return self.backend.shares_frontend
+
+    def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
+        return is_quantised(self.runtime.graph, self.cone([output], feeds).nodes)
+
+    def noise_from_shaking(self, segment: Segment, feeds: Tensors, expected: Array, precision: str) -> Error:
+        shakes = dict.fromkeys(segment.inputs, shaking.relative(op_noise(precision)))
+        return shaking.noise_from_shaking(
+            self.backend.pool, self.compute_calls, segment.output, Calls.of(feeds), shakes, expected, "f32"
+        )
+
+    def second_answer(self, output: Port, feeds: Tensors) -> Array | None:
+        second = self.second_opinion()
+        if second is None or not second.can_compute(output, feeds):
+            return None
+        answer = second.compute([output], feeds, "a second opinion")
+        return None if isinstance(answer, Unrunnable) else answer[output].load()
 
     # The two graphs
 

@@ -10,8 +10,8 @@ import msgspec
 
 from ovbisect.errors import InputError
 from ovbisect.files import read_json, write_atomically
-from ovbisect.gate_results import Known
 from ovbisect.numerics.sketch import Sketch
+from ovbisect.results.gate import Known
 
 BASELINE_VERSION = 2
 _MOST_BYTES = 2**29

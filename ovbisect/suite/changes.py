@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ovbisect.gate_results import THE_BASELINE
 from ovbisect.hunt.plot_data import neighbourhood
+from ovbisect.judge.limits import Limits
 from ovbisect.numerics.sketch import Sketch
-from ovbisect.numerics.tolerances import DEFAULT_MAX_ERROR
 from ovbisect.report.text import shortened
 from ovbisect.results import Finding, Note
+from ovbisect.results.gate import THE_BASELINE
 from ovbisect.suite.baseline import Fingerprint, LayerPrint
 from ovbisect.suite.edits import changed_ports, redefined_layers
 from ovbisect.suite.fingerprint import Survey, same_inputs, same_model
@@ -111,7 +111,7 @@ class Changes:
         if not self.old.gives and any(self.survey.graph.nodes[index].op in _CHANGE_TYPES for index in ends):
             return "the baseline doesn't have the types of the outputs"
         tensors = (each for output in outputs for each in (output.tensor, output.all_samples))
-        is_noisy = any(each and each.band > DEFAULT_MAX_ERROR * each.size for each in tensors)
+        is_noisy = any(each and each.band > Limits().most_loss * each.size for each in tensors)
         return "it amplifies rounding too much to tell whether that matters" if is_noisy else ""
 
     @cached_property

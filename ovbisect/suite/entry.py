@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ovbisect.judge.limits import Limits
 from ovbisect.model.probe import property_text
-from ovbisect.subject.options import Limits, Options, memory_in_bytes, metric_options, reference_options
+from ovbisect.subject.options import Options, memory_in_bytes, metric_options, reference_options
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from ovbisect.check.allowances import table
 from ovbisect.check.allowances.kinds import ProvenAllowance
-from ovbisect.gate_results import Known
-from ovbisect.numerics import tolerances
+from ovbisect.judge import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.sketch import Sketch
 from ovbisect.results import Finding, Layer, Report
+from ovbisect.results.gate import Known
 from ovbisect.suite.baseline import Recorded
 from ovbisect.suite.fingerprint import same_inputs
 

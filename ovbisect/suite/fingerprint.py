@@ -10,18 +10,18 @@ from functools import cached_property
 import numpy as np
 
 from ovbisect.check.baseline import Baseline
-from ovbisect.check.shaking import nudges_for
 from ovbisect.interpreter.registry import Rounds, traits_of
+from ovbisect.judge import tolerances
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import DEFINITION, OPSET, Graph, Node, Port
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.pairing import identity, pair
 from ovbisect.model.probe import Unrunnable
-from ovbisect.numerics import tolerances
-from ovbisect.numerics.rounding import Array, lossiest
+from ovbisect.numerics.rounding import Array, lossiest, op_noise
 from ovbisect.numerics.sketch import Sketch, sketch
 from ovbisect.subject.memory import tensor_windows
+from ovbisect.subject.shaking import nudges_for
 from ovbisect.suite.baseline import BASELINE_VERSION, Fingerprint, LayerPrint, OutputPrint
 from ovbisect.suite.edits import changed_ports
 
@@ -206,7 +206,7 @@ class Survey:
             if port not in self._whole_numbers
             if (op := traits_of(graph.nodes[port.node])) and op.rounds in _ALWAYS_ROUND
         ]
-        return nudges_for(subject.pool, graph, rounded, tolerances.op_noise(self._precision), seed)
+        return nudges_for(subject.pool, graph, rounded, op_noise(self._precision), seed)
 
     def _sketches(self, wanted: Sequence[Port], calls: Calls, nudges: Tensors | None = None) -> dict[Port, Sketch]:
         reference, found = self.baseline.subject.same_file_reference, {}

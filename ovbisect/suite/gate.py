@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ovbisect.errors import InputError
 from ovbisect.files import check_writable
-from ovbisect.gate_results import EntryResult, GateReport
 from ovbisect.repair.publish import check_folder, unused_folder
+from ovbisect.results.gate import EntryResult, GateReport
 from ovbisect.suite.baseline import BASELINE_VERSION, Baseline, Fingerprint, read_baseline, write_baseline
 from ovbisect.suite.cluster import run_on_cluster
 from ovbisect.suite.entry import Entry

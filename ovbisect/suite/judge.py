@@ -10,10 +10,13 @@ import msgspec
 
 import ovbisect
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.gate_results import EntryResult
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Found, Gap
 from ovbisect.hunt.start import hunt_file, hunting
 from ovbisect.model.inputs.generate import GENERATOR
-from ovbisect.results import Finding, Note, Report, verdict_of
+from ovbisect.report.building import build_finding, build_report, unsettled_entry
+from ovbisect.results import Finding, Note
+from ovbisect.results.gate import EntryResult
 from ovbisect.subject.options import Options
 from ovbisect.suite.baseline import BASELINE_VERSION, Fingerprint, Recorded
 from ovbisect.suite.changes import Changes, Objections
@@ -39,7 +42,7 @@ class Task:
     version: str = ovbisect.__version__
 
     def failed(self, error: str, is_bad_input: bool = False) -> "Judged":
-        return Judged(EntryResult(self.entry.name, self.entry.model, "inconclusive", error, is_bad_input))
+        return Judged(replace(unsettled_entry(self.entry.name, self.entry.model, error), is_bad_input=is_bad_input))
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def _names(fingerprint: Fingerprint) -> set[str]:
 class _Entry:
     def __init__(self, task: Task) -> None:
         self._task, self._path, self._objections = task, Path(task.entry.path), Objections()
+        self._evidence = Evidence()
         self._options = replace(
             task.entry.options(task.jobs),
             out=Path(task.out, task.entry.folder_name),
@@ -100,6 +104,7 @@ class _Entry:
     def judge(self) -> Judged:
         task, objections = self._task, self._objections
         with hunting(self._path, self._options) as run:
+            self._evidence = run.evidence
             errors, survey = Errors(run.report, run.checks[0].device), Survey(run.checks[0].whole_baseline)
             if task.entry.precision and errors.precision not in (None, task.entry.precision):
                 objections.doubts.append(
@@ -113,10 +118,10 @@ class _Entry:
             recorded = self._comparable(errors, survey)
         if recorded and not objections.findings and all(map(self._is_accepted, run.report.findings)):
             self._check_growth(errors, recorded)
-        return Judged(self._result(errors))
+        return Judged(self._result(errors, knows_its_losses=recorded is not None and not errors.grown(recorded)))
 
     def _updated(self, errors: Errors, survey: Survey) -> Judged:
-        task, result, old = self._task, self._result(errors), self._task.fingerprint
+        task, result, old = self._task, self._result(errors, knows_its_losses=True), self._task.fingerprint
         if result.verdict != "pass":  # what wasn't compared can't be accepted
             return Judged(result)
         holds = old is not None and same_model(old, survey.hashes) and same_inputs(old.inputs, survey.inputs)
@@ -151,7 +156,7 @@ class _Entry:
             self._objections.notes.append(Note("loss", f"The {growth}, but {excuse}.", (), errors.device))
             return
         limits = {name: errors.limit(before) for name, before in grown.items()}
-        found = self._hunt_growth(limits) or Finding(errors.device, "tolerance", (), (), "no cause was found")
+        found = self._hunt_growth(limits) or build_finding(errors.device, "tolerance", "no cause was found")
         if layers := errors.grown_layers(recorded)[:_MOST_NAMED]:
             found = replace(found, nodes=tuple(e.name for e in layers), ops=tuple(e.op for e in layers))
             growth += ", and the own errors of these layers grew with it"
@@ -166,22 +171,28 @@ class _Entry:
         )
         return next((each for each in hunt_file(self._path, again).findings if each.kind == "outputs"), None)
 
-    def _result(self, errors: Errors) -> EntryResult:
-        task, objections, hunted = self._task, self._objections, errors.report
+    def _result(self, errors: Errors, knows_its_losses: bool) -> EntryResult:
+        """A loss that the baseline has, and that hasn't grown, needs no real inputs to settle it."""
+        task, objections, hunted, evidence = self._task, self._objections, errors.report, self._evidence
         findings = (*objections.findings, *(each for each in hunted.findings if not self._is_accepted(each)))
-        doubts = (*hunted.doubts, *objections.doubts)
-        report: Report = replace(
-            hunted,
-            verdict=verdict_of(findings, doubts),
-            findings=findings,
-            doubts=doubts,
-            notes=(*objections.notes, *hunted.notes),
+        # The hunt's findings stand for its problems, which the baseline may accept.
+        moot = frozenset(item for problem in evidence.problems for item in problem.items)
+        evidence = Evidence(
+            evidence.scope,
+            evidence.compared | moot,
+            tuple(map(Found, findings)),
+            () if knows_its_losses else decide(evidence).open_losses,
+            (*evidence.gaps, *map(Gap, objections.doubts)),
         )
+        report = build_report(
+            decide(evidence, self._options.allow_unchecked), hunted.model, hunted.reference, figures_of=hunted
+        )
+        report = replace(report, notes=tuple(dict.fromkeys((*objections.notes, *hunted.notes, *report.notes))))
         before = task.recorded.accepted if task.recorded else ()
         if hunted.warnings:  # a loss that is only warned of is still there
             before = tuple(each for each in before if each.kind != "outputs")
         # A run that crashed, or had other inputs, can't tell that a fault is gone.
-        can_tell = errors.precision is not None and not doubts
+        can_tell = errors.precision is not None and not report.doubts
         old_errors = [each for each in (task.recorded.outputs.values() if task.recorded else ()) if each is not None]
         return EntryResult(
             task.entry.name,

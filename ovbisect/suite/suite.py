@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import InputError
+from ovbisect.judge.limits import Limits
 from ovbisect.model.module_source import HUB
 from ovbisect.runtimes.engines import is_simulation, split_device
 from ovbisect.runtimes.releases import version_of
 from ovbisect.subject.metric import read_metric
-from ovbisect.subject.options import Limits, Options
+from ovbisect.subject.options import Options
 from ovbisect.suite.entry import Entry
 from ovbisect.suite.keys import Table, read_tables
 

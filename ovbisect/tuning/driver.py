@@ -14,6 +14,8 @@ from ovbisect.diagnose.ranges import F16, Ranges, factor_to_fit
 from ovbisect.diagnose.restoring import Restoration, without_quantisers
 from ovbisect.diagnose.sources import loss_sources, shares_of
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Loss, ScopeItem
 from ovbisect.hunt.report import environment_of
 from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import of_calls
@@ -21,6 +23,7 @@ from ovbisect.model.probe import Record
 from ovbisect.numerics.metrics import is_blank
 from ovbisect.repair.publish import unused_folder
 from ovbisect.repair.saved import run_saved
+from ovbisect.report.building import build_report
 from ovbisect.results import Configuration, Cost, LossSource, Note, Report, Share, Tuning
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import open_pool
@@ -289,24 +292,20 @@ class _Tuner:
         if tuned is not None:
             files.hand_over(tuned.path, tuned.properties, self.out)
             tuning = self._with_the_changes(tuning, tuned)
-        meets = tuned is not None and (tuned.measured.held_out_error or 0) <= self._limit
-        ledger = subject.pool.ledger
-        return Report(
-            "pass" if meets else "diverged",
-            model=str(subject.model.path),
-            reference=self.baseline.reference_label,
-            findings=(),
-            notes=(*self._notes, *self._notes_on(tuned)),
-            doubts=(),
-            outputs=(),
-            layers=(),
-            coverage=(),
+        # With nothing tuned, the default's error is what the user still has.
+        result = (tuned or ends[0]).measured
+        loss = Loss(size=max(result.error, result.held_out_error or 0), limit=self._limit)
+        samples = Evidence.of_comparing(ScopeItem("sample", str(label.sample + 1)) for label in workload.labels)
+        decision, ledger = decide(samples + Evidence(losses=(loss,))), subject.pool.ledger
+        notes = (*self._notes, *self._notes_on(tuned))
+        report = build_report(decision, str(subject.model.path), self.baseline.reference_label, notes=notes)
+        return replace(
+            report,
             inputs=workload.labels[0].inputs,
             seed=self._options.seed,
             samples=workload.labels[-1].sample + 1,
-            sample=0,
             cost=Cost(ledger.compiles, ledger.probes, self.clock.elapsed),
-            environment=environment_of(subject, {target.device: (subject, target.engine)}),
+            environment=report.environment | environment_of(subject, {target.device: (subject, target.engine)}),
             tuning=tuning,
         )
 

@@ -13,9 +13,9 @@ from ovbisect.interpreter.noise import Simulation
 from ovbisect.interpreter.open_results import following
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import op_of, run
+from ovbisect.judge import tolerances
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.runtimes.workers.openvino_graph import Loaded

@@ -6,7 +6,8 @@ import numpy as np
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check, Samples
-from ovbisect.check.judgement import Judgement, SegmentResult, Sweep
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Layer, Node, Port, Tensor
 from ovbisect.model.pairing import identity
@@ -80,6 +81,6 @@ def check(*statuses, actual=None, of=None, **fields):
     of = of or baseline()
     segment = segment_at(of.graph, of.graph.outputs["y"], ())
     results = [SegmentResult(segment, Judgement(status)) for status in statuses]
-    if actual is not None:
-        fields["samples"] = Samples(of, range(1), [[Output("CPU", "y", 0, describe(actual, X))]], 0)
+    outputs = [Output("CPU", "y", 0, describe(X if actual is None else actual, X))] if of.reported_against else []
+    fields["samples"] = Samples(of, range(1), [outputs], 0)
     return Check(of, sweeps=(Sweep(of.references[0], results),), **fields)

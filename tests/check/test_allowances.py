@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from ovbisect.check.accounts import OutputLoss, Unexplained
-from ovbisect.check.allowances import table
+from ovbisect.check.allowances import granting, table
 from ovbisect.check.allowances.granting import grant_allowances
-from ovbisect.check.allowances.kinds import Bound, ContextAllowance, KnownCause, OutputAllowance, ProvenAllowance
-from ovbisect.check.allowances.outputs import OutputEvidence, judge_outputs
+from ovbisect.check.allowances.kinds import ContextAllowance, KnownCause, ProvenAllowance
+from ovbisect.check.allowances.outputs import OutputAllowance, OutputSides, judge_outputs
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import Judgement, SegmentResult, Sweep
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import tolerances
+from ovbisect.judge.allowances import Bound
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.segments import segment_at, split
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
 from ovbisect.runtimes.variation import Variation
 from tests.check import plain
@@ -136,7 +138,7 @@ class Scripted(Check):
     tried: list = None
     left: float = 0.0
 
-    def under(self, variation, segments=None, reference=None, result=None):
+    def proven(self, variation, segments, reference):
         self.tried.append(variation.properties)
         status = {True: "healthy", False: "faulty"}
         error = Error(self.left, self.left)
@@ -144,6 +146,11 @@ class Scripted(Check):
             SegmentResult(each.segment, Judgement(status[each.segment in self.healed], error)) for each in segments
         ]
         return Check(self.baseline, sweeps=(Sweep(reference, results),))
+
+
+@pytest.fixture(autouse=True)
+def _proofs_follow_the_script(monkeypatch):
+    monkeypatch.setattr(granting, "proven", Scripted.proven)
 
 
 def feature(key, at=SEGMENTS, **fields):
@@ -211,7 +218,7 @@ def test_the_caches_bound_follows_its_type_and_holds_for_every_call(cache, bound
 def accounts(scale, precision="f32"):
     check = plain.check("healthy", of=plain.baseline(precision=precision))
     actual, expected = {(0, "y"): tensor(X * scale)}, {(0, "y"): tensor(X)}
-    return judge_outputs(OutputEvidence(check, check.sweeps[0], table.of_kind(OutputAllowance), actual, expected))
+    return judge_outputs(OutputSides(check, check.sweeps[0], table.of_kind(OutputAllowance), actual, expected))
 
 
 def test_outputs_within_rounding_need_no_account_in_f32_and_are_a_loss_in_f16():

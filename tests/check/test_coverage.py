@@ -1,4 +1,4 @@
-"""Coverage is a promise: ten times the size that a report states is caught, in any segment that it counts."""
+"""Coverage is a promise: the very size that a report states is caught, in any segment that it counts."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from ovbisect.check.check import Check
-from ovbisect.check.judgement import SegmentResult, Sweep
+from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.hunt.coverage import coverage_of
 from ovbisect.interpreter.run import apply
 from ovbisect.model.segments import segment_at
@@ -58,7 +58,7 @@ def judged(graph, x, actual, expected, precision):
 )
 @example(steps=CANCELLING, precision="f32", is_fused=False, reference="f32", count=20_000, fault="noise")
 @example(steps=CANCELLING, precision="f16", is_fused=True, reference="f64", count=64, fault="scale")
-def test_ten_times_the_stated_size_is_caught(steps, precision, is_fused, reference, count, fault):
+def test_the_stated_size_is_caught(steps, precision, is_fused, reference, count, fault):
     graph, random = chain(*steps), np.random.default_rng(0)
     x = round_to(random.standard_normal(count), precision)
     # A fused kernel computes in f32, and so rounds far less than its segment may.
@@ -68,7 +68,7 @@ def test_ten_times_the_stated_size_is_caught(steps, precision, is_fused, referen
     assume(status == "healthy" and coverage.nodes_checked)
 
     direction = expected if fault == "scale" else random.standard_normal(count)
-    change = direction * 10 * coverage.smallest_fault_everywhere * np.linalg.norm(expected) / np.linalg.norm(direction)
+    change = direction * coverage.smallest_fault_everywhere * np.linalg.norm(expected) / np.linalg.norm(direction)
     assert judged(graph, x, actual + change, expected, precision)[0] == "faulty"
 
 

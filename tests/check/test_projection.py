@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from ovbisect.check.projection import healthy_by_projection
 from ovbisect.check.replay import replay
 from ovbisect.hunt.start import hunting
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Calls
-from ovbisect.numerics import tolerances
 from ovbisect.subject.options import options_from
 from reference_models.builder import Builder
 from tests.helpers import lone_ir

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbisect.check.tap_search import MOST_DROPS, MOST_ROUNDS, STRICT_DROPS, are_quiet, try_taps
+from ovbisect.check.tap_search import MOST_DROPS, MOST_ROUNDS, STRICT_DROPS, try_taps
 from ovbisect.check.taps import Taps, written_tensors
+from ovbisect.judge.reruns import are_quiet
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Executed, Record
 from ovbisect.numerics.metrics import Error

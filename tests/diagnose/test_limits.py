@@ -4,10 +4,11 @@ from unittest import mock
 
 import pytest
 
-from ovbisect.check.judgement import Judgement, SegmentResult
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import Case, Trial
+from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.segments import segment_at
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.search import Outcome
 from tests.check import plain

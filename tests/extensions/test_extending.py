@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from ovbisect import InputError
-from ovbisect.check.allowances import table
-from ovbisect.check.allowances.kinds import Bound, LocalAllowance, NoteText
 from ovbisect.hunt.driver import hunt as hunt_workload
-from ovbisect.numerics import tolerances
+from ovbisect.judge import table, tolerances
+from ovbisect.judge.allowances import Bound, LocalAllowance, NoteText
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.pool import open_pool
@@ -59,15 +58,15 @@ def test_a_toy_reference_finds_a_real_fault():
 
 
 def test_a_new_allowance_accepts_errors_up_to_its_bound_and_is_reported(monkeypatch):
-    def is_a_product(evidence):
-        return any(evidence.judge.graph.nodes[index].op == "MatMul" for index in evidence.segment.nodes)
+    def is_a_product(sides):
+        return any(sides.graph.nodes[index].op == "MatMul" for index in sides.segment.nodes)
 
     allowance = LocalAllowance(
         name="sloppy products",
         excuse="sensitive",
         note=NoteText("loss", "Products are sloppy in {count}, by up to {error}."),
         applies=is_a_product,
-        bound=lambda evidence: Bound(tolerances.up_to(0.002), evidence.error),
+        bound=lambda sides: Bound(tolerances.up_to(0.002), sides.error),
     )
     monkeypatch.setattr(table, "ALLOWANCES", [*table.ALLOWANCES, allowance])
     original = healthy.transformer(1)
@@ -77,7 +76,7 @@ def test_a_new_allowance_accepts_errors_up_to_its_bound_and_is_reported(monkeypa
 
     within = off_by(1.001)
     assert (within.verdict, note(within, "loss").text[:32]) == ("pass", "Products are sloppy in 1 segment")
-    assert within.coverage[-1].smallest_fault_everywhere == 0.002
+    assert within.coverage[-1].smallest_fault_everywhere == 0.004
     assert blamed(off_by(1.01)) == [("model", ("block0/value",))]
 
 

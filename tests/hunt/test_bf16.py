@@ -9,8 +9,8 @@ import pytest
 from ovbisect.check.tap_plan import candidate_taps
 from ovbisect.check.taps import changed_precisions, split_fusions
 from ovbisect.hunt.start import hunting
+from ovbisect.judge import tolerances
 from ovbisect.model.probe import Probe
-from ovbisect.numerics import tolerances
 from ovbisect.subject.options import options_from
 from reference_models import healthy, stateful, traps
 from reference_models.builder import Builder

@@ -141,7 +141,7 @@ def test_a_fault_that_no_cut_shows_is_explained_inside_the_whole_model(monkeypat
 def test_a_pass_that_leaves_the_whole_model_alone_is_not_named(name, is_named, tmp_path):
     """As if the extracted subgraph had been healed by skipping this pass, and the whole model had not."""
     path = save(FAULTS["matvec_mul_fusion"].build()[0], tmp_path / "model.onnx")
-    with hunting(path, options_from({"device": "CPU", "precision": "f32", "locate_only": True})) as (_, (check,)):
+    with hunting(path, options_from({"device": "CPU", "precision": "f32", "locate_only": True})) as (_, (check,), _):
         blame = Blame((name,), f"the pass {name}")
         explanation = Explanation("transformation", blame.words, blame=blame)
         diagnosis = Diagnosis(check, explanation.cause, explanation.text, explanation=explanation)

@@ -10,6 +10,7 @@ from onnx import helper
 
 from ovbisect.check.taps import split_fusions, unfused
 from ovbisect.interpreter.registry import OPS
+from ovbisect.judge.tolerances import floor
 from ovbisect.model.probe import Executed
 from ovbisect.runtimes.workers.openvino_names import api
 from reference_models import faults, healthy
@@ -22,7 +23,7 @@ def assert_fully_checked(report):
     assert (report.verdict, report.findings, report.doubts) == ("pass", (), ())
     for coverage in report.coverage:
         assert (coverage.nodes_checked, coverage.unchecked) == (coverage.nodes, 0)
-        assert coverage.smallest_fault < 1e-4
+        assert coverage.smallest_fault <= 10 * floor("f32").rel_l2
 
 
 @pytest.mark.parametrize("form", ["onnx", "lone", "beside", "f16"])

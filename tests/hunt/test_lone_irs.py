@@ -65,7 +65,7 @@ def test_heads_that_choose_by_score_pass(make, tmp_path):
 @pytest.mark.parametrize("make", [heads.detector, heads.recogniser])
 def test_another_choice_in_16_bits_is_at_most_a_loss(make, tmp_path):
     report = hunt(saved(make(), tmp_path), device="simulated:bf16", precision=None)
-    assert report.verdict != "inconclusive"
+    assert len(report.doubts) == len(report.warnings)  # only a loss that real inputs would settle
     assert [finding for finding in report.findings if not finding.is_loss] == []
 
 

@@ -122,8 +122,8 @@ def test_onnxs_own_evaluator_stands_in_where_onnxruntime_refuses_the_file():
     assert hunt(model, inputs=inputs, locate_only=True).reference == "onnx.reference"
 
 
-@pytest.mark.parametrize(("inputs", "verdict"), [(None, "pass"), ("given", "diverged")])
-def test_a_loss_is_a_warning_on_generated_inputs_and_never_a_bug_report(inputs, verdict):
+@pytest.mark.parametrize(("inputs", "verdict"), [(None, "inconclusive"), ("given", "diverged")])
+def test_a_loss_on_generated_inputs_asks_for_real_ones_and_is_never_a_bug_report(inputs, verdict):
     model, given = traps.shifted_and_back()
     report = hunt(model, device="simulated:bf16", inputs=inputs and given)
     assert 0.05 < report.outputs[0].statistics.rel_l2 < 0.5

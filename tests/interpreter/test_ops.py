@@ -8,7 +8,7 @@ import pytest
 
 from ovbisect.interpreter.noise import Simulation
 from ovbisect.interpreter.run import lacks, run
-from ovbisect.numerics import tolerances
+from ovbisect.judge import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.workers.openvino_names import api
 from reference_models.opsets.case import create

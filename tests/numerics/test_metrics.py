@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ovbisect.numerics import tolerances
+from ovbisect.judge import tolerances
 from ovbisect.numerics.metrics import is_blank, measure
 from ovbisect.numerics.rounding import lossiest, round_to
 from ovbisect.numerics.statistics import describe

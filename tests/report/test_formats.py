@@ -10,13 +10,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ovbisect.errors import InputError
-from ovbisect.gate_results import EntryResult, GateReport
 from ovbisect.report.json import to_json
 from ovbisect.report.junit import to_junit
 from ovbisect.report.markdown import to_markdown
 from ovbisect.report.terminal import render, render_gate
 from ovbisect.report.text import plain
 from ovbisect.results import Report
+from ovbisect.results.gate import EntryResult, GateReport
 from reference_models import healthy
 from scripts.schemas import FOLDER, schemas
 from tests.helpers import accuracy_command, lone_ir

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbisect.gate_results import Known
 from ovbisect.numerics.sketch import Sketch
+from ovbisect.results.gate import Known
 from ovbisect.suite.baseline import (
     Baseline,
     Fingerprint,

@@ -8,8 +8,8 @@ import numpy as np
 import openvino as ov
 import pytest
 
-from ovbisect.gate_results import Known
 from ovbisect.results import Note, Report
+from ovbisect.results.gate import Known
 from ovbisect.suite.errors import Errors, accepts, known
 from ovbisect.suite.gate import Gate
 from ovbisect.suite.judge import judge

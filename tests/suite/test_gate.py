@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from ovbisect.gate_results import EntryResult
+from ovbisect.results.gate import EntryResult
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.suite import write_suite

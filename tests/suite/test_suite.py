@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from ovbisect.errors import InputError
-from ovbisect.subject.options import Limits
+from ovbisect.judge.limits import Limits
 from ovbisect.suite.gate import Gate
 from ovbisect.suite.suite import read_suite
 from tests.suite.checks import SMALLEST, suite_in

@@ -3,27 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovbisect.check import shaking
-from ovbisect.check.allowances.kinds import Allowance
-from ovbisect.check.judgement import Judgement, SegmentResult, Sweep
+from ovbisect.check.check import Check
 from ovbisect.check.replay import needs
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import ratios, tolerances
+from ovbisect.judge.allowances import Allowance
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.segments import Segment, segment_at
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, measure
-
-if TYPE_CHECKING:
-    from ovbisect.check.check import Check
+from ovbisect.subject import shaking
 
 # How many earlier differences are tried as the start of one that a later layer undoes.
 _NEAREST = 3
-# A fault that makes values so many times too large drives later layers out of the range that they were made for.
-_SWOLLEN = 1e3
 
 
 def _not_exercised(result: SegmentResult) -> SegmentResult:
@@ -31,7 +27,7 @@ def _not_exercised(result: SegmentResult) -> SegmentResult:
     return replace(result, judgement=replace(result.judgement, status="not exercised"), tensors={})
 
 
-def inherited_nans(check: "Check", sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def inherited_nans(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
     """Runtimes differ on what a NaN or an Inf becomes. Where a fault made those, later segments aren't to blame."""
 
     def has_nans(result: SegmentResult, port: Port) -> bool:
@@ -48,7 +44,7 @@ def inherited_nans(check: "Check", sweep: Sweep, allowance: Allowance) -> list[S
     return found
 
 
-def inherited_magnitudes(check: "Check", sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def inherited_magnitudes(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
     """A healthy layer can overflow on values that a fault has blown up, as a norm does when it squares them."""
 
     def peak(result: SegmentResult, port: Port) -> float:
@@ -62,18 +58,18 @@ def inherited_magnitudes(check: "Check", sweep: Sweep, allowance: Allowance) -> 
         tainted = [port for port in result.feeds if port.node in too_large] if result.is_faulty else []
         if any(peak(result, port) > too_large[port.node] for port in tainted):
             result = _not_exercised(result)
-        elif result.is_faulty and _SWOLLEN <= result.judgement.size < math.inf:
+        elif result.is_faulty and ratios.is_garbage(result.judgement.size) and math.isfinite(result.judgement.size):
             limit = peak(result, result.segment.output) / math.sqrt(result.judgement.size)
             too_large = dict.fromkeys(check.graph.downstream([result.segment.output.node]), limit) | too_large
         found.append(result)
     return found
 
 
-def was_printed(check: "Check", sweep: Sweep) -> bool:
+def was_printed(check: Check, sweep: Sweep) -> bool:
     return bool(check.target.lost_digits)
 
 
-def lost_digits(check: "Check", sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def lost_digits(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
     found = []
     for result in sweep.results:
         if result.is_faulty and (tolerance := _tolerance_for_digits(check, sweep, result)):
@@ -85,7 +81,7 @@ def lost_digits(check: "Check", sweep: Sweep, allowance: Allowance) -> list[Segm
     return found
 
 
-def _tolerance_for_digits(check: "Check", sweep: Sweep, result: SegmentResult) -> tolerances.Tolerance | None:
+def _tolerance_for_digits(check: Check, sweep: Sweep, result: SegmentResult) -> tolerances.Tolerance | None:
     """Shake the inputs by what printing did to them, and allow for how far the reference then moves.
 
     None if the segment's error is beyond that.
@@ -99,22 +95,24 @@ def _tolerance_for_digits(check: "Check", sweep: Sweep, result: SegmentResult) -
         return None
     expected = answer.last[output].load()
     shakes = {port: shaking.within(digits[port]) for port in calls.last if port in digits}
-    noise = shaking.noise_from_shaking(sweep.reference, output, calls, shakes, expected, judgement.precision)
+    noise = shaking.noise_from_shaking(
+        check.subject.pool, sweep.reference.compute_calls, output, calls, shakes, expected, judgement.precision
+    )
     tolerance = judgement.tolerance.widened(noise)
     slack = digits[output](expected) if output in digits else np.zeros(expected.shape)
     if not tolerance.admits(measure(actual, expected, judgement.precision, slack, median=True)):
         return None
     widest = tolerances.up_to(tolerance.rel_l2 + measure(expected + slack, expected).rel_l2)
-    if any(error.size > tolerances.NOISE_MARGIN * widest.rel_l2 for error in result.later):
+    if not all(ratios.is_within_scatter(error.size, widest.rel_l2) for error in result.later):
         return None
     return widest
 
 
-def compares_files(check: "Check", sweep: Sweep) -> bool:
+def compares_files(check: Check, sweep: Sweep) -> bool:
     return sweep.compares_files
 
 
-def losses_of_the_device(check: "Check", sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def losses_of_the_device(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
     """Where the device was excused for a lossy feature, its tensors say nothing of the files. Compare those instead."""
     losses: dict[int, Judgement] = {}
     for result in check.results:
@@ -132,7 +130,7 @@ def losses_of_the_device(check: "Check", sweep: Sweep, allowance: Allowance) -> 
     return found
 
 
-def undone_by_a_later_layer(check: "Check", sweep: Sweep, allowance: Allowance) -> Sequence[SegmentResult]:
+def undone_by_a_later_layer(check: Check, sweep: Sweep, allowance: Allowance) -> Sequence[SegmentResult]:
     """A conversion may move a scale or a transpose past a tensor and leave it its name.
 
     The segments on both sides of that tensor then differ, and agree as one.

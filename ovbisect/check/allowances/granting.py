@@ -3,18 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ovbisect.check.allowances.kinds import Allowance, Bound, ContextAllowance, ProvenAllowance
-from ovbisect.check.judgement import SegmentResult, Sweep
+from ovbisect.check.allowances.kinds import ContextAllowance, ProvenAllowance
+from ovbisect.check.check import Check
+from ovbisect.check.rerun import proven
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import ratios
+from ovbisect.judge.allowances import Allowance, Bound
 from ovbisect.model.segments import Segment
 from ovbisect.runtimes.variation import Variation, together
-
-if TYPE_CHECKING:
-    from ovbisect.check.check import Check
-
-# An error that was only presumed to be a feature's must fall so many times without it.
-_FALL = 2
 
 
 class _Claim(NamedTuple):
@@ -25,7 +23,7 @@ class _Claim(NamedTuple):
     bound: Bound
 
 
-def grant_allowances(check: "Check", sweep: Sweep, allowances: Sequence[Allowance]) -> Sweep:
+def grant_allowances(check: Check, sweep: Sweep, allowances: Sequence[Allowance]) -> Sweep:
     """The sweep after each of these allowances has had its turn, in order."""
     for share_a_run, neighbours in itertools.groupby(allowances, key=_only_sets_properties):
         if share_a_run:
@@ -43,7 +41,7 @@ def _only_sets_properties(allowance: Allowance) -> bool:
     return isinstance(allowance, ProvenAllowance) and not allowance.changes_weights
 
 
-def _prove(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) -> Sweep:
+def _prove(check: Check, sweep: Sweep, allowances: Sequence[ProvenAllowance]) -> Sweep:
     """Run the model once without all these features, and excuse the segments which that heals."""
     if sweep.compares_files:  # the device's features were judged against its own file
         return sweep
@@ -57,7 +55,7 @@ def _prove(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) 
         # A recording can't run again. The verdict tells the user how to make one that proves this.
         return replace(_granted(sweep, claims), unproven={**sweep.unproven, **proof.properties})
 
-    without = check.proven(proof, [claim.result for claim in claims.values()], sweep.reference)
+    without = proven(check, proof, [claim.result for claim in claims.values()], sweep.reference)
     healed = {each.segment: claims[each.segment] for each in without.results if _heals(claims[each.segment], each)}
     if healed and not proof.constants:
         sweep = replace(sweep, outputs_without_features=without.baseline.actual)
@@ -66,12 +64,14 @@ def _prove(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) 
 
 def _heals(claim: _Claim, without: SegmentResult) -> bool:
     """Where the noise was not sized, it may be what made the error. Then that doesn't fall."""
-    if claim.result.judgement.is_presumed and claim.bound.error.size < _FALL * without.judgement.size:
+    if claim.result.judgement.is_presumed and not ratios.is_clearly_below(
+        without.judgement.size, claim.bound.error.size
+    ):
         return False
     return without.is_healthy
 
 
-def _claims(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance]) -> dict[Segment, _Claim]:
+def _claims(check: Check, sweep: Sweep, allowances: Sequence[ProvenAllowance]) -> dict[Segment, _Claim]:
     found = {}
     for allowance in allowances:
         for result in sweep.faulty:
@@ -82,7 +82,7 @@ def _claims(check: "Check", sweep: Sweep, allowances: Sequence[ProvenAllowance])
     return found
 
 
-def _joint_proof(check: "Check", claims: Sequence[_Claim]) -> Variation | None:
+def _joint_proof(check: Check, claims: Sequence[_Claim]) -> Variation | None:
     proofs = []
     for allowance in dict.fromkeys(claim.allowance for claim in claims):
         suspects = [claim.result for claim in claims if claim.allowance is allowance]

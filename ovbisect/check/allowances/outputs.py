@@ -1,29 +1,26 @@
 """The rules of the allowances for a model's outputs. With no faulty segment, every difference still needs a reason."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ovbisect.check.accounts import Account, Amplification, OutputLoss, Unexplained, over_the_limit
-from ovbisect.check.allowances.kinds import OutputAllowance, ProvenAllowance
+from ovbisect.check.accounts import Account, Amplification, OutputLoss, Unexplained
+from ovbisect.check.allowances.kinds import ProvenAllowance
 from ovbisect.check.allowances.sensitivity import Nudged, Sensitivity
-from ovbisect.check.judgement import Sweep
+from ovbisect.check.check import Check
+from ovbisect.check.rerun import outputs_under
+from ovbisect.check.segment_results import Sweep
 from ovbisect.check.sweep import accumulated_errors
+from ovbisect.judge import ratios, tolerances
+from ovbisect.judge.allowances import Allowance
 from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, worst
-from ovbisect.numerics import tolerances
 from ovbisect.results import Cause
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.words import percent
 
-if TYPE_CHECKING:
-    from ovbisect.check.check import Check
-
-_HEALED = 10
 _MOST_NAMED = 3
-# A nudge that moves the outputs less than this share of their error explains it only if nothing else does.
-_CONVINCING = 3
 
 
 class NarrowType(NamedTuple):
@@ -34,12 +31,12 @@ class NarrowType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OutputEvidence:
+class OutputSides:
     """The outputs against one reference. No experiment is run until a rule asks for its result."""
 
-    check: "Check"
+    check: Check
     sweep: Sweep
-    allowances: Sequence[OutputAllowance]
+    allowances: Sequence["OutputAllowance"]
     actual: Outputs
     expected: Outputs
     without_features: Outputs | None = None
@@ -88,7 +85,7 @@ class OutputEvidence:
         """That of a 16-bit target when it is told to compute in f32."""
         if self.check.baseline.record.precision == "f32":
             return None
-        in_f32 = self.check.under(IN_F32, segments=()).baseline
+        in_f32 = outputs_under(self.check, IN_F32).baseline
         if in_f32.failure:
             return None
         return worst(errors_between(in_f32.actual, self.expected, "f32"))
@@ -118,91 +115,102 @@ class OutputEvidence:
         return self.check.graph.layers(self._sensitivity.amplifiers(accumulated))
 
 
-def judge_outputs(evidence: OutputEvidence) -> Sequence[Account]:
+@dataclass(frozen=True, kw_only=True)
+class OutputAllowance(Allowance):
+    """A reason for the model's outputs to differ though no segment is faulty."""
+
+    applies: Callable[[OutputSides], bool]
+    account: Callable[[OutputSides], Sequence[Account]]
+    """What there is to tell. The verdict holds each loss against the user's limit."""
+
+
+def judge_outputs(sides: OutputSides) -> Sequence[Account]:
     """The account of the first allowance that applies."""
-    for allowance in evidence.allowances:
-        if allowance.applies(evidence):
-            return allowance.account(evidence)
-    return [Unexplained(evidence.label, evidence.size)]
+    for allowance in sides.allowances:
+        if allowance.applies(sides):
+            return allowance.account(sides)
+    return [Unexplained(sides.label, sides.size)]
 
 
 # The model's own quantisers, against its float original
 
 
-def is_quantised(evidence: OutputEvidence) -> bool:
-    return "quantised" in evidence.sweep.excuses
+def is_quantised(sides: OutputSides) -> bool:
+    return "quantised" in sides.sweep.excuses
 
 
-def quantisation(evidence: OutputEvidence) -> list[Account]:
+def quantisation(sides: OutputSides) -> list[Account]:
     """A device can lose less than the file says, where a fused kernel leaves a rounding out. The next may not."""
-    on_the_device = as_written = evidence.losses
-    if (own_file := evidence.check.baseline.expected[0]) is not None:
-        as_written = errors_in_parts(own_file, evidence.expected, "f32")
-    source = "the model's own quantisation"
-    if worst(as_written) > 2 * worst(on_the_device):
-        source += f", of which {evidence.check.device} shows only {percent(worst(on_the_device))},"
+    on_the_device = as_written = sides.losses
+    if (own_file := sides.check.baseline.expected[0]) is not None:
+        as_written = errors_in_parts(own_file, sides.expected, "f32")
+    aside = ""
+    if ratios.is_clearly_below(worst(on_the_device), worst(as_written)):
+        aside = f", of which {sides.check.device} shows only {percent(worst(on_the_device))},"
     errors = {key: max(error, as_written[key], key=lambda each: each.size) for key, error in on_the_device.items()}
-    return [OutputLoss(evidence.label, "tolerance", source, errors, is_of_quantisers=True)]
+    return [
+        OutputLoss(sides.label, "tolerance", "the model's own quantisation", errors, is_of_quantisers=True, aside=aside)
+    ]
 
 
 # Weights that were saved in f16, against a file that has them in full
 
 
-def has_rounded_weights(evidence: OutputEvidence) -> bool:
-    return evidence.sweep.reference.rounds_weights and not evidence.weights_are_accounted_for
+def has_rounded_weights(sides: OutputSides) -> bool:
+    return sides.sweep.reference.rounds_weights and not sides.weights_are_accounted_for
 
 
-def rounded_weights(evidence: OutputEvidence) -> Sequence[Account]:
+def rounded_weights(sides: OutputSides) -> Sequence[Account]:
     """The reference ran with its weights rounded like the target's. The loss is against its own."""
-    reference, original = evidence.sweep.reference, evidence.check.baseline.original or evidence.expected
-    errors = errors_between(evidence.actual, original, evidence.precision)
+    reference, original = sides.sweep.reference, sides.check.baseline.original or sides.expected
+    errors = errors_between(sides.actual, original, sides.precision)
     rest: Sequence[Account] = []
-    if "compressed" not in evidence.sweep.excuses:
-        rest = judge_outputs(replace(evidence, weights_are_accounted_for=True))
-    costs_nothing = worst(errors) <= tolerances.floor(evidence.precision).rel_l2
+    if "compressed" not in sides.sweep.excuses:
+        rest = judge_outputs(replace(sides, weights_are_accounted_for=True))
+    costs_nothing = worst(errors) <= tolerances.floor(sides.precision).rel_l2
     # In a model that amplifies any rounding, the weights' is not to blame.
-    if costs_nothing or (rest and worst(errors) <= 2 * evidence.size):
+    if costs_nothing or (rest and not ratios.is_clearly_below(sides.size, worst(errors))):
         return rest
     remark = ""
     if reference.runtime.constants:
         remark = "The table is against the reference with its weights rounded likewise."
     advice = "save the model with compress_to_fp16=False (not checked)"
-    losses = errors_in_parts(evidence.actual, original, evidence.precision)
-    loss = OutputLoss(evidence.label, "tolerance", "saving the weights in f16", losses, is_of_weights=True)
+    losses = errors_in_parts(sides.actual, original, sides.precision)
+    loss = OutputLoss(sides.label, "tolerance", "saving the weights in f16", losses, is_of_weights=True)
     return [*rest, replace(loss, remark=remark, advice=advice)]
 
 
 # Lossy features of the device
 
 
-def features_make_half(evidence: OutputEvidence) -> bool:
-    if not evidence.without_features:
+def features_make_half(sides: OutputSides) -> bool:
+    if not sides.without_features:
         return False
-    return 2 * _without_features(evidence).size < evidence.size
+    return ratios.is_clearly_below(_without_features(sides).size, sides.size)
 
 
-def features_and_the_rest(evidence: OutputEvidence) -> list[Account]:
-    rest = _without_features(evidence)
-    loss = replace(_loss_of_features(evidence), removed_by=f"Without that the error is {percent(rest.size)}.")
+def features_and_the_rest(sides: OutputSides) -> list[Account]:
+    rest = _without_features(sides)
+    loss = replace(_loss_of_features(sides), removed_by=f"Without that the error is {percent(rest.size)}.")
     return [loss, *judge_outputs(rest)]
 
 
-def _without_features(evidence: OutputEvidence) -> OutputEvidence:
-    assert evidence.without_features is not None
-    return replace(evidence, actual=evidence.without_features, without_features=None)
+def _without_features(sides: OutputSides) -> OutputSides:
+    assert sides.without_features is not None
+    return replace(sides, actual=sides.without_features, without_features=None)
 
 
-def _loss_of_features(evidence: OutputEvidence) -> OutputLoss:
+def _loss_of_features(sides: OutputSides) -> OutputLoss:
     """At the layers that lose most, the worst first."""
-    excused = [result.judgement for result in evidence.sweep.results if result.judgement.has_lossy_feature]
+    excused = [result.judgement for result in sides.sweep.results if result.judgement.has_lossy_feature]
     features = sorted({each.allowance for each in excused if isinstance(each.allowance, ProvenAllowance)}, key=_name)
     excused.sort(key=lambda judgement: judgement.size, reverse=True)
-    layers = [layer for each in excused[:_MOST_NAMED] for layer in evidence.check.graph.layers(each.nodes)]
+    layers = [layer for each in excused[:_MOST_NAMED] for layer in sides.check.graph.layers(each.nodes)]
     return OutputLoss(
-        evidence.label,
+        sides.label,
         "setting",
         " together with ".join(feature.name for feature in features),
-        evidence.losses,
+        sides.losses,
         tuple(dict.fromkeys(layers)),
         more_layers=max(len(excused) - _MOST_NAMED, 0),
         advice=next((feature.finding.remedy for feature in features if feature.finding), ""),
@@ -216,79 +224,78 @@ def _name(allowance: ProvenAllowance) -> str:
 # Rounding, and what the model makes of it
 
 
-def is_within_rounding(evidence: OutputEvidence) -> bool:
+def is_within_rounding(sides: OutputSides) -> bool:
     """A loss over its limit goes on to the later rules, which find its layers."""
-    if evidence.beyond_rounding:
+    if sides.beyond_rounding:
         return False
-    return evidence.narrow_type is None or not over_the_limit(evidence.losses, evidence.check.subject.options)
+    return sides.narrow_type is None or not sides.check.subject.options.is_over_a_limit(sides.losses)
 
 
-def accumulated_rounding(evidence: OutputEvidence) -> list[Account]:
-    if evidence.narrow_type is None or not evidence.size:
+def accumulated_rounding(sides: OutputSides) -> list[Account]:
+    if sides.narrow_type is None or not sides.size:
         return []
-    return [OutputLoss(evidence.label, evidence.narrow_type.cause, evidence.narrow_type.words, evidence.losses)]
+    return [OutputLoss(sides.label, sides.narrow_type.cause, sides.narrow_type.words, sides.losses)]
 
 
-def is_healed_by_f32(evidence: OutputEvidence) -> bool:
-    if evidence.narrow_type is None or evidence.error_in_f32 is None:
+def is_healed_by_f32(sides: OutputSides) -> bool:
+    if sides.narrow_type is None or sides.error_in_f32 is None:
         return False
-    return evidence.error_in_f32 * _HEALED < evidence.size
+    return ratios.is_far_below(sides.error_in_f32, sides.size)
 
 
-def narrow_type(evidence: OutputEvidence) -> list[Account]:
-    assert evidence.narrow_type is not None
-    cause, words = evidence.narrow_type
+def narrow_type(sides: OutputSides) -> list[Account]:
+    assert sides.narrow_type is not None
+    cause, words = sides.narrow_type
     removed_by = ""
-    if evidence.error_in_f32 is not None and is_healed_by_f32(evidence):
-        removed_by = f"With {IN_F32.words} the error is {percent(evidence.error_in_f32)}."
-    return [OutputLoss(evidence.label, cause, words, evidence.losses, evidence.amplifiers, removed_by=removed_by)]
+    if sides.error_in_f32 is not None and is_healed_by_f32(sides):
+        removed_by = f"With {IN_F32.words} the error is {percent(sides.error_in_f32)}."
+    return [OutputLoss(sides.label, cause, words, sides.losses, sides.amplifiers, removed_by=removed_by)]
 
 
-def _is_due_to_the_type(evidence: OutputEvidence) -> bool:
+def _is_due_to_the_type(sides: OutputSides) -> bool:
     """Once something else showed the error to be amplified rounding: is it the narrow type's rounding?"""
-    if evidence.narrow_type is None:
+    if sides.narrow_type is None:
         return False
-    is_as_wrong_in_f32 = evidence.error_in_f32 is not None and evidence.size <= 2 * evidence.error_in_f32
-    return not is_as_wrong_in_f32
+    return sides.error_in_f32 is None or ratios.is_clearly_below(sides.error_in_f32, sides.size)
 
 
-def _amplified(evidence: OutputEvidence, reason: str) -> list[Account]:
-    if _is_due_to_the_type(evidence):
-        return narrow_type(evidence)
-    return [
-        Amplification(evidence.label, f"The outputs differ by {percent(evidence.size)} {reason}.", evidence.amplifiers)
-    ]
+def _amplified(sides: OutputSides, reason: str) -> list[Account]:
+    if _is_due_to_the_type(sides):
+        return narrow_type(sides)
+    return [Amplification(sides.label, f"The outputs differ by {percent(sides.size)} {reason}.", sides.amplifiers)]
 
 
-def comes_from_excused_segments(evidence: OutputEvidence) -> bool:
-    is_explained_by_nudging = evidence.nudged is not None and evidence.nudged.moved * _CONVINCING >= evidence.size
-    return not is_explained_by_nudging and evidence.grafted is not None
+def comes_from_excused_segments(sides: OutputSides) -> bool:
+    """A nudge that moves the outputs by much less than their error explains it only if nothing else does."""
+    nudged = sides.nudged
+    is_explained_by_nudging = nudged is not None and ratios.is_within_scatter(sides.size, nudged.moved)
+    return not is_explained_by_nudging and sides.grafted is not None
 
 
-def excused_segments(evidence: OutputEvidence) -> list[Account]:
-    if evidence.sweep.excuses == {"reference"}:  # the note on those segments says it all
+def excused_segments(sides: OutputSides) -> list[Account]:
+    if sides.sweep.excuses == {"reference"}:  # the note on those segments says it all
         return []
-    return _amplified(evidence, f"only through the segments that were excused: {evidence.grafted}")
+    return _amplified(sides, f"only through the segments that were excused: {sides.grafted}")
 
 
-def reference_amplifies_too(evidence: OutputEvidence) -> bool:
-    return evidence.nudged is not None
+def reference_amplifies_too(sides: OutputSides) -> bool:
+    return sides.nudged is not None
 
 
-def amplified_rounding(evidence: OutputEvidence) -> list[Account]:
-    assert evidence.nudged is not None
-    return _amplified(evidence, f"because the model amplifies rounding: {evidence.nudged.evidence}")
+def amplified_rounding(sides: OutputSides) -> list[Account]:
+    assert sides.nudged is not None
+    return _amplified(sides, f"because the model amplifies rounding: {sides.nudged.evidence}")
 
 
-def comes_from_features(evidence: OutputEvidence) -> bool:
-    return evidence.sweep.has_lossy_features and evidence.grafted_with_features is not None
+def comes_from_features(sides: OutputSides) -> bool:
+    return sides.sweep.has_lossy_features and sides.grafted_with_features is not None
 
 
-def amplified_features(evidence: OutputEvidence) -> list[Account]:
-    if _is_due_to_the_type(evidence):
-        return narrow_type(evidence)
-    if evidence.without_features is None:
-        return [_loss_of_features(evidence)]
+def amplified_features(sides: OutputSides) -> list[Account]:
+    if _is_due_to_the_type(sides):
+        return narrow_type(sides)
+    if sides.without_features is None:
+        return [_loss_of_features(sides)]
     # Most of the error stays without the features, so they answer only for how far they move the outputs.
-    moved = errors_in_parts(evidence.actual, evidence.without_features, evidence.precision)
-    return [replace(_loss_of_features(evidence), errors=moved), *judge_outputs(_without_features(evidence))]
+    moved = errors_in_parts(sides.actual, sides.without_features, sides.precision)
+    return [replace(_loss_of_features(sides), errors=moved), *judge_outputs(_without_features(sides))]

@@ -1,24 +1,21 @@
 """int8 on a CPU without VNNI: pairs of products are added in 16 bits, and large ones saturate."""
 
 import contextlib
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovbisect.check.allowances.kinds import Bound, KnownCause
-from ovbisect.check.judgement import SegmentResult
+from ovbisect.check.allowances.kinds import KnownCause
+from ovbisect.check.check import Check
+from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.judge.allowances import Bound
+from ovbisect.judge.tolerances import OF_SATURATION
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.rounding import Array
-from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.runtimes.variation import Variation
-
-if TYPE_CHECKING:
-    from ovbisect.check.check import Check
 
 CAUSE = KnownCause(
     evidence="int8 products saturate, as on CPUs without VNNI",
@@ -28,26 +25,24 @@ CAUSE = KnownCause(
         "or use a CPU with VNNI"
     ),
 )
-# Saturation that costs less than the step of an 8-bit quantiser is a loss like the quantiser's own.
-_ONE_STEP = Tolerance(2.0**-8, math.inf, math.inf)
 _PRODUCTS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")
 _REARRANGES = ("Reshape", "Transpose", "Convert", "Squeeze", "Unsqueeze")
 
 
-def applies(check: "Check", result: SegmentResult) -> bool:
+def applies(check: Check, result: SegmentResult) -> bool:
     # A kernel may go by the name of its bias alone, so the products are looked for in the whole segment.
     kernels = [kernel for kernel in check.baseline.record.executed if kernel.precision in ("u8", "i8")]
     runs_in_int8 = any(not set(kernel.nodes).isdisjoint(result.segment.nodes) for kernel in kernels)
     return runs_in_int8 and bool(_products(check.graph, result))
 
 
-def bound(check: "Check", result: SegmentResult) -> Bound:
+def bound(check: Check, result: SegmentResult) -> Bound:
     error = result.judgement.unexplained or result.judgement.error
     assert error is not None
-    return Bound(_ONE_STEP, error, _products(check.graph, result))
+    return Bound(OF_SATURATION, error, _products(check.graph, result))
 
 
-def seven_bit_weights(check: "Check", suspects: Sequence[SegmentResult]) -> Variation | None:
+def seven_bit_weights(check: Check, suspects: Sequence[SegmentResult]) -> Variation | None:
     """Two products with such weights fit 16 bits, while any other fault remains."""
     graph, constants = check.graph, {}
     for index in sorted({index for suspect in suspects for index in _products(graph, suspect)}):

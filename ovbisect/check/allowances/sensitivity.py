@@ -4,21 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovbisect.check.judgement import SegmentResult, Sweep
-from ovbisect.check.shaking import nudges_for
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.outputs import Errors, Outputs, errors_between, worst
 from ovbisect.model.probe import Unrunnable
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error
+from ovbisect.numerics.rounding import op_noise
+from ovbisect.subject.shaking import nudges_for
 from ovbisect.words import counted, percent
 
-# One run for each entry, in units of an op's noise. A nudge flips a rounding only by chance, so there are several.
-_NUDGES = (1, 1, 1, 4, 4, 4)
-_SAME_ORDER = 10
-_AMPLIFIES = 10
 _MOST_NAMED = 5
 
 
@@ -46,15 +43,14 @@ class Sensitivity:
         if not rounded:
             return None
         reached = dict.fromkeys(self.symptoms, 0.0)
-        for seed, units in enumerate(_NUDGES):
-            size = units * tolerances.op_noise(self.precision)
+        for seed, size in enumerate(tolerances.nudges(self.precision)):
             nudges = nudges_for(reference.backend.pool, self.graph, rounded, size, seed)
             nudged = reference.start_whole(self.calls, f"its own run, nudged by {size:.0e}", nudges)()
             if isinstance(nudged, Unrunnable):
                 continue
             moves = errors_between(nudged, self.expected, self.precision)
             reached = {key: max(so_far, moves[key].size) for key, so_far in reached.items()}
-            if all(reached[key] * _SAME_ORDER >= error.size for key, error in self.symptoms.items()):
+            if not any(ratios.is_far_below(reached[key], error.size) for key, error in self.symptoms.items()):
                 most = max(reached.values())
                 evidence = (
                     f"nudged by {percent(size)} at each tap, {reference.label} differs from itself by {percent(most)}"
@@ -85,7 +81,7 @@ class Sensitivity:
         left = errors_between(self.actual, grafted, self.precision)
         rounding = tolerances.accumulated(self.precision, len(self.sweep.results))
         for key, symptom in self.symptoms.items():
-            if not (rounding.admits(left[key]) or left[key].size * _SAME_ORDER < symptom.size):
+            if not (rounding.admits(left[key]) or ratios.is_far_below(left[key].size, symptom.size)):
                 return None
         segments = counted(len(grafts), "segment")
         return f"given the target's values for {segments}, {reference.label} agrees within {percent(worst(left))}"
@@ -97,9 +93,9 @@ class Sensitivity:
             segment, error = result.segment, accumulated.get(result.segment.output)
             if error is not None and not tolerances.floor(self.precision).admits(error):
                 inherited = max((accumulated[port].size for port in segment.inputs if port in accumulated), default=0)
-                gain = error.size / max(inherited, tolerances.op_noise(self.precision))
+                gain = error.size / max(inherited, op_noise(self.precision))
                 leaps.append((gain, result.judgement.nodes or (segment.output.node,)))
-        named = [nodes for gain, nodes in leaps if gain >= _AMPLIFIES]
+        named = [nodes for gain, nodes in leaps if ratios.is_far_below(1, gain)]
         if not named:
             named = [nodes for _, nodes in sorted(leaps, reverse=True)]
         return [index for nodes in named[:_MOST_NAMED] for index in nodes]

@@ -1,37 +1,14 @@
-"""Every reason to accept an error. Within each kind they are tried in this order. docs/method.md explains them."""
+"""The allowances that take an experiment, or other segments' results. Each kind is tried in this order."""
 
 from typing import TypeVar
 
-from ovbisect.check.allowances import context, lossy, outputs, rounding, saturation
-from ovbisect.check.allowances.kinds import (
-    Allowance,
-    ContextAllowance,
-    LocalAllowance,
-    NoteText,
-    OutputAllowance,
-    ProvenAllowance,
-)
+from ovbisect.check.allowances import context, lossy, outputs, saturation
+from ovbisect.check.allowances.kinds import ContextAllowance, ProvenAllowance
+from ovbisect.check.allowances.outputs import OutputAllowance
+from ovbisect.judge.allowances import Allowance, NoteText
 
 Kind = TypeVar("Kind", bound=Allowance)
 
-_TIE = NoteText(
-    "tie",
-    "Rounding decided a step, such as a quantiser's or a Floor's, in {count}, with an error of up to {error} there.",
-)
-_UNDEFINED = NoteText(
-    "tie",
-    "OpenVINO's specification leaves some results of {count} undefined on these inputs, such as a maximum of nothing. "
-    "Those elements were not compared, and may differ on another device.",
-)
-_ANY_ORDER = NoteText(
-    "tie", "OpenVINO's specification allows the results of {count} in any order, so they were sorted."
-)
-_SENSITIVE = NoteText(
-    "sensitive",
-    "Rounding is amplified within {count}, with an error of up to {error} there.",
-    only_above_the_floor=True,
-)
-_REFERENCE = NoteText("reference", "{reference} is off by up to {error} in {count}: {second} sides with the target.")
 _DIGITS = NoteText("scope", "The digits that the text lost explain the own error of {count}, of up to {error}.")
 _DYNAMIC = NoteText(
     "loss",
@@ -50,42 +27,6 @@ _SATURATION = NoteText(
 )
 
 ALLOWANCES: list[Allowance] = [
-    # A segment's own error. The first whose bound holds accepts it.
-    LocalAllowance(name="the floor", bound=rounding.floor),
-    LocalAllowance(
-        name="quantisers that the other file lacks",
-        excuse="quantised",
-        applies=rounding.adds_quantisers,
-        bound=rounding.limited_at_the_outputs,
-    ),
-    LocalAllowance(
-        name="fused quantisers",
-        excuse="tie",
-        note=_TIE,
-        applies=rounding.has_fused_quantisers,
-        bound=rounding.fused_quantisers,
-    ),
-    LocalAllowance(
-        name="weights that only one file has in f16",
-        excuse="compressed",
-        applies=rounding.has_rounded_weights,
-        bound=rounding.noise,
-    ),
-    LocalAllowance(name="noise", excuse="sensitive", note=_SENSITIVE, bound=rounding.noise),
-    LocalAllowance(name="ties", excuse="tie", note=_TIE, bound=rounding.ties),
-    LocalAllowance(name="undefined elements", excuse="tie", note=_UNDEFINED, bound=rounding.undefined),
-    LocalAllowance(name="an undefined order", excuse="tie", note=_ANY_ORDER, bound=rounding.any_order),
-    LocalAllowance(name="ties with no bound", excuse="tie", note=_TIE, bound=rounding.open_ties),
-    LocalAllowance(
-        name="the model's declared types", excuse="sensitive", note=_SENSITIVE, bound=rounding.declared_types
-    ),
-    LocalAllowance(
-        name="a fault of the reference",
-        excuse="reference",
-        note=_REFERENCE,
-        applies=rounding.interpreter_does_not_object,
-        bound=rounding.second_opinion,
-    ),
     # The segments that are still faulty, once all have been judged.
     ContextAllowance(name="NaN and Inf from an earlier fault", grant=context.inherited_nans),
     ContextAllowance(name="huge values from an earlier fault", grant=context.inherited_magnitudes),

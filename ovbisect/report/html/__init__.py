@@ -10,13 +10,13 @@ import jinja2
 from markupsafe import Markup
 
 import ovbisect
-from ovbisect.gate_results import GateReport
 from ovbisect.report import blocks, gate, several
 from ovbisect.report.findings import finding_rows
 from ovbisect.report.html import charts, diagram
 from ovbisect.report.layers import by_run
 from ovbisect.report.text import Table, plain, readable
 from ovbisect.results import Layer, Report
+from ovbisect.results.gate import GateReport
 
 _COLUMNS = (
     *("depth", "layer", "op", "run", "ran in", "status", "own error", "limit", "accumulated"),

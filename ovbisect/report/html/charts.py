@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ovbisect.judge import tolerances
 from ovbisect.model.inputs.shapes import show
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.spread import Spread
 from ovbisect.report.layers import by_run

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ovbisect.judge import tolerances
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.lookalikes import Lookalikes
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array

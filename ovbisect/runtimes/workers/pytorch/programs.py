@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ovbisect.judge import tolerances
 from ovbisect.model.module_run import ConvertedOps, Key
 from ovbisect.model.stored import store
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.workers.pytorch.tensors import is_plain, to_array
 

@@ -14,10 +14,10 @@ from torch.nn.modules import module as hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ovbisect.judge import tolerances
 from ovbisect.model.graph import Port
 from ovbisect.model.module_run import OUTPUT, Key, Line, ModuleOutput, ModuleRun, Setup, Step
 from ovbisect.model.stored import store
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import is_blank, measure
 from ovbisect.runtimes.workers.pytorch.float64 import in_float64, widened, written_arguments
 from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded, described, is_library

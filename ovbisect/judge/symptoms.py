@@ -1,7 +1,7 @@
 """What is wrong with a tensor, where its relative L2 error doesn't say it."""
 
+from ovbisect.judge.tolerances import Tolerance
 from ovbisect.numerics.metrics import Error
-from ovbisect.numerics.tolerances import Tolerance
 from ovbisect.words import percent
 
 

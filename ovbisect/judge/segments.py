@@ -3,26 +3,27 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
-from ovbisect.check.allowances.evidence import SegmentEvidence
-from ovbisect.check.allowances.kinds import LocalAllowance
-from ovbisect.check.amplifying import may_amplify
-from ovbisect.check.judgement import Judgement, Presumption
 from ovbisect.interpreter.registry import Rounds, traits_of
+from ovbisect.judge import table, tolerances
+from ovbisect.judge.allowances import Bound
+from ovbisect.judge.amplifying import may_amplify
+from ovbisect.judge.counterpart import Counterpart
+from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.sides import SegmentSides
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Record
 from ovbisect.model.segments import Segment
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import is_blank, measure
 from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.results import Status
-from ovbisect.runtimes.pool import Pool
-from ovbisect.subject.reference import Reference
 
+_AnyJudge = TypeVar("_AnyJudge", bound="Judge")
 _INT32 = np.iinfo(np.int32)
 
 
@@ -31,10 +32,8 @@ class Judge:
     """Judges the tensors of one run against one reference."""
 
     graph: Graph
-    reference: Reference
-    pins: Tensors
-    allowances: Sequence[LocalAllowance]
-    """In the order in which they are tried."""
+    reference: Counterpart
+    pins: Tensors = field(default_factory=dict)
     precision: str = "f32"
     unrounded: frozenset[int] = frozenset()
     """The quantisers at which a fused kernel may only clamp."""
@@ -46,16 +45,8 @@ class Judge:
     """Other values for constants, which both sides were given."""
     strict: bool = False
     """Accept nothing above the floor, to find what an excused difference comes from."""
-    states_coverage: bool = False
-    """Size the noise of segments below the floor too, where it may be large enough to hide a fault."""
-    presumptions: Sequence[Presumption] = ()
-    """One for each lossy feature that is switched on."""
 
-    @property
-    def pool(self) -> Pool:
-        return self.reference.backend.pool
-
-    def for_run(self, record: Record) -> "Judge":
+    def for_run(self: _AnyJudge, record: Record) -> _AnyJudge:
         """The judge of tensors from this run, which tells the precision and the fusions."""
         kernels = {}
         for kernel in record.executed:
@@ -82,67 +73,56 @@ class Judge:
         # A fault of that size isn't lost: the check in f32 finds it.
         if precision != "f32" and kernels == {"f32"} and tolerances.floor("f32").admits(measure(actual, expected)):
             precision = "f32"
-        judgement = self._weigh(SegmentEvidence(self, segment, feeds, actual, expected, precision))
+        judgement = self._weigh(self._sides(segment, feeds, actual, expected, precision))
         return replace(judgement, precision=precision, in_int8=not kernels.isdisjoint(("i8", "u8")))
 
     def with_reach(
         self, judgement: Judgement, segment: Segment, feeds: Tensors, actual: Array, expected: Array
     ) -> Judgement:
         """For a segment below the floor: how large a fault its noise could have hidden."""
-        evidence = SegmentEvidence(self, segment, feeds, actual, expected, judgement.precision)
-        if not may_amplify(evidence, judgement) or evidence.noise is None:
+        sides = self._sides(segment, feeds, actual, expected, judgement.precision)
+        if not may_amplify(sides, judgement) or sides.noise is None:
             return judgement
-        return replace(judgement, reach=evidence.reach, nodes=evidence.noise.amplifiers)
+        return replace(judgement, reach=sides.reach(sides.tolerance, sides.noise), nodes=sides.noise.amplifiers)
 
-    def _weigh(self, evidence: SegmentEvidence) -> Judgement:
-        if self._looks_like_a_lossy_feature(evidence):
-            return Judgement("faulty", evidence.error, evidence.floor, is_presumed=True)
-        for allowance in self.allowances:
-            if (self.strict and allowance.excuse) or not allowance.applies(evidence):
+    def _sides(self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, precision: str) -> SegmentSides:
+        given, unrounded = {**self.constants, **self.given(segment, feeds)}, self.unrounded.intersection(segment.nodes)
+        return SegmentSides(
+            self.graph, self.reference, self.pins, given, unrounded, segment, feeds, actual, expected, precision
+        )
+
+    def _weigh(self, sides: SegmentSides) -> Judgement:
+        for allowance in table.ALLOWANCES:
+            if (self.strict and allowance.excuse) or not allowance.applies(sides):
                 continue
-            bound = allowance.bound(evidence)
+            bound = allowance.bound(sides)
             if bound is None or not bound.holds:
                 continue
             if allowance.excuse is None:
-                status: Status = "not exercised" if self._shows_nothing(evidence) else "healthy"
-                return Judgement(status, evidence.error, bound.tolerance, allowance)
-            nodes = bound.nodes or (evidence.segment.output.node,)
-            judgement = Judgement("healthy", evidence.error, bound.tolerance, allowance, nodes)
-            if bound.compares_nothing:
-                return replace(judgement, reach=math.inf)  # its shape is right, and coverage leaves it out
-            if bound.unbounded is not None:
-                return replace(judgement, tolerance=tolerances.up_to(math.inf), reach=math.inf).capped(bound.unbounded)
-            if bound.tolerance is not None and evidence.is_sized:
-                judgement = replace(judgement, reach=evidence.reach)
-            judgement = judgement.capped(bound.error)
-            if judgement.status == "unchecked" and evidence.rounds_as_declared:
-                return replace(judgement, status="healthy", gap=None, tolerance=evidence.floor)
-            if judgement.status == "unchecked" and evidence.omits_a_rounding:
-                return Judgement("faulty", evidence.error, evidence.floor, graph_agrees=False)
-            return judgement
+                status: Status = "not exercised" if self._shows_nothing(sides) else "healthy"
+                return Judgement(status, sides.error, bound.tolerance, allowance)
+            nodes = bound.nodes or (sides.segment.output.node,)
+            judgement = Judgement("healthy", sides.error, bound.tolerance, allowance, nodes)
+            return judgement if allowance.is_a_loss else _capped(judgement, bound, sides)
         if self.strict:
-            return Judgement("faulty", evidence.error, evidence.floor)
+            return Judgement("faulty", sides.error, sides.floor)
         return Judgement(
             "faulty",
-            evidence.error,
-            evidence.tolerance,
-            unexplained=evidence.unexplained,
-            graph_agrees=evidence.graph_agrees,
+            sides.error,
+            sides.tolerance,
+            unexplained=sides.unexplained,
+            graph_agrees=sides.graph_agrees,
         )
-
-    def _looks_like_a_lossy_feature(self, evidence: SegmentEvidence) -> bool:
-        found = [each for each in self.presumptions if each.acts_in(evidence.segment)]
-        return any(each.covers(evidence.error, evidence.floor) for each in found)
 
     def _kernel_precisions(self, segment: Segment) -> set[str]:
         return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}
 
-    def _shows_nothing(self, evidence: SegmentEvidence) -> bool:
+    def _shows_nothing(self, sides: SegmentSides) -> bool:
         """Agreement proves nothing on pinned values, or on a result that is empty, NaN or one repeated value."""
-        segment = evidence.segment
+        segment = sides.segment
         if segment.output in self.pins:
             return True
-        return is_blank(evidence.expected) and self._reads_values(segment)
+        return is_blank(sides.expected) and self._reads_values(segment)
 
     def _reads_values(self, segment: Segment) -> bool:
         """False where one repeated value is all that the segment can give, as for a tensor of ones."""
@@ -157,6 +137,21 @@ class Judge:
             return expected
         open_end = ((expected > 2**62) & (actual == _INT32.max)) | ((expected < -(2**62)) & (actual == _INT32.min))
         return np.where(open_end, actual, expected)
+
+
+def _capped(judgement: Judgement, bound: Bound, sides: SegmentSides) -> Judgement:
+    """Returns an excused judgement with its reach, or as unchecked if the bound would accept a gross fault too."""
+    if bound.compares_nothing:
+        return replace(judgement, reach=math.inf)  # its shape is right, and coverage leaves it out
+    if bound.unbounded is not None:
+        return replace(judgement, tolerance=tolerances.up_to(math.inf), reach=math.inf).capped(bound.unbounded)
+    reach = sides.reach(bound.tolerance, bound.noise or sides.noise)
+    judgement = replace(judgement, reach=reach).capped(bound.error)
+    if judgement.status == "unchecked" and sides.rounds_as_declared:
+        return replace(judgement, status="healthy", gap=None, tolerance=sides.floor)
+    if judgement.status == "unchecked" and sides.omits_a_rounding:
+        return Judgement("faulty", sides.error, sides.floor, graph_agrees=False)
+    return judgement
 
 
 def _inner_quantisers(graph: Graph, executed: Sequence[Executed]) -> frozenset[int]:

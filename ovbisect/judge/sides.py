@@ -3,33 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovbisect.check import shaking
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
-from ovbisect.model.calls import Calls, Tensors
-from ovbisect.model.graph import Port
+from ovbisect.judge import thresholds, tolerances
+from ovbisect.judge.counterpart import Counterpart
+from ovbisect.judge.tolerances import Tolerance
+from ovbisect.model.calls import Tensors
+from ovbisect.model.graph import Graph, Port
 from ovbisect.model.segments import Segment
-from ovbisect.numerics import tolerances
 from ovbisect.numerics.metrics import Error, align, measure
 from ovbisect.numerics.rounding import Array
-from ovbisect.numerics.tolerances import Tolerance
-
-if TYPE_CHECKING:
-    from ovbisect.check.judge import Judge
-
-_MANY_COPIES = 12
-# From this error on, a result holds more rounding than signal, and no model relies on that.
-_MOSTLY_ROUNDING = 0.5**0.5
 
 
 @dataclass(frozen=True)
-class SegmentEvidence:
-    judge: "Judge"
+class SegmentSides:
+    """The judged tensor and the expected one, which were computed from the same feeds."""
+
+    graph: Graph
+    reference: Counterpart
+    pins: Tensors
+    given: Tensors
+    """The tensors from which the interpreter runs the segment."""
+    unrounded: frozenset[int]
+    """The segment's quantisers at which a fused kernel may only clamp."""
     segment: Segment
     feeds: Tensors
     actual: Array
@@ -54,27 +54,18 @@ class SegmentEvidence:
 
     @cached_property
     def loaders(self) -> dict[Port, Callable[[], Array]]:
-        tensors = {**self.judge.constants, **self.judge.given(self.segment, self.feeds)}
-        return {port: tensor.load for port, tensor in tensors.items()}
+        return {port: tensor.load for port, tensor in self.given.items()}
 
     @cached_property
     def simulation(self) -> Simulation:
-        pins = {port: pattern.load() for port, pattern in self.judge.pins.items()}
-        reference = self.judge.reference
-        # A reference that reads the file itself gives what the file's own standard defines.
-        opens = reference.backend.shares_frontend
-        return Simulation(
-            self.judge.graph, self.precision, pins, compressed=reference.compressed, opens_undefined=opens
-        )
+        pins = {port: pattern.load() for port, pattern in self.pins.items()}
+        compressed, opens = self.reference.compressed, self.reference.leaves_results_open
+        return Simulation(self.graph, self.precision, pins, compressed=compressed, opens_undefined=opens)
 
     @cached_property
     def noise(self) -> Noise | None:
         """What rounding after each op does to the result; None if the interpreter can't run the segment."""
         return self._simulate(self.simulation)
-
-    @property
-    def unrounded(self) -> frozenset[int]:
-        return self.judge.unrounded.intersection(self.segment.nodes)
 
     @cached_property
     def fused_noise(self) -> Noise | None:
@@ -87,7 +78,9 @@ class SegmentEvidence:
         try:
             noise = simulation.size(self.segment.output, self.loaders)
             if self._is_a_close_call(noise):
-                return replace(simulation, copies=_MANY_COPIES).size(self.segment.output, self.loaders)
+                return replace(simulation, copies=thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL).size(
+                    self.segment.output, self.loaders
+                )
         except Unsupported:
             return None
         return noise
@@ -102,7 +95,7 @@ class SegmentEvidence:
     @cached_property
     def in_declared_types(self) -> Array | None:
         """The interpreter's result with each value rounded to the model's own type; None if it can't run."""
-        graph, output = self.judge.graph, self.segment.output
+        graph, output = self.graph, self.segment.output
         try:
             ((_, values),) = run(graph, [output], self.loaders, self.simulation.pins, as_declared=True)
         except Unsupported:
@@ -116,29 +109,21 @@ class SegmentEvidence:
         """The floor, widened by the segment's noise. Without the interpreter, the reference's inputs are shaken."""
         if self.noise is not None:
             return self.tolerance_for(self.noise)
-        shakes = dict.fromkeys(self.segment.inputs, shaking.relative(tolerances.op_noise(self.precision)))
-        reference, calls = self.judge.reference, Calls.of(self.feeds)
-        level = shaking.noise_from_shaking(reference, self.segment.output, calls, shakes, self.expected, "f32")
+        level = self.reference.noise_from_shaking(self.segment, self.feeds, self.expected, self.precision)
         return tolerances.floor(self.precision).widened(level)
 
     def tolerance_for(self, noise: Noise) -> Tolerance:
         return tolerances.for_noise(self.precision, noise.errors)
 
-    @property
-    def is_sized(self) -> bool:
-        """Whether some rule has asked for the tolerance."""
-        return "tolerance" in vars(self)
-
-    @property
-    def reach(self) -> float:
-        """The tolerance, and what ties add to it for a typical element."""
-        if self.noise is None or self.noise.slack is None or not self.noise.exact.size:
-            return self.tolerance.rel_l2
-        exact, slack = self.noise.exact, self.noise.slack
-        if self.noise.undefined and np.isfinite(slack).any():
+    def reach(self, tolerance: Tolerance, noise: Noise | None) -> float:
+        """Returns the largest error that could pass: the tolerance, and what ties add for a typical element."""
+        if noise is None or noise.slack is None or not noise.exact.size:
+            return tolerance.rel_l2
+        exact, slack = noise.exact, noise.slack
+        if noise.undefined and np.isfinite(slack).any():
             slack = slack[np.isfinite(slack)]  # no fault can hide where any value is right
         typical = float(np.median(slack))
-        return self.tolerance.rel_l2 + (typical and typical / (align(exact, exact).rms or typical))
+        return tolerance.rel_l2 + (typical and typical / (align(exact, exact).rms or typical))
 
     @cached_property
     def beyond_finite_ties(self) -> Error | None:
@@ -178,7 +163,7 @@ class SegmentEvidence:
 
         Adding and subtracting a large number rounds on purpose. However noisy that is, it is then no matter of chance.
         """
-        if self.noise is None or self.judge.reference.other_file is not None or self.error.size >= _MOSTLY_ROUNDING:
+        if self.noise is None or self.reference.is_another_model or self.error.size >= thresholds.MOSTLY_ROUNDING:
             return False
         if not self.floor.admits(self.difference(self.actual, self.noise.exact)):
             return False

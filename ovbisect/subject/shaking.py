@@ -1,9 +1,10 @@
 """Shaking tensors by a little noise, to see how far that moves what a reference computes from them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
+from ovbisect.judge.tolerances import seeds_of_noisy_runs
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
@@ -12,10 +13,10 @@ from ovbisect.numerics.metrics import Error, largest_of, measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.pool import Pool
 from ovbisect.subject.pins import PATTERN_LENGTH
-from ovbisect.subject.reference import Reference
 
 Shake = Callable[[Array, np.random.Generator], Array]
-_RUNS = 3
+Compute = Callable[[Sequence[Port], Calls, str], Calls | Unrunnable]
+"""A reference's `compute_calls`."""
 
 
 def relative(size: float) -> Shake:
@@ -29,7 +30,13 @@ def within(slack: Callable[[Array], Array]) -> Shake:
 
 
 def noise_from_shaking(
-    reference: Reference, output: Port, calls: Calls, shakes: Mapping[Port, Shake], expected: Array, precision: str
+    pool: Pool,
+    compute: Compute,
+    output: Port,
+    calls: Calls,
+    shakes: Mapping[Port, Shake],
+    expected: Array,
+    precision: str,
 ) -> Error:
     """The furthest that `output` moves from `expected` in the last call, when these float inputs are shaken.
 
@@ -37,9 +44,9 @@ def noise_from_shaking(
     """
     errors = [Error()]
     floats = {port: shake for port, shake in shakes.items() if elements.is_float(calls.last[port].element)}
-    for seed in range(_RUNS if floats else 0):
-        shaken = _shaken(reference.backend.pool, calls, floats, np.random.default_rng(seed))
-        answer = reference.compute_calls([output], shaken, "a segment with shaken inputs")
+    for seed in seeds_of_noisy_runs() if floats else ():
+        shaken = _shaken(pool, calls, floats, np.random.default_rng(seed))
+        answer = compute([output], shaken, "a segment with shaken inputs")
         if not isinstance(answer, Unrunnable) and answer.last[output].shape == expected.shape:
             errors.append(measure(answer.last[output].load(), expected, precision, median=True))
     return largest_of(errors)

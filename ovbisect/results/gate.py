@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ovbisect.results import EXIT_CODES, SCHEMA_VERSION, Cause, Finding, Note, Report, Verdict, strict_json
+from ovbisect.results.findings import Cause, Finding, Note
+from ovbisect.results.report import EXIT_CODES, SCHEMA_VERSION, WORST_FIRST, Report, strict_json
+from ovbisect.results.verdicts import INCONCLUSIVE, Verdict
 
 THE_BASELINE = "the baseline"
 """The `reference` of a finding that the model changed."""
@@ -71,8 +73,8 @@ class GateReport:
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {entry.verdict for entry in self.entries}
-        return "diverged" if "diverged" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
+        """That of the worst entry."""
+        return min((entry.verdict for entry in self.entries), key=WORST_FIRST.index, default=INCONCLUSIVE)
 
     @property
     def exit_code(self) -> int:

@@ -1,0 +1,109 @@
+"""Taking the baseline: the first runs of the untouched model, and what to do if a reference can't make its own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.early_runs import start_tapped_run
+from ovbisect.check.features import may_be_at_work
+from ovbisect.check.right_answers import is_exact_in_f32, with_nearer_answer
+from ovbisect.errors import InputError, OvbisectError
+from ovbisect.judge.reruns import distance
+from ovbisect.model.outputs import Outputs, output_errors, worst
+from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.results import Note
+from ovbisect.runtimes.runtime import Runtime
+from ovbisect.subject.reference import Reference
+from ovbisect.subject.subject import Subject
+from ovbisect.subject.workload import Workload
+
+
+def take_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_check: bool = False) -> Baseline:
+    """A reference that can't run the workload gives way to another, and so does one with a nearer right answer.
+
+    Looking for that answer costs a further run of the reference. A lossy feature moves the outputs of nearly every
+    language model, so `for_a_check` leaves the search to `check_target`, which first sees what the feature explains.
+    """
+    baseline = run_both_sides(subject, target, workload, for_a_check)
+    if fallback := _without_failed_reference(baseline):
+        return take_baseline(fallback, target, workload, for_a_check)
+    if for_a_check and not baseline.failure and may_be_at_work(target, baseline.record):
+        return replace(baseline, lacks_other_answers=True)
+    if for_a_check and not baseline.failure and is_exact_in_f32(baseline):
+        return baseline
+    if fallback := with_nearer_answer(baseline):
+        return take_baseline(fallback, target, workload)
+    return baseline
+
+
+def run_both_sides(subject: Subject, target: Runtime, workload: Workload, for_a_check: bool = False) -> Baseline:
+    """`for_a_check` has the target go on to its run with taps, while the references are still at work."""
+    calls, references = workload.calls, subject.references(target.engine)
+    running = target.start(Probe((), calls, whole=True), "the untouched model")
+    to_borrow = tuple(dict.fromkeys(port for reference in references for port in reference.borrowed_ports))
+    borrowed = calls.only(())
+    if to_borrow and isinstance(running(), Record):
+        tapped = target.run(Probe(to_borrow, calls, whole=True), "the ops that the reference lacks")
+        if isinstance(tapped, Record):
+            borrowed = borrowed.plus(tapped.calls).only(to_borrow)
+    pending = []
+    for reference in references:
+        fed = calls.plus(borrowed.only(reference.borrowed_ports))
+        pending.append(reference.start_whole(fed, "the untouched model"))
+    baseline = Baseline(subject, target, workload, running(), references, (), borrowed).with_tap_forms()
+    if for_a_check:
+        start_tapped_run(baseline)
+    baseline = replace(baseline, reference_results=tuple(wait() for wait in pending))
+    if target.tries > 1 and baseline.failure is None:
+        return _worst_of_several(baseline)
+    return baseline
+
+
+def _worst_of_several(baseline: Baseline) -> Baseline:
+    """A fault that comes and goes is checked on a run that shows it."""
+    graph, target, records = baseline.graph, baseline.target, [baseline.record]
+    for _ in range(target.tries):
+        again = target.run(Probe((), baseline.calls, whole=True), "the untouched model again", again=True)
+        if isinstance(again, Record):
+            records.append(again)
+    chosen = records[0]
+    if (expected := baseline.expected[0]) is not None:
+        chosen = max(records, key=lambda record: worst(output_errors(graph, record, expected)))
+    return replace(baseline, result=chosen, run_to_run_error=max(distance(graph, each, chosen) for each in records))
+
+
+def _without_failed_reference(baseline: Baseline) -> Subject | None:
+    """The subject to go on with, if a reference failed that has a substitute or can be done without."""
+    subject = baseline.subject
+    for reference, failure in _failures(baseline.references, baseline.reference_results):
+        if failure.how == "hung" and not reference.is_substitute:
+            raise OvbisectError(f"The reference, {reference.label}, {failure}. Raise --timeout.")
+        if failure.stage == "infer" and baseline.failure is not None:
+            continue  # the inputs may be invalid
+        # Another engine for the same file is still independent of OpenVINO's frontend, which the interpreter isn't.
+        if failure.stage == "compile" and (runtime := reference.backend.second_opinion(reference.runtime)):
+            note = Note("reference", f"{runtime.name} stood in for {reference.runtime.name}, which {failure}")
+            return subject.with_substitute(
+                reference, replace(reference, runtime=runtime, is_substitute=True)
+            ).with_note(note)
+        if reference is subject.same_file_reference:
+            if not reference.backend.is_interpreter:
+                return _with_interpreter(subject, failure)
+        elif reference is subject.source_reference and not subject.options.names_a_reference:
+            note = Note("reference", f"The conversion was not checked: {reference.label} {failure}")
+            return replace(subject, source_reference=None).with_note(note)
+        elif not reference.unsupported_nodes:
+            raise InputError(f"The reference, {reference.label}, {failure} Choose another reference or other inputs.")
+    return None
+
+
+def _failures(
+    references: Sequence[Reference], results: Sequence[Outputs | Unrunnable]
+) -> list[tuple[Reference, Unrunnable]]:
+    return [(each, result) for each, result in zip(references, results, strict=True) if isinstance(result, Unrunnable)]
+
+
+def _with_interpreter(subject: Subject, failure: Unrunnable) -> Subject:
+    failed, interpreter = subject.same_file_reference.label, subject.interpreter()
+    text = f"{interpreter.label} stood in for {failed}, so the conversion was not checked. {failed} {failure}"
+    return subject.with_substitute(subject.same_file_reference, interpreter).with_note(Note("reference", text))

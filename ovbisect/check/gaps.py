@@ -1,0 +1,87 @@
+"""What a check left uncompared or unsettled."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ovbisect.check.accounts import Unexplained
+from ovbisect.check.check import Check
+from ovbisect.check.scope import is_left_to_the_run_in_f32, layer_items, results_of
+from ovbisect.evidence.types import Gap, ScopeItem
+from ovbisect.words import counted, percent
+
+# For each reason: how it completes "On CPU, 3 nodes ...", and its remedy. The first that a check has is told.
+_WHY_UNCHECKED = {
+    "no reference": ("had no independent reference", "Give another file of the model with --reference-model"),
+    "noisy taps": ("went unchecked, since too many taps change the outputs", ""),
+    "too sensitive": (
+        "went unchecked, since rounding alone can move them too far to tell a fault from it",
+        "Try other inputs with -i",
+    ),
+    "bisection stopped": ("went unchecked, since the bisection stops at the first fault", ""),
+}
+
+
+def gaps_of_layers(check: Check) -> Iterator[Gap]:
+    """Yields one for all the layers that no reference checked, and one for each allowance that lacks its proof."""
+    for sweep in check.sweeps:
+        if sweep.unproven:
+            flags = " ".join(f"-c {key}={value}" for key, value in sweep.unproven.items())
+            text = f"The errors of {check.device} fit a lossy setting, and a dump can't prove that."
+            yield Gap(text, remedy=f"Dump it with {flags}", device=check.target.device)
+    if gap := _unchecked_layers(check):
+        yield gap
+
+
+def _unchecked_layers(check: Check) -> Gap | None:
+    names, kinds = set[str](), set[str]()
+    for reason, its_names in check.unchecked:
+        if not (reason.kind == "too sensitive" and is_left_to_the_run_in_f32(check)):
+            names.update(its_names)
+            kinds.add(reason.kind)
+    if not kinds:
+        return None
+    items: set[ScopeItem] = set()
+    for sweep in check.sweeps:
+        nodes = {index for result in sweep.results if result.judgement.gap for index in result.segment.nodes}
+        items |= layer_items(check, sweep.reference, nodes)
+    why, remedy = next(words for kind, words in _WHY_UNCHECKED.items() if kind in kinds)
+    text = f"On {check.device}, {counted(len(names), 'node')} {why}."
+    return Gap(text, frozenset(items), True, remedy, has_its_own_note=True, device=check.target.device)
+
+
+def gaps_of_outputs(check: Check) -> Iterator[Gap]:
+    """With no fault, a pass still needs something compared, and a reason for any difference."""
+    for gap in (*_if_nothing_shows(check), *_of_differences(check)):
+        yield replace(gap, device=check.target.device)
+
+
+def _if_nothing_shows(check: Check) -> Iterator[Gap]:
+    statuses = {result.judgement.status for sweep in check.sweeps for result in sweep.results}
+    if statuses == {"unchecked"}:  # other inputs wouldn't change that
+        if check.subject.options.allow_unchecked or not _unchecked_layers(check):
+            yield Gap(f"On {check.device} nothing was compared: every segment is unchecked.")
+    elif "healthy" not in statuses:
+        text = "nothing was compared: every segment is unchecked, or empty, constant or NaN on both sides"
+        yield Gap(f"On {check.device} {text}.", remedy="Give inputs that exercise the model with -i")
+    elif check.nan_outputs and len(check.nan_outputs) >= len(check.graph.outputs):
+        yield Gap(f"On {check.device} every output is NaN throughout.", remedy="Give valid inputs with -i")
+    elif check.nan_outputs:
+        text = f"On {check.device} the output {check.nan_outputs[0]} is NaN throughout, so it could not be compared."
+        yield Gap(text, can_be_accepted=True, remedy="Give valid inputs with -i")
+
+
+def _of_differences(check: Check) -> Iterator[Gap]:
+    metric = check.subject.options.metric
+    if metric is not None and check.whole_baseline.metric_error is None:
+        text = f"On {check.device} {metric.name} found nothing to compare."
+        yield Gap(text, remedy="Give other inputs or another metric")
+    if check.whole_baseline.reported_against is None:
+        for sweep in check.sweeps:
+            text = f"{sweep.reference.label} can't run the whole model, so no output was compared."
+            yield Gap(text, results_of(check), can_be_accepted=True)
+    for account in check.accounts:
+        if isinstance(account, Unexplained):
+            size = percent(account.size)
+            yield Gap(
+                f"On {check.device} the outputs differ from {account.reference}'s by {size}, and no reason was found."
+            )

@@ -1,0 +1,148 @@
+"""The Evidence that checks hold: what was to be compared, what was, and what is wrong. Nothing here runs a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ovbisect.check.accounts import OutputLoss, cost_words
+from ovbisect.check.check import Check, Reuse
+from ovbisect.check.gaps import gaps_of_layers, gaps_of_outputs
+from ovbisect.check.problems import (
+    BrokenLimit,
+    CheckLoss,
+    CheckProblem,
+    Crash,
+    FaultyBody,
+    FaultySegment,
+    UnexplainedReuse,
+    problems_to_diagnose,
+)
+from ovbisect.check.scope import compared_in, scope_of
+from ovbisect.evidence.decide import Decision, decide
+from ovbisect.evidence.types import Evidence, Gap
+from ovbisect.judge import tolerances
+from ovbisect.model.outputs import worst
+from ovbisect.numerics.metrics import Error
+
+
+@dataclass(frozen=True)
+class ReuseGap(Gap):
+    """The outputs of a used model move for no known reason, but not far enough for a problem."""
+
+    reuse: Reuse | None = None
+
+
+def evidence_of(checks: Sequence[Check]) -> Evidence:
+    """Returns the sum of what these checks, and their trials of a used model, have shown."""
+    total = Evidence()
+    for check in checks:
+        evidence = _on_its_own(check)
+        for reuse in check.reuse:
+            evidence += _of_reuse(check, reuse, evidence)
+        total += evidence
+    return total
+
+
+def decision_on(check: Check) -> Decision:
+    """Returns what a hunt would decide if this were its only check."""
+    return _decided(check, evidence_of([check]))
+
+
+def problems_in(check: Check) -> list[CheckProblem]:
+    return problems_to_diagnose([check], decision_on(check))
+
+
+def _decided(check: Check, evidence: Evidence) -> Decision:
+    return decide(evidence, check.subject.options.allow_unchecked)
+
+
+def _on_its_own(check: Check) -> Evidence:
+    scope = scope_of(check)
+    if check.baseline.failure:
+        return Evidence(scope, problems=(Crash(check, check.baseline.failure, items=scope),), gaps=check.gaps)
+    gaps, compared = list(gaps_of_layers(check)), compared_in(check)
+    if faults := _faults(check):
+        # Once a layer is wrong, it doesn't matter if the outputs had no reference.
+        moot = frozenset(item for item in scope if item.kind != "layer")
+        return Evidence(scope, compared, (replace(faults[0], items=moot), *faults[1:]), gaps=(*gaps, *check.gaps))
+    gaps += gaps_of_outputs(check)
+    return Evidence(scope, compared, tuple(_broken_limits(check)), tuple(_losses(check)), (*gaps, *check.gaps))
+
+
+def _faults(check: Check) -> list[CheckProblem]:
+    if check.baseline.failure:
+        return [Crash(check, check.baseline.failure)]
+    found: list[CheckProblem] = []
+    for sweep in check.sweeps:
+        for number, result in enumerate(sweep.results, start=1):
+            if result.is_faulty:
+                found.append(FaultySegment(check, sweep, result, number))
+    return [*found, *(FaultyBody(check, fault) for fault in check.masked)]
+
+
+def _losses(check: Check) -> Iterator[CheckLoss]:
+    """Yields one for each source of a loss and each output. A limit on the user's metric takes their place."""
+    options, is_generated = check.subject.options, check.baseline.workload.is_generated
+    accounts = [account for account in check.accounts if isinstance(account, OutputLoss)]
+    if options.metric_limit is not None:
+        if accounts:  # the metric is of the whole run, so the largest loss answers for it
+            largest = max(reversed(accounts), key=lambda account: worst(account.errors))
+            size, limit = check.whole_baseline.metric_error or 0, options.metric_limit
+            yield _loss(check, largest, size, limit, _cost_by_the_metric(check), f"--max-error {limit:g}")
+        return
+    for account in accounts:
+        by_output: dict[str, Error] = {}
+        for (_, name), error in account.errors.items():
+            by_output[name] = max(by_output.get(name, error), error, key=lambda each: each.size)
+        for name, error in by_output.items():
+            cost, limit_words = cost_words(name, error), options.words_for_limit(name, is_generated)
+            yield _loss(check, account, error.size, options.limits(name).max_error, cost, limit_words)
+
+
+def _loss(check: Check, account: OutputLoss, size: float, limit: float | None, cost: str, words: str) -> CheckLoss:
+    return CheckLoss(
+        check,
+        account,
+        cost,
+        words,
+        size=size,
+        limit=limit,
+        is_on_generated_inputs=check.baseline.workload.is_generated,
+        text=f"On {check.device}, {account.source}{account.aside} costs {cost}. {account.removed_by}".rstrip(),
+        source=f"{account.source} on {check.target.device}",
+        device=check.target.device,
+    )
+
+
+def _cost_by_the_metric(check: Check) -> str:
+    assert check.subject.options.metric is not None
+    return f"an error of {check.whole_baseline.metric_error or 0:.3g} by {check.subject.options.metric.name}"
+
+
+def _broken_limits(check: Check) -> list[CheckProblem]:
+    """Returns the first, in any sample."""
+    options = check.subject.options
+    if options.metric_limit is not None and (check.whole_baseline.metric_error or 0) > options.metric_limit:
+        text = f"the outputs have {_cost_by_the_metric(check)}, over --max-error {options.metric_limit:g}"
+        return [BrokenLimit(check, text)]
+    for outputs in check.samples.outputs if check.samples else ():
+        for output in outputs:
+            if breach := options.breach(output.name, output.statistics):
+                return [BrokenLimit(check, breach)]
+    return []
+
+
+def _of_reuse(check: Check, reuse: Reuse, so_far: Evidence) -> Evidence:
+    if reuse.check is None:
+        return Evidence()
+    if faults := _faults(reuse.check):
+        return Evidence(problems=tuple(faults))
+    # A loss or a limit is left to the first check, which judged it on the user's own inputs.
+    # It counts here only as a sign that the movement has no harmless reason.
+    if _decided(check, so_far).verdict != "pass" or _decided(check, _on_its_own(reuse.check)).verdict == "pass":
+        return Evidence()
+    if reuse.moved > check.subject.options.limits().most_loss:
+        return Evidence(problems=(UnexplainedReuse(check, reuse),))
+    if reuse.moved > tolerances.floor(reuse.check.baseline.output_precision).rel_l2:
+        text = f"On {check.device} {reuse.movement}, and no reason was found."
+        return Evidence(gaps=(ReuseGap(text, device=check.target.device, reuse=reuse),))
+    return Evidence()

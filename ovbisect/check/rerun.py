@@ -1,0 +1,57 @@
+"""A check's calls made again on the whole model, in another way."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovbisect.check.check import Check
+from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.check.replay import replay_record, taps_around
+from ovbisect.check.screen import Screen
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.check.tap_plan import tapped_run_under
+from ovbisect.model.graph import Port
+from ovbisect.model.probe import Probe, Result
+from ovbisect.runtimes.variation import Variation
+from ovbisect.subject.reference import Reference
+
+
+def outputs_under(
+    check: Check, variation: Variation, result: Result | None = None, taps: tuple[Port, ...] = ()
+) -> Check:
+    """Returns a Check that holds only the varied run. `result` is that run, if it was made elsewhere."""
+    target = check.target.under(variation)
+    if result is None:
+        purpose = f"the whole model with {variation.words or 'a remedy'}"
+        result = target.run(Probe(taps, check.calls, whole=True), purpose, keep=not taps)
+    return Check(replace(check.baseline, target=target, result=result))
+
+
+def judge_under(varied: Check, variation: Variation, reference: Reference | None = None) -> ReferenceJudge:
+    """Only the interpreter can be given other weights under the target's own names for them."""
+    judge = varied.judge(varied.subject.interpreter() if variation.constants else reference)
+    return replace(judge, constants=variation.constants)
+
+
+def segments_under(
+    check: Check, variation: Variation, segments: Sequence[SegmentResult], reference: Reference | None = None
+) -> Check:
+    """Returns a Check of only these segments, from a single varied run."""
+    taps = taps_around(segments, check.calls)
+    varied = outputs_under(check, variation, taps=taps)
+    if varied.baseline.failure or not segments:
+        return varied
+    judge = judge_under(varied, variation, reference)
+    results = replay_record(judge, [each.segment for each in segments], check.calls, varied.baseline.record, taps)
+    return replace(varied, sweeps=(Sweep(judge.reference, results),))
+
+
+def proven(check: Check, proof: Variation, suspects: Sequence[SegmentResult], reference: Reference) -> Check:
+    """Like `segments_under`, for a caller who asks only which of these segments the variation heals."""
+    # The sweep has started this run already, if it saw that a proof would be needed.
+    run = None if proof.constants else tapped_run_under(check.baseline, check.taps, proof)
+    varied = run and outputs_under(check, proof, run.run())
+    if not varied or varied.baseline.failure:  # it may be a tap far from the suspects that made it fail
+        return segments_under(check, proof, suspects, reference)
+    taps = taps_around(suspects, check.calls)
+    screen = Screen(varied.judge(reference), check.calls, varied.baseline.record, taps, is_a_proof=True)
+    return replace(varied, sweeps=(Sweep(reference, screen.replay([each.segment for each in suspects])),))

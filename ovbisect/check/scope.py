@@ -1,0 +1,67 @@
+"""The items that a check has to compare, and those that it did. They are worked out apart, so that a slip shows."""
+
+from collections.abc import Iterable
+
+from ovbisect.check.check import Check
+from ovbisect.check.segment_results import Sweep
+from ovbisect.evidence.types import Scope, ScopeItem
+from ovbisect.subject.reference import Reference
+
+
+def scope_of(check: Check) -> Scope:
+    """Returns each sample, each output, and against each file every layer that the outputs depend on."""
+    graph = check.graph
+    nodes = graph.cone(graph.outputs.values(), updates=any(check.calls.continues)).nodes
+    scope = results_of(check)
+    for reference in check.baseline.references:
+        scope |= layer_items(check, reference, nodes)
+    return scope
+
+
+def results_of(check: Check) -> Scope:
+    """Returns the samples and the outputs."""
+    samples = {label.sample for label in check.whole_baseline.workload.labels}
+    return _result_items(check, samples, check.graph.outputs)
+
+
+def compared_in(check: Check) -> Scope:
+    outputs = [output for of_one_call in (check.samples.outputs if check.samples else ()) for output in of_one_call]
+    compared = _result_items(check, {each.sample for each in outputs}, {each.name for each in outputs})
+    for sweep in check.sweeps:
+        compared |= layer_items(check, sweep.reference, _nodes_compared(check, sweep))
+    return compared | layer_items(check, check.baseline.references[0], vouched_for(check.sweeps))
+
+
+def vouched_for(sweeps: Iterable[Sweep]) -> set[int]:
+    """Returns the nodes that the device was seen to compute closely enough, whichever reference showed that."""
+    nodes: set[int] = set()
+    for sweep in sweeps:
+        for result in sweep.results:
+            if result.judgement.status != "unchecked" and result.judgement.excuse != "quantised":
+                nodes.update(result.segment.nodes)
+    return nodes
+
+
+def layer_items(check: Check, reference: Reference, nodes: Iterable[int]) -> Scope:
+    """The references that run the model's own file stand in for each other. None stands in for another file."""
+    where = f"{check.device} against {reference.label}" if reference.is_another_model else check.device
+    return frozenset(ScopeItem("layer", layer.name, where) for layer in check.graph.layers(nodes))
+
+
+def is_left_to_the_run_in_f32(check: Check) -> bool:
+    """What 16 bits do to a sensitive layer is a loss, which the outputs' limit judges. The layer is checked in f32."""
+    return check.baseline.record.precision != "f32" and check.target.backend.can_rerun
+
+
+def _nodes_compared(check: Check, sweep: Sweep) -> set[int]:
+    nodes: set[int] = set()
+    for result in sweep.results:
+        gap = result.judgement.gap
+        if gap is None or (gap.kind == "too sensitive" and is_left_to_the_run_in_f32(check)):
+            nodes.update(result.segment.nodes)
+    return nodes
+
+
+def _result_items(check: Check, samples: Iterable[int], outputs: Iterable[str]) -> Scope:
+    items = [ScopeItem("sample", str(sample + 1), check.device) for sample in samples]
+    return frozenset([*items, *(ScopeItem("output", name, check.device) for name in outputs)])

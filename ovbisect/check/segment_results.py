@@ -1,0 +1,89 @@
+"""What a check says of one segment, and of all the segments against one reference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ovbisect.judge.judgement import Judgement, Unchecked
+from ovbisect.model.bodies import BodyPath
+from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.outputs import Outputs
+from ovbisect.model.segments import Segment
+from ovbisect.numerics.metrics import Error
+from ovbisect.numerics.statistics import Statistics
+from ovbisect.results import Excuse
+from ovbisect.subject.reference import Reference
+
+
+@dataclass(frozen=True)
+class SegmentResult:
+    """A segment in the first call in which it is faulty, or else in the call in which it is furthest off."""
+
+    segment: Segment
+    judgement: Judgement
+    tensors: Tensors = field(default_factory=dict)
+    """The target's inputs and output of the segment, and its rebuilt state; kept if it is faulty or was excused."""
+    history: Calls = field(default_factory=Calls.of)
+    """The target's tensors of every call, kept likewise."""
+    call: int = 0
+    later: Sequence[Error] = ()
+    """The own errors of the calls after the faulty one."""
+    own: Statistics | None = None
+    accumulated: Statistics | None = None
+    bodies_run: frozenset[BodyPath] = frozenset()
+    """The bodies of its If, Loop and TensorIterator nodes that ran in any call."""
+
+    @staticmethod
+    def unchecked(segment: Segment, gap: Unchecked) -> "SegmentResult":
+        return SegmentResult(segment, Judgement("unchecked", gap=gap))
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.judgement.status == "faulty"
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.judgement.status == "healthy"
+
+    @property
+    def feeds(self) -> Tensors:
+        return {port: tensor for port, tensor in self.tensors.items() if port != self.segment.output}
+
+    @property
+    def calls(self) -> Calls:
+        """The segment's inputs, from the first call to this one."""
+        return self.history.until(self.call).without([self.segment.output])
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The model's segments, each judged against one reference."""
+
+    reference: Reference
+    results: Sequence[SegmentResult]
+    remarks: tuple[str, ...] = ()
+    """What a reader should know of how the segments were found."""
+    taps_dropped: int = 0
+    unpaired: int = 0
+    """The tensors that the device writes, and that another file has no name for."""
+    over_limit: float = 0
+    """The most bytes that a single segment needed, if that broke the memory limit."""
+    unproven: Mapping[str, str] = field(default_factory=dict)
+    """For a recording: the properties of the run that would prove the allowances that were presumed."""
+    outputs_without_features: Outputs | None = None
+    """The target's outputs with those lossy features off for which segments were excused."""
+
+    @property
+    def compares_files(self) -> bool:
+        return self.reference.other_file is not None
+
+    @property
+    def faulty(self) -> list[SegmentResult]:
+        return [result for result in self.results if result.is_faulty]
+
+    @property
+    def excuses(self) -> set[Excuse]:
+        return {result.judgement.excuse for result in self.results if result.judgement.excuse}
+
+    @property
+    def has_lossy_features(self) -> bool:
+        return any(result.judgement.has_lossy_feature for result in self.results)

@@ -1,0 +1,64 @@
+"""An allowance is a reason to accept an error, up to a bound that doesn't depend on that error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ovbisect.interpreter.noise import Noise
+from ovbisect.judge.sides import SegmentSides
+from ovbisect.judge.tolerances import Tolerance
+from ovbisect.numerics.metrics import Error
+from ovbisect.results import Excuse, NoteKind
+
+
+class Bound(NamedTuple):
+    """How much an allowance accepts in one segment, and what must lie within that."""
+
+    tolerance: Tolerance
+    error: Error
+    """The segment's error, less whatever the allowance excuses element by element."""
+    nodes: tuple[int, ...] = ()
+    """Those that a note should name. By default that is the segment's last."""
+    unbounded: Error | None = None
+    """The error with the elements that are excused without any bound, if there are such."""
+    compares_nothing: bool = False
+    """Whether every element may have any value."""
+    noise: Noise | None = None
+    """The simulation that the tolerance rests on, if that is not the segment's plain one."""
+
+    @property
+    def holds(self) -> bool:
+        return self.tolerance.admits(self.error)
+
+
+class NoteText(NamedTuple):
+    """What a report says of the segments that an allowance accepted."""
+
+    kind: NoteKind
+    template: str
+    """May have {count}, {error}, {reference} and {second}, the name of the second opinion."""
+    only_above_the_floor: bool = False
+    """Leave out the segments in which only the worst element lies above the floor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """A reason to accept an error."""
+
+    name: str
+    excuse: Excuse | None = None
+    """What the report's table of layers calls it."""
+    note: NoteText | None = None
+    is_a_loss: bool = False
+    """Whether it accepts the cost of quantising, which the limit on the model's outputs then judges."""
+    is_a_feature: bool = False
+    """Whether it accepts the error of a device's feature that trades accuracy for speed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalAllowance(Allowance):
+    """Decided from one segment's own tensors."""
+
+    applies: Callable[[SegmentSides], bool] = lambda sides: True
+    bound: Callable[[SegmentSides], Bound | None]
+    """None if it turns out that nothing can be allowed."""

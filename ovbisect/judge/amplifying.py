@@ -1,0 +1,50 @@
+"""Which segments below the floor are worth sizing.
+
+For a segment that isn't sized, the coverage promises ten times the floor. That fails only where noise is amplified so
+much that an allowance would take the fault for it. Sizing costs several runs in float64, so signs of that are enough.
+"""
+
+import math
+
+import numpy as np
+
+from ovbisect.interpreter.registry import Rounds, traits_of
+from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.sides import SegmentSides
+from ovbisect.judge.thresholds import LARGE_SEGMENT, LARGE_VALUE, QUIET, SMALL_SEGMENT, USUAL_MASK
+from ovbisect.model import elements
+from ovbisect.numerics.rounding import Array
+
+_SAMPLE = 1024
+
+
+def may_amplify(sides: SegmentSides, judgement: Judgement) -> bool:
+    graph, segment = sides.graph, sides.segment
+    ops = [traits_of(graph.nodes[index]) for index in segment.nodes if index not in graph.constant_nodes]
+    rounding = [op for op in ops if op is not None and op.rounds is not Rounds.NEVER]
+    if not rounding or None in ops:
+        return False
+    if len(rounding) == 1 and rounding[0].rounds in (Rounds.IF_INEXACT, Rounds.RESULT) and sides.precision == "f32":
+        return False  # its one rounding is the last
+    constants = [value for index in segment.nodes if (value := graph.nodes[index].value) is not None]
+    inputs = [sides.feeds[port] for port in segment.inputs if port in sides.feeds]
+    size = sides.expected.size + sum(math.prod(tensor.shape) for tensor in (*inputs, *constants))
+    if size <= SMALL_SEGMENT:
+        return True
+    if sides.precision == "f32" and judgement.size > tolerances.floor("f32").rel_l2 / QUIET:
+        return True
+    if size > LARGE_SEGMENT:
+        return False
+    # The other signs are for kernels that happen to round less than they may, or just as the reference does.
+    if sides.precision != "f32" and any(op.rounds_inside or op.rounds is Rounds.ARGUMENT for op in rounding):
+        return True
+    at_hand = [*inputs, *(value for value in constants if value.path is None)]
+    return any(_is_large(tensor.load()) for tensor in at_hand if elements.is_float(tensor.element))
+
+
+def _is_large(values: Array) -> bool:
+    """Judged by a sample. Mask values don't count, nor do a few outliers."""
+    sample = np.abs(values.reshape(-1)[:: max(1, values.size // _SAMPLE) | 1], dtype=np.float64)
+    ordinary = sample[sample < USUAL_MASK]
+    return bool(ordinary.size and ordinary.mean() > LARGE_VALUE)

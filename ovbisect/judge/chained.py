@@ -1,0 +1,51 @@
+"""Judging two runs tensor by tensor without their model, so that each error holds all that came before it."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ovbisect.judge import ratios, thresholds, tolerances
+from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.tolerances import Tolerance
+from ovbisect.numerics.metrics import Error, is_blank, largest_of, measure
+from ovbisect.numerics.rounding import Array
+from ovbisect.results import Status
+
+
+@dataclass
+class Chain:
+    """A tensor is allowed the rounding of the layers since the last one, and an amplification of the worst so far."""
+
+    precision: str
+    most_loss: float
+    """No tensor may lose more than a hunt allows an output."""
+    _worst: Error = field(default_factory=Error)
+    _depth: int = 0
+
+    def start_a_call(self) -> None:
+        self._depth = 0
+
+    def judge(self, actual: Array, expected: Array, slack: Array | None, depth: int) -> Judgement:
+        """`slack` is what printing may have done to each element. `depth` counts the layers before the tensor."""
+        tolerance, error = self._tolerance(depth), measure(actual, expected, self.precision)
+        left = error if slack is None else measure(actual, expected, self.precision, slack)
+        blur = 0.0 if slack is None or not expected.size else measure(expected + slack, expected).rel_l2
+        status: Status = "healthy"
+        if not tolerance.admits(left):
+            status = "differs"
+        elif is_blank(expected) or ratios.is_gross(blur):
+            status = "not exercised"
+        # A user may allow more than rounding's cap, and the tensor then counts as compared all the same.
+        reach = min(tolerance.rel_l2 + blur, thresholds.MOST_ALLOWED)
+        widened = replace(tolerance, rel_l2=tolerance.rel_l2 + blur)
+        return Judgement(status, error, widened, unexplained=left, precision=self.precision, reach=reach)
+
+    def inherit(self, error: Error, depth: int) -> None:
+        """Later tensors may hold this accepted error."""
+        self._worst, self._depth = largest_of([self._worst, error]), depth
+
+    def _tolerance(self, depth: int) -> Tolerance:
+        fresh = tolerances.accumulated(self.precision, depth - self._depth)
+        in_all = max(tolerances.accumulated(self.precision, depth).rel_l2, thresholds.SCATTER * self._worst.rel_l2)
+        most = max(self.most_loss, tolerances.floor(self.precision).rel_l2)
+        rel_l2 = min(fresh.rel_l2 + thresholds.FAR * self._worst.rel_l2, in_all, most)
+        return Tolerance(rel_l2, fresh.peak + thresholds.FAR * self._worst.peak, math.inf)

@@ -1,0 +1,40 @@
+"""The side that gave the expected tensors, as far as the judge needs to know it."""
+
+from ovbisect.model.calls import Tensors
+from ovbisect.model.graph import Port
+from ovbisect.model.segments import Segment
+from ovbisect.numerics.metrics import Error
+from ovbisect.numerics.rounding import Array
+
+
+class Counterpart:
+    """As it stands, this is the interpreter on the judged graph itself. Each other kind of reference is a subclass."""
+
+    compressed: frozenset[int] = frozenset()
+    """The judged graph's 16-bit constants whose rounding it doesn't share."""
+
+    @property
+    def is_another_model(self) -> bool:
+        """Whether it runs another file, or the original that the judged graph was converted from."""
+        return False
+
+    @property
+    def is_the_interpreter(self) -> bool:
+        return True
+
+    @property
+    def leaves_results_open(self) -> bool:
+        """Whether what OpenVINO's specification leaves open is open for it too. Another standard may define that."""
+        return True
+
+    def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
+        """For another model: whether its own way from these feeds to this tensor is quantised."""
+        return False
+
+    def noise_from_shaking(self, segment: Segment, feeds: Tensors, expected: Array, precision: str) -> Error:
+        """Returns how far rounding the segment's inputs moves its result, where the interpreter can't tell."""
+        return Error()
+
+    def second_answer(self, output: Port, feeds: Tensors) -> Array | None:
+        """Returns what an independent engine computes from the same feeds, if there is one."""
+        return None

@@ -1,0 +1,39 @@
+"""The limits that a user sets on an output. They hold whatever rounding explains."""
+
+from typing import NamedTuple
+
+from ovbisect.judge.thresholds import DEFAULT_MAX_ERROR, GROSS_LOSS
+from ovbisect.numerics.statistics import Statistics
+from ovbisect.words import percent
+
+LIMIT_WHEN_GENERATED = f"the limit of {percent(GROSS_LOSS)} for generated inputs"
+
+
+class Limits(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+    max_error: float | None = None
+
+    @property
+    def are_by_element(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @property
+    def most_loss(self) -> float:
+        """What a lossy precision, setting or quantisation may cost an output."""
+        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
+
+    def breach(self, name: str, stats: Statistics, limit_words: str) -> str | None:
+        """How an output fails whatever the segments show, in words."""
+        if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
+            theirs = f"{stats.reference_nan:,} and {stats.reference_inf:,}"
+            return f"{name} has {stats.nan:,} NaN and {stats.inf:,} Inf, where the reference has {theirs}"
+        if self.are_by_element and stats.outside_limits:
+            return f"{100 * stats.outside_limits:.3g}% of {name} lies outside the limits"
+        if self.max_error is not None and stats.shape != stats.reference_shape:
+            return f"{name} has another shape than the reference's"
+        if self.max_error is not None and (stats.rel_l2 or 0) > self.max_error:
+            return f"{name} is off by {percent(stats.rel_l2 or 0)}, over {limit_words}"
+        if self.max_error is not None and (part := stats.worst_part) and part.rel_l2 > self.max_error:
+            return f"{name}{part.subscript} is off by {percent(part.rel_l2)}, over {limit_words}"
+        return None

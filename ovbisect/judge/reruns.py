@@ -1,0 +1,54 @@
+"""Two runs of one device on the same calls: have the outputs moved by more than rounding?"""
+
+from ovbisect.judge import ratios, thresholds, tolerances
+from ovbisect.model.graph import Graph
+from ovbisect.model.outputs import Errors, output_errors, output_precision, outputs_of, worst
+from ovbisect.model.probe import Record
+from ovbisect.numerics.metrics import Error
+
+
+def distance(graph: Graph, first: Record, second: Record) -> float:
+    """How far the outputs of two runs are apart; 0 if they have not moved."""
+    moves = output_errors(graph, first, outputs_of(graph, second))
+    if tolerances.still(output_precision(graph, first)).admits_all(moves.values()):
+        return 0.0
+    return worst(moves)
+
+
+def are_quiet(moves: Errors, precision: str, strict: bool, before: Errors, after: Errors) -> bool:
+    """Whether taps that moved the outputs by `moves` can have hidden nothing.
+
+    `before` and `after` are the outputs' errors against the reference, without and with the taps.
+    `before` is empty if there is no reference for them, and `after` also if the run was in f32.
+    """
+    largest_error = worst(before) if before else 0.0
+    for key, move in moves.items():
+        if tolerances.still(precision).admits(move):
+            continue
+        is_small = ratios.is_far_below(move.size, largest_error)
+        if is_small and (not strict or tolerances.floor(precision).admits(move)):
+            continue
+        if key not in after or not _is_as_wrong(before[key], after[key], move):
+            return False
+    return True
+
+
+def _is_as_wrong(before: Error, after: Error, move: Error) -> bool:
+    """In 16 bits a tap moves a rounding, and so redraws the noise. It hid nothing if the error keeps its size."""
+    if not move.same_shape or (move.mismatches and not before.mismatches):
+        return False
+    return not ratios.is_clearly_below(*sorted((before.size, after.size)))
+
+
+def is_still_wrong(before: float, after: float, precision: str) -> bool:
+    """For a flaky device, no two runs of which agree: whether its outputs are still clearly wrong with taps."""
+    was_right = before <= tolerances.floor(precision).rel_l2
+    return was_right or after >= thresholds.DEFAULT_MAX_ERROR or not ratios.is_far_below(after, before)
+
+
+def of_a_rerun(replayed_error: float, precision: str) -> float:
+    """Returns the error that a run may have when another run of the same calls has this one.
+
+    Other threads or kernels redraw the rounding, and a model may amplify that.
+    """
+    return thresholds.SCATTER * replayed_error + tolerances.floor(precision).rel_l2

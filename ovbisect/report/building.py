@@ -1,0 +1,102 @@
+"""The one builder of each result type. A command adds its own figures with `dataclasses.replace`."""
+
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import ovbisect
+from ovbisect.evidence.decide import Decision, decide
+from ovbisect.evidence.types import Evidence, Found, Gap
+from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.symptoms import symptom_of
+from ovbisect.results import Cause, Cost, Coverage, Finding, Note, Report
+from ovbisect.results.gate import EntryResult
+
+
+class NamedLayer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def op(self) -> str: ...
+
+
+def build_report(
+    decision: Decision,
+    model: str,
+    reference: str = "",
+    diagnosed: Sequence[Finding] = (),
+    notes: Sequence[Note] = (),
+    figures_of: Report | None = None,
+) -> Report:
+    """Returns a Report whose verdict, findings and doubts are the decision's, and which names each accepted gap.
+
+    `diagnosed` has the findings of the problems that needed a diagnosis. The other fields are those of `figures_of`,
+    or else empty.
+    """
+    environment = {
+        "ovbisect": ovbisect.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+    empty = Report(decision.verdict, "", "", (), (), (), (), (), (), (), 0, 0, 0, Cost(0, 0, 0.0), environment)
+    found = [problem.finding for problem in decision.problems if isinstance(problem, Found)]
+    accepted = [Note("unchecked", gap.text) for gap in decision.accepted if not gap.has_its_own_note]
+    return replace(
+        figures_of or empty,
+        verdict=decision.verdict,
+        model=model,
+        reference=reference,
+        findings=(*found, *diagnosed),
+        doubts=tuple(dict.fromkeys(gap.words for gap in decision.doubts)),
+        notes=(*dict.fromkeys(accepted), *notes),
+    )
+
+
+def unsettled_entry(name: str, model: str, why: str) -> EntryResult:
+    """Returns the entry of a gate, or of a JUnit file, for something that has no report."""
+    return EntryResult(name, model, decide(Evidence(gaps=(Gap(why),))).verdict, why)
+
+
+def build_finding(
+    device: str,
+    cause: Cause,
+    text: str,
+    reference: str = "",
+    layers: Sequence[NamedLayer] = (),
+    measured: Judgement | None = None,
+) -> Finding:
+    """Returns a Finding at these layers. `measured` is the judgement of their own error, if they have one."""
+    names, ops = tuple(layer.name for layer in layers), tuple(layer.op for layer in layers)
+    finding = Finding(device, cause, names, ops, text, reference)
+    if measured is None or measured.error is None or measured.tolerance is None:
+        return finding
+    symptom = symptom_of(measured.unexplained or measured.error, measured.tolerance)
+    return replace(finding, own_error=measured.size, tolerance=measured.tolerance.rel_l2, symptom=symptom)
+
+
+def build_coverage(
+    device: str, precision: str, reference: str, judgements: Sequence[Judgement], nodes: int, nodes_checked: int
+) -> Coverage:
+    """Returns the Coverage of a run with one judgement for each segment, each of which counts as a tap."""
+    statuses = [judgement.reported_status for judgement in judgements]
+    faults = [each.smallest_fault(precision) for each in judgements if each.was_exercised]
+    # Nothing is promised if some segments are limited only at the outputs, as against a float original.
+    promised = [] if None in faults else [fault for fault in faults if fault is not None]
+    return Coverage(
+        device,
+        precision,
+        reference,
+        segments=len(judgements),
+        not_exercised=statuses.count("not exercised"),
+        unchecked=statuses.count("unchecked"),
+        nodes=nodes,
+        nodes_checked=nodes_checked,
+        smallest_fault=statistics.median(promised) if promised else None,
+        smallest_fault_everywhere=max(promised, default=None),
+        taps=len(judgements),
+        taps_dropped=0,
+        unpaired=0,
+    )

@@ -1,0 +1,33 @@
+"""What a run reports. Every type is frozen, and the JSON has the same field names. Start with `report.py`."""
+
+# ruff: noqa: F401
+from ovbisect.results.commands import Bisection, Configuration, Program, RecordSummary, Skipped, TriedRelease, Tuning
+from ovbisect.results.findings import (
+    THE_INPUTS,
+    Cause,
+    Enclosure,
+    Experiment,
+    Finding,
+    LossSource,
+    Neighbour,
+    Note,
+    NoteKind,
+    Rewrite,
+    Share,
+    Source,
+    TriedRemedy,
+)
+from ovbisect.results.measures import (
+    Cost,
+    Coverage,
+    Excuse,
+    Input,
+    Layer,
+    LayerLoss,
+    MetricResult,
+    Output,
+    ReuseCheck,
+    Status,
+    Step,
+)
+from ovbisect.results.report import EXIT_CODES, SCHEMA_VERSION, WORST_FIRST, Report, strict_json

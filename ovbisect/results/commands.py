@@ -1,0 +1,99 @@
+"""What `versions`, `compare`, `run` and `tune` add to a Report."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ovbisect.results.findings import LossSource, Share
+
+
+@dataclass(frozen=True)
+class TriedRelease:
+    release: str
+    result: Literal["good", "bad", "skipped"]
+    reason: str = ""
+    """Why it was skipped, or what else was found on it."""
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """Where a fault came or went, among releases of OpenVINO."""
+
+    change: Literal["broke", "fixed"]
+    good: str
+    bad: str
+    """The nearest two on either side of the change."""
+    undecided: tuple[str, ...]
+    """Those between them. The change may lie in any of these, which could not be judged."""
+    releases: tuple[str, ...]
+    tried: tuple[TriedRelease, ...]
+    installs: int
+
+
+@dataclass(frozen=True)
+class RecordSummary:
+    """A dump that was compared, and how much of it."""
+
+    path: str
+    format: str
+    tensors: int
+    paired: int
+    unpaired: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A model of a folder or a capture that was not judged."""
+
+    model: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """The one whose calls were recorded."""
+
+    command: tuple[str, ...]
+    exit_status: int | None
+    """Below 0 if a signal ended it. None if the capture ends before it did."""
+    recorders: tuple[str, ...]
+    """`library`, or `python` where only Python's API was wrapped."""
+    capture: str | None
+    """The folder, if it was kept."""
+    has_calls: bool
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A saved model with its properties, as plain OpenVINO ran it."""
+
+    name: Literal["default", "tuned", "f32"]
+    precision: str
+    error: float
+    """On the samples of the search."""
+    held_out_error: float | None
+    seconds: float | None
+    """For the first sample. None on a simulated device."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    device: str
+    metric: str
+    limit: float
+    configurations: tuple[Configuration, ...]
+    """`tuned` is missing if nothing meets the limit."""
+    held_out: tuple[int, ...]
+    """The samples that the search never saw."""
+    tries: int
+    stopped: Literal["", "time", "interrupt"]
+    """Why the search ended early."""
+    model: str | None = None
+    config: str | None = None
+    properties: dict[str, str] = field(default_factory=dict)
+    kept_in_f32: tuple[str, ...] = ()
+    restored: tuple[str, ...] = ()
+    """The quantisers that are gone, and the layers that have their float weights back."""
+    products: tuple[int, int] = (0, 0)
+    """How many convolutions and matrix products the execution graph shows in f32, and how many there are."""
+    sources: tuple[LossSource, ...] = ()
+    shares: tuple[Share, ...] = ()

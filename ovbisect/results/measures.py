@@ -1,0 +1,133 @@
+"""What a run measured: its outputs, its layers, its coverage and its cost."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbisect.numerics.statistics import Statistics
+
+Status = Literal["healthy", "faulty", "not exercised", "unchecked", "differs"]
+"""The last is for two records without their model, where an error may be inherited."""
+Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference", "digits"]
+
+
+@dataclass(frozen=True)
+class Output:
+    device: str
+    name: str
+    sample: int
+    statistics: Statistics
+    call: int = 1
+    """Its place among the calls that share a state, counting from 1."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a language model, with both sides fed the same tokens."""
+
+    device: str
+    sample: int
+    call: int
+    name: str
+    tokens: int
+    top1_agreement: float
+    """The share of its tokens after which both sides find the same next token likeliest."""
+    kl_divergence: float
+    max_kl_divergence: float
+    """KL(reference || target) in nats: the mean over its tokens, and the largest."""
+
+
+@dataclass(frozen=True)
+class ReuseCheck:
+    """A way of using the model in which the device was compared with a fresh compile."""
+
+    device: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A segment, named after the node whose output was compared."""
+
+    device: str
+    reference: str
+    name: str
+    op: str
+    nodes: tuple[str, ...]
+    status: Status
+    own_error: float | None
+    tolerance: float | None
+    position: int = 0
+    """The node's place in the model, which orders the layers of several devices."""
+    precision: str = "f32"
+    """The lossiest that it ran in: f32, f16, bf16 or int8."""
+    headroom: float | None = None
+    """With `layers=True`: how many times larger its values could be and still fit f16. Below 1 they overflow."""
+    own: Statistics | None = None
+    accumulated: Statistics | None = None
+    """With `layers=True`: the own error in full, and the error against the reference's own run."""
+    call: int = 1
+    """The call that these figures are from: the first in which it is faulty, or else its worst."""
+    excuse: Excuse | None = None
+    """Why an own error above the floor is no fault."""
+    error: float | None = None
+    """For two records without their model: the relative L2 error between them, which `tolerance` then limits."""
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """What one quantiser, or one layer's compressed weights, cost against the float model."""
+
+    name: str
+    op: str
+    nodes: tuple[str, ...]
+    own_sqnr_db: float
+    """With the float model's tensors as its inputs."""
+    accumulated_sqnr_db: float
+    """With all the quantisation before it."""
+    output_error: float | None = None
+    """Of the float model with this loss alone. It is measured for those with the lowest own SQNR."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    device: str
+    precision: str
+    reference: str
+    segments: int
+    not_exercised: int
+    unchecked: int
+    nodes: int
+    nodes_checked: int
+    """The nodes in at least one segment that was compared and exercised."""
+    smallest_fault: float | None
+    """The smallest relative error that would have shown in a typical segment."""
+    smallest_fault_everywhere: float | None
+    """The same for the noisiest segment."""
+    taps: int
+    taps_dropped: int
+    unpaired: int
+    """Taps for which the reference has no tensor of that name."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    origin: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    compiles: int
+    probes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class MetricResult:
+    device: str
+    name: str
+    error: float | None
+    """None if the outputs hold nothing that it measures."""
+    limit: float | None

@@ -1,0 +1,101 @@
+"""The Report that every command with a verdict returns, and its form as JSON."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ovbisect.errors import InputError
+from ovbisect.results.commands import Bisection, Program, RecordSummary, Skipped, Tuning
+from ovbisect.results.findings import Finding, Note
+from ovbisect.results.fuzzing import Campaign
+from ovbisect.results.measures import Cost, Coverage, Input, Layer, LayerLoss, MetricResult, Output, ReuseCheck, Step
+from ovbisect.results.verdicts import Verdict
+
+SCHEMA_VERSION = 1
+WORST_FIRST = ("diverged", "inconclusive", "pass")
+EXIT_CODES = {"pass": 0, "diverged": 1, "inconclusive": 3}
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    model: str
+    reference: str
+    findings: tuple[Finding, ...]
+    notes: tuple[Note, ...]
+    doubts: tuple[str, ...]
+    """Why the run can't be called a pass, even where nothing was found."""
+    outputs: tuple[Output, ...]
+    layers: tuple[Layer, ...]
+    coverage: tuple[Coverage, ...]
+    inputs: tuple[Input, ...]
+    """Those of the sample that was hunted on."""
+    seed: int
+    samples: int
+    sample: int
+    """The one that was hunted on, counting from 0."""
+    cost: Cost
+    environment: dict[str, Any] = field(default_factory=dict)
+    losses: tuple[LayerLoss, ...] = ()
+    """For a quantised model against its float original, the worst first."""
+    odd_one_out: str | None = None
+    """With several devices: the device, or the reference, that disagrees with all the others."""
+    comparison: str = ""
+    """Who agrees with whom, in words."""
+    sequence: bool = False
+    """Whether the samples ran in order, as the calls of one sequence."""
+    calls: int = 1
+    """How many were made in order on one state."""
+    call: int = 1
+    """The first wrong one among those, or else the worst, counting from 1."""
+    steps: tuple[Step, ...] = ()
+    reuse: tuple[ReuseCheck, ...] = ()
+    bisection: Bisection | None = None
+    records: tuple[RecordSummary, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Losses of over 5% that are no finding only because the inputs were generated."""
+    reports: tuple["Report", ...] = ()
+    """For a folder or a capture: that of each model."""
+    skipped: tuple[Skipped, ...] = ()
+    program: Program | None = None
+    metrics: tuple[MetricResult, ...] = ()
+    tuning: Tuning | None = None
+    models_tried: int = 0
+    """By `fuzz`, in this run."""
+    campaign: Campaign | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
+        fields = dataclasses.asdict(dataclasses.replace(self, reports=()))
+        fields["reports"] = [report.to_dict() for report in self.reports]
+        for output in fields["outputs"]:
+            output.update(output.pop("statistics"))
+        return {"schema_version": SCHEMA_VERSION, **strict_json(fields)}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "Report":
+        """The reverse of `to_dict`, for a report of this release or an earlier one."""
+        import msgspec
+
+        if (version := fields.get("schema_version")) != SCHEMA_VERSION:
+            raise InputError(f"The report has schema_version {version!r}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
+        try:
+            outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
+            report = msgspec.convert({**fields, "outputs": outputs, "reports": ()}, Report, strict=False)
+            return dataclasses.replace(report, reports=tuple(map(Report.from_dict, fields.get("reports", ()))))
+        except (msgspec.ValidationError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"That is not a whole report: {error}. Give what --json wrote.") from error
+
+
+def strict_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
