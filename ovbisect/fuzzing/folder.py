@@ -15,7 +15,7 @@ from ovbisect.files import read_json, write_atomically
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.guide import Experience
 from ovbisect.fuzzing.hunting import CASE_FILE
-from ovbisect.report.findings import ISSUE
+from ovbisect.report.findings import BUG_REPORT
 from ovbisect.results import Finding, strict_json
 from ovbisect.results.fuzzing import Fault
 
@@ -80,7 +80,8 @@ def write_finding(folder: Path, files: dict[str, str], taken: set[str]) -> str:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         (partial := Path(scratch, name)).mkdir()
         for file, content in files.items():
-            path = partial / (ISSUE if file == ISSUE else Path(file).name)
+            is_to_post = Path(file).parent == Path(BUG_REPORT)
+            path = partial / (file if is_to_post else Path(file).name)
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(base64.b64decode(content))
         partial.rename(folder / name)

@@ -16,7 +16,7 @@ from ovbisect.hunt.start import hunt_in
 from ovbisect.model.calls import Calls
 from ovbisect.model.probe import Probe, Record
 from ovbisect.numerics.rounding import Array
-from ovbisect.report.findings import ISSUE
+from ovbisect.report.findings import BUG_REPORT
 from ovbisect.results import Finding
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino.screening import REFERENCE_KERNELS
@@ -115,7 +115,7 @@ def _kernel_of(finding: Finding, outcome: Outcome) -> str:
 
 
 def _contents(folder: Path) -> dict[str, str]:
-    files = [each for each in (*folder.iterdir(), folder / ISSUE) if each.is_file()]
+    files = [each for each in (*folder.iterdir(), *folder.glob(f"{BUG_REPORT}/*")) if each.is_file()]
     return {each.relative_to(folder).as_posix(): base64.b64encode(each.read_bytes()).decode() for each in files}
 
 

@@ -11,8 +11,9 @@ from ovbisect.results import THE_INPUTS, Finding, LossSource, Report, Share, Sou
 from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import as_sentence, counted, percent
 
-ISSUE = "bug-report/issue.md"
-"""Where a finding's folder has its bug report. Nothing of the user's lies beside it, so that folder can be posted."""
+BUG_REPORT = "bug-report"
+"""The folder to post, inside a finding's folder. Nothing of the user's lies in it."""
+ISSUE = f"{BUG_REPORT}/issue.md"
 _LISTED_FINDINGS, _LISTED_SOURCES = 12, 4
 _WHAT = {"result": "", "input": "", "weights": "'s constants"}
 # Each holds the name that the JSON and the manual have for it.
