@@ -1,7 +1,6 @@
 """A difference between an IR and its module, as the Finding that a report shows."""
 
 import linecache
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +13,9 @@ from ovbisect.original.causes import Explanation
 from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.following import Followed
 from ovbisect.repair.repair import Repair
-from ovbisect.repair.reproducer import SCRIPT
+from ovbisect.repair.reproducer import start_check
 from ovbisect.results import Finding, Source
 from ovbisect.runtimes.pool import Pool
-from ovbisect.runtimes.releases import INSTALLED
 
 
 @dataclass(frozen=True)
@@ -85,13 +83,6 @@ def _at(module: str, module_type: str, op: str | None, line: Line) -> Source:
 
 def with_reproducer(pool: Pool, finding: Finding, folder: Path | None) -> FoundInTheIr:
     """The script is handed over only if it fails as it should, in a process of its own."""
-    if folder is None:
-        return FoundInTheIr(finding)
-    try:
-        status = pool.run_script(folder / SCRIPT, INSTALLED).wait(min(pool.timeout, 1e6) + 60)
-    except subprocess.TimeoutExpired:
-        status = None
-    pool.ledger.log(f"the reproducer exits with {status}")
-    if status != 1:
+    if folder is None or not start_check(pool, folder)():
         return FoundInTheIr(finding)
     return FoundInTheIr(replace(finding, reproduced=True, reproducer_calls=1), Repair(reproducer=folder))

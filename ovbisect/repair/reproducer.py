@@ -1,10 +1,11 @@
 """A folder that shows a fault without ovbisect. It is handed over only once its script was seen to fail."""
 
+import contextlib
 import re
 import shutil
 import subprocess
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from ovbisect.model.paging import cache_blocks
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.repair.repair import Repair, Repairs
 from ovbisect.runtimes.backend import ReproducerPlan
+from ovbisect.runtimes.pool import Pool
+from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.runtimes.runtime import Ends, Runtime
 from ovbisect.runtimes.variation import Variation
 
@@ -35,11 +38,24 @@ _LONGEST_WAIT = 1e6
 _SHOWS_THE_FAULT = 1
 
 
+def start_check(pool: Pool, folder: Path, release: Release = INSTALLED) -> Callable[[], bool]:
+    """Starts a folder's script in a process of its own. The result waits, and tells whether it showed the fault."""
+    process = pool.run_script(folder / SCRIPT, release)
+
+    def shows_the_fault() -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(min(pool.timeout + _GRACE_SECONDS, _LONGEST_WAIT))
+        pool.ledger.log(f"the reproducer exits with {process.returncode}")
+        return process.returncode == _SHOWS_THE_FAULT
+
+    return shows_the_fault
+
+
 class _Running(NamedTuple):
     diagnosis: Diagnosis
     minimal: MinimalCase
     folder: Path
-    process: "subprocess.Popen[bytes]"
+    shows_the_fault: Callable[[], bool]
 
 
 @dataclass
@@ -70,18 +86,13 @@ class Reproducers:
         folder = pool.new_folder()
         if _write(minimal, self.device, folder, blames_frontend=diagnosis.cause == "conversion"):
             self._wait_until(_AT_ONCE - 1)
-            process = pool.run_script(folder / SCRIPT, self.device.backend.release)
-            self._running.append(_Running(diagnosis, minimal, folder, process))
+            check = start_check(pool, folder, self.device.backend.release)
+            self._running.append(_Running(diagnosis, minimal, folder, check))
 
     def _wait_until(self, still_running: int) -> None:
         while len(self._running) > still_running:
-            diagnosis, minimal, folder, process = self._running.pop(0)
-            try:
-                status = process.wait(min(self.device.backend.pool.timeout + _GRACE_SECONDS, _LONGEST_WAIT))
-            except subprocess.TimeoutExpired:
-                status = None
-            self.device.ledger.log(f"the reproducer exits with {status}")
-            if status == _SHOWS_THE_FAULT:
+            diagnosis, minimal, folder, shows_the_fault = self._running.pop(0)
+            if shows_the_fault():
                 self._done[diagnosis] = Repair(reproducer=folder, reproduced_by=minimal)
             else:
                 self._failed.append(diagnosis)
