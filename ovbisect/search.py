@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
+Shown = TypeVar("Shown")
 
 
 class Outcome(Enum):
@@ -66,6 +67,20 @@ def minimise(items: Sequence[Item], test: Callable[[tuple[Item, ...]], Outcome])
         if run == 1 and len(kept) == before:
             return kept
         run = max(1, min(run, len(kept)) // 2)
+
+
+def smallest(items: Sequence[Item], shown: Shown, attempt: Callable[[tuple[Item, ...]], Shown | None]) -> Shown:
+    """Returns what the fewest items show. `shown` is that of them all, and `attempt` gives None for a lost fault."""
+
+    def test(kept: tuple[Item, ...]) -> Outcome:
+        nonlocal shown
+        if (found := attempt(kept)) is None:
+            return Outcome.GOOD
+        shown = found
+        return Outcome.BAD
+
+    minimise(items, test)
+    return shown
 
 
 def cures(

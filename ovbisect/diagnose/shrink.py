@@ -15,7 +15,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Layer, Port
 from ovbisect.model.probe import Probe
 from ovbisect.runtimes.runtime import Runtime
-from ovbisect.search import Outcome, minimise
+from ovbisect.search import Outcome, smallest
 from ovbisect.words import counted
 
 # How far a segment is grown, in layers, when its fault needs the neighbours.
@@ -53,22 +53,18 @@ class Shrinker:
     case_of: Callable[[Probe], Case]
     _bad: dict[tuple[Layer, ...], MinimalCase] = field(default_factory=dict)
 
-    def test(self, layers: tuple[Layer, ...]) -> Outcome:
-        if layers in self._bad:
-            return Outcome.BAD
-        if (probe := self.region.cut(layers)) is None:
-            return Outcome.UNRUNNABLE
-        case = self.case_of(probe)
-        trial = case.attempt(self.target, f"a cut of {counted(len(layers), 'layer')}")
-        if trial.outcome is Outcome.BAD:
-            self._bad[layers] = MinimalCase(self.target, case, trial, tuple(self.region.nodes_of(layers)))
-        return trial.outcome
+    def attempt(self, layers: tuple[Layer, ...]) -> MinimalCase | None:
+        """None if these layers don't show the fault."""
+        if layers not in self._bad and (probe := self.region.cut(layers)) is not None:
+            case = self.case_of(probe)
+            trial = case.attempt(self.target, f"a cut of {counted(len(layers), 'layer')}")
+            if trial.outcome is Outcome.BAD:
+                self._bad[layers] = MinimalCase(self.target, case, trial, tuple(self.region.nodes_of(layers)))
+        return self._bad.get(layers)
 
     def smallest(self, layers: Sequence[Layer]) -> MinimalCase | None:
-        """None if these layers don't show the fault."""
-        if not layers or self.test(tuple(layers)) is not Outcome.BAD:
-            return None
-        return with_fewest_calls(self._bad[minimise(layers, self.test)])
+        whole = self.attempt(tuple(layers))
+        return whole and with_fewest_calls(smallest(layers, whole, self.attempt))
 
 
 def shrink(
@@ -82,7 +78,7 @@ def shrink(
             inner = {port: tensor for port, tensor in region.values.last.items() if port.node in region.nodes}
             region = replace(region, unfed=beyond_f16(inner))
         shrinker = Shrinker(target, region, partial(SameFailureCase, judge, original=result))
-        if shrinker.test(region.layers) is not Outcome.BAD:
+        if shrinker.attempt(region.layers) is None:
             continue
         found = []
         rest = [layer for layer in region.layers if layer not in blamed]
@@ -133,17 +129,14 @@ def with_fewest_calls(minimal: MinimalCase) -> MinimalCase:
     calls, tries = minimal.case.probe.calls, itertools.count()
     last = len(calls) - 1
     earlier = tuple(range(last))
-    bad = {earlier: minimal}
 
-    def test(kept: tuple[int, ...]) -> Outcome:
+    def attempt(kept: tuple[int, ...]) -> MinimalCase | None:
         if next(tries) >= _MOST_HISTORIES:
-            return Outcome.UNRUNNABLE
+            return None
         case = minimal.case.over(calls.pick([*kept, last]))
         trial = case.attempt(minimal.target, f"after {len(kept)} of {len(earlier)} earlier calls")
-        if trial.outcome is Outcome.BAD:
-            bad[kept] = replace(minimal, case=case, trial=trial)
-        return trial.outcome
+        return replace(minimal, case=case, trial=trial) if trial.outcome is Outcome.BAD else None
 
-    if not earlier or test(()) is Outcome.BAD:
-        return bad[()]
-    return bad[minimise(earlier, test)]
+    if not earlier:
+        return minimal
+    return attempt(()) or smallest(earlier, minimal, attempt)

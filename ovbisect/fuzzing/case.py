@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ovbisect.diagnose.region import Region
 from ovbisect.interpreter.run import Interpreter
 from ovbisect.model import elements
-from ovbisect.model.graph import Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.calls import Calls
+from ovbisect.model.graph import STATE_OPS, Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.probe import tensors_from_json, tensors_to_json
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import Array
@@ -54,18 +56,30 @@ class Case:
     def with_outputs(self, outputs: Iterable[Port]) -> "Case":
         return part_of(self.graph.nodes, self.calls, list(dict.fromkeys(outputs)), self.form)
 
-    def with_input_at(self, port: Port) -> "Case":
-        """An input stands in for a node that has one output."""
-        tensor, nodes = self.graph.tensor(port), list(self.graph.nodes)
-        shape = self.values[0][port].shape
-        is_fixed = not self.is_dynamic and all(call[port].shape == shape for call in self.values)
-        dimensions = static_shape(shape) if is_fixed else (ANY_SIZE,) * len(shape)
-        nodes[port.node] = source_node("Parameter", Tensor(tensor.element, dimensions))
-        calls = [
-            {**call, port: elements.cast(values[port], tensor.element)}
-            for call, values in zip(self.calls, self.values, strict=True)
-        ]
-        return part_of(nodes, calls, list(self.graph.outputs.values()), self.form)
+    @cached_property
+    def region(self) -> Region:
+        """All that it computes. A cut can end at any tensor in f32, and can start at one that an input can replace."""
+        graph = self.graph
+        nodes = frozenset(self.computed_nodes)
+        edges = {port for at in nodes for port in graph.ports(at) if graph.tensor(port).element == "f32"}
+        edges -= {Port(at) for at in nodes if graph.nodes[at].op in STATE_OPS}
+        known = {*self.calls[0], *(port for port in edges if len(graph.nodes[port.node].outputs) == 1)}
+        values = [{port: inline(call[port]) for port in known} for call in self.values]
+        return Region(graph, nodes, Calls.of(*values), frozenset(edges), frozenset(graph.outputs.values()))
+
+    def cut(self, layers: Collection[Layer]) -> "Case | None":
+        """These layers alone, with inputs in place of what they read from others. None if that is no model."""
+        if (probe := self.region.cut(layers)) is None:
+            return None
+        nodes, calls = list(self.graph.nodes), [dict(call) for call in self.calls]
+        for port in probe.calls.last.keys() - self.calls[0].keys():
+            shape = self.values[0][port].shape
+            is_fixed = not self.is_dynamic and all(call[port].shape == shape for call in self.values)
+            dimensions = static_shape(shape) if is_fixed else (ANY_SIZE,) * len(shape)
+            nodes[port.node] = source_node("Parameter", Tensor("f32", dimensions))
+            for call, values in zip(calls, self.values, strict=True):
+                call[port] = elements.cast(values[port], "f32")
+        return part_of(nodes, calls, probe.outputs, self.form)
 
     def with_static_shapes(self) -> "Case":
         nodes = list(self.graph.nodes)

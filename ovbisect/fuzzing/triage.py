@@ -1,5 +1,6 @@
 """Is a suspect's fault a known one? A few compiles tell, where a hunt takes a hundred."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 
@@ -7,9 +8,9 @@ from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.coverage import matchers_of
 from ovbisect.fuzzing.screen import Outcome, Screen
 from ovbisect.interpreter.registry import Unsupported
-from ovbisect.model.graph import STATE_OPS, Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.trace import Skip
+from ovbisect.search import smallest
 
 CLEARED, SHARED = "(cleared)", "(shared)"
 """In place of a fault's name: the hunt found none, or the device of `-r` has it too."""
@@ -48,61 +49,24 @@ def shrink(screen: Screen, case: Case, outcome: Outcome) -> tuple[Case, Outcome]
     if outcome.failure is not None and outcome.failure.how == "hung":
         return case, outcome
 
-    def accepts(smaller: Case) -> bool:
-        nonlocal case, outcome
-        try:
-            found = screen.one(smaller)
-        except Unsupported:
-            return False
-        if not _is_the_same_failure(found, outcome):
-            return False
-        case, outcome = smaller, found
-        return True
+    def attempt(smaller: Case | None) -> tuple[Case, Outcome] | None:
+        with contextlib.suppress(Unsupported):
+            if smaller and _is_the_same_failure(found := screen.one(smaller), outcome):
+                return smaller, found
+        return None
 
     if case.is_dynamic:
-        accepts(case.with_static_shapes())
+        case, outcome = attempt(case.with_static_shapes()) or (case, outcome)
     if len(case.graph.outputs) > 1:
-        any(accepts(case.with_outputs([port])) for port in outcome.wrong_outputs or tuple(case.graph.outputs.values()))
-    # Each cut that is kept renumbers the nodes, so the search starts again.
-    while any(accepts(case.with_outputs([port])) for port in _just_before_the_outputs(case)):
-        pass
-    while any(accepts(case.with_input_at(port)) for port in _just_after_the_inputs(case)):
-        pass
-    return case, outcome
+        alone = (attempt(case.with_outputs([port])) for port in outcome.wrong_outputs or case.graph.outputs.values())
+        case, outcome = next(filter(None, alone), (case, outcome))
+    return smallest(case.region.layers, (case, outcome), lambda layers: attempt(case.cut(layers)))
 
 
 def _is_the_same_failure(found: Outcome, before: Outcome) -> bool:
     if found.failure is None or before.failure is None:
         return found.kind == before.kind
     return found.kind == before.kind and gist(found.failure) == gist(before.failure)
-
-
-def _is_inner(case: Case, port: Port) -> bool:
-    node = case.graph.nodes[port.node]
-    is_computed = port.node in case.computed_nodes and node.op not in STATE_OPS
-    return is_computed and node.outputs[0].element == "f32" and port not in case.graph.outputs.values()
-
-
-def _just_before_the_outputs(case: Case) -> list[Port]:
-    """The nearest tensors that can be outputs."""
-    found, pending = [], list(case.graph.outputs.values())
-    for port in pending:  # it grows meanwhile
-        if _is_inner(case, port):
-            found.append(port)
-        else:
-            pending += [source for source in case.graph.nodes[port.node].inputs if source not in pending]
-    return found
-
-
-def _just_after_the_inputs(case: Case) -> list[Port]:
-    """The results of the first nodes, also of those that lead up to one through a Split."""
-    found, graph = list[Port](), case.graph
-    for index in case.computed_nodes:
-        behind = graph.cone([Port(index)]).nodes
-        is_first = not any(port.node in behind for port in found)
-        if is_first and len(graph.nodes[index].outputs) == 1 and _is_inner(case, Port(index)):
-            found.append(Port(index))
-    return found
 
 
 def gist(failure: Unrunnable) -> str:
