@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbisect.fuzzing import folder as folders
-from ovbisect.fuzzing.crews import Crew
 from ovbisect.fuzzing.generator.pieces import steps_with_pieces
 from ovbisect.fuzzing.guide import Guide
 from ovbisect.fuzzing.hunting import Hunted
@@ -17,6 +16,7 @@ from ovbisect.fuzzing.tasks import HuntTask, Screened, ScreenTask, Suspect, Task
 from ovbisect.fuzzing.triage import CLEARED, SHARED, Known
 from ovbisect.results.fuzzing import Fault
 from ovbisect.runtimes import engines
+from ovbisect.runtimes.farm import Farm
 from ovbisect.runtimes.releases import version_of
 from ovbisect.subject.options import Progress
 from ovbisect.words import as_sentence, counted
@@ -84,20 +84,20 @@ class Run:
     def unhunted(self) -> list[Suspect]:
         return [alike[0] for alike in self._waiting.values()]
 
-    def work(self, crew: Crew) -> None:
+    def work(self, farm: Farm[Task], models_in_a_task: int) -> None:
         """Until the time is up, and the suspects that were found by then are hunted."""
         running: dict[int, float] = {}
         while self._failures < _MOST_FAILURES:
-            while len(running) < crew.size and (task := self._next_task(crew.models_in_a_task, crew.size)):
-                crew.start(task)
+            while len(running) < farm.size and (task := self._next_task(models_in_a_task, farm.size)):
+                farm.start(task)
                 running[id(task)] = time.perf_counter()
             if not running:
                 return
             faults = counted(len(self.state.entries) - len(self.gone), "fault")
             self.progress(f"{counted(self.models_tried, 'model')}, {faults}", *self._share_done())
-            task, answer = crew.next_finished()
+            task, answer = farm.next_finished()
             self.busy[type(task)] += time.perf_counter() - running.pop(id(task))
-            self._take(task, answer if isinstance(answer, str) else result_from_json(task, answer))
+            self._take(task, result_from_json(task, answer) if isinstance(answer, dict) else str(answer))
             if time.perf_counter() - self._saved > _SECONDS_BETWEEN_SAVES:
                 self.save()
 

@@ -13,13 +13,13 @@ from ovbisect.evidence.types import Evidence, Found, Gap, ScopeItem
 from ovbisect.fuzzing import coverage
 from ovbisect.fuzzing import folder as folders
 from ovbisect.fuzzing.campaign import Plan, Run
-from ovbisect.fuzzing.crews import open_crew
 from ovbisect.fuzzing.cutting import write_pieces
 from ovbisect.fuzzing.generator.pieces import steps_with_pieces
 from ovbisect.fuzzing.generator.recipe import Recipe
 from ovbisect.fuzzing.hunting import FOLDER, moved
 from ovbisect.fuzzing.screen import Screen
 from ovbisect.fuzzing.target import Target
+from ovbisect.fuzzing.tasks import perform_alone, perform_warm
 from ovbisect.fuzzing.triage import CLEARED, SHARED
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Graph
@@ -29,12 +29,16 @@ from ovbisect.results import Cost, Finding, Note, Report
 from ovbisect.results.fuzzing import Campaign
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.interpreter import Interpreter
+from ovbisect.runtimes.farm import open_farm
+from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import DEFAULT_TIMEOUT, Options
 from ovbisect.words import counted
 
 GENERATED = "generated models"
+# So many fill the compiles that they share, and take a few seconds. A task on a cluster must start its workers too.
+_MODELS_IN_A_TASK, _MODELS_IN_A_COLD_TASK = 240, 600
 
 
 def fuzz(plan: Plan, model: Path | None, options: Options, jobs: int, scheduler: str | None) -> Report:
@@ -51,11 +55,12 @@ def fuzz(plan: Plan, model: Path | None, options: Options, jobs: int, scheduler:
                 plan = replace(plan, pieces=stack.enter_context(_pieces(pool, model, options, plan, scheduler)))
         for seed in plan.replay:
             Recipe.parse(seed, steps_with_pieces(plan.pieces))
-        crew = stack.enter_context(open_crew(jobs, scheduler))
+        job = perform_alone if scheduler else perform_warm
+        farm = stack.enter_context(open_farm(job, jobs, scheduler, ONE_BLAS_THREAD))
         plan.folder.mkdir(parents=True, exist_ok=True)
         run, is_interrupted = Run(plan, state, gone, options.progress, options.log, began), False
         try:
-            run.work(crew)
+            run.work(farm, _MODELS_IN_A_COLD_TASK if scheduler else _MODELS_IN_A_TASK)
         except KeyboardInterrupt:
             is_interrupted = True
         finally:

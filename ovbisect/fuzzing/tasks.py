@@ -1,6 +1,7 @@
 """The two kinds of work that a campaign hands out. Each is plain data, and so is its result."""
 
-import contextlib
+import functools
+import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ovbisect.fuzzing.generator.recipe import Recipe, build
 from ovbisect.fuzzing.hunting import Hunted, hunt_suspect
 from ovbisect.fuzzing.onnx_file import to_onnx
 from ovbisect.fuzzing.target import Target
+from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import Pool, open_pool
 
 
@@ -93,13 +95,28 @@ class HuntTask(msgspec.Struct, tag=True):
 Task = ScreenTask | HuntTask
 
 
-def perform_json(fields: dict[str, Any], pool: Pool | None = None) -> dict[str, Any]:
-    """Without a pool, it has one of its own."""
+def perform_alone(fields: dict[str, Any]) -> dict[str, Any]:
+    """For a cluster. Each task starts its own workers, so that none outlives the campaign."""
+    with open_pool(0, Ledger(0)) as pool:
+        return _perform(fields, pool)
+
+
+def perform_warm(fields: dict[str, Any]) -> dict[str, Any]:
+    """For a process of this machine's farm, whose workers stay warm from task to task."""
+    return _perform(fields, _warm_pool())
+
+
+@functools.cache
+def _warm_pool() -> Pool:
+    """Its workers end with this process, and its folder with the farm's."""
+    return Pool(Path(tempfile.mkdtemp()), 0, Ledger(0))
+
+
+def _perform(fields: dict[str, Any], pool: Pool) -> dict[str, Any]:
     task: Task = msgspec.convert(fields, Task)
     options = task.target.options()
-    with contextlib.nullcontext(pool) if pool else open_pool(options.timeout, options.new_ledger()) as used:
-        used.reset(options.timeout, options.new_ledger())
-        return msgspec.to_builtins(task.perform(used))
+    pool.reset(options.timeout, options.new_ledger())
+    return msgspec.to_builtins(task.perform(pool))
 
 
 def result_from_json(task: Task, fields: dict[str, Any]) -> Screened | Hunted:

@@ -1,6 +1,5 @@
 """A run of a suite: which entries, their results so far, and the new baseline."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -11,11 +10,10 @@ from ovbisect.errors import InputError
 from ovbisect.files import check_writable
 from ovbisect.repair.publish import check_folder, unused_folder
 from ovbisect.results.gate import EntryResult, GateReport
+from ovbisect.runtimes.farm import open_farm
 from ovbisect.suite.baseline import BASELINE_VERSION, Baseline, Fingerprint, read_baseline, write_baseline
-from ovbisect.suite.cluster import run_on_cluster
 from ovbisect.suite.entry import Entry
-from ovbisect.suite.judge import Judged, Task
-from ovbisect.suite.local import run_here
+from ovbisect.suite.judge import Judged, Task, judge_json
 from ovbisect.suite.suite import read_suite
 
 _NOT_RUN = "It was not run: the gate ended before it."
@@ -58,8 +56,12 @@ class Gate:
         """Yield each result as it comes. The baseline is written only after the last."""
         tasks = [replace(task, jobs=min(jobs, len(self.tasks))) for task in self.tasks]
         tasks = [replace(task, out=os.path.abspath(task.out)) for task in tasks] if scheduler else tasks
-        with contextlib.closing(run_on_cluster(tasks, scheduler) if scheduler else run_here(tasks, jobs)) as results:
-            for judged in results:
+        with open_farm(judge_json, jobs, scheduler) as farm:
+            for task in tasks:
+                farm.start(task)
+            for _ in tasks:
+                task, answer = farm.next_finished()
+                judged = Judged.from_json(answer) if isinstance(answer, dict) else task.failed(str(answer))
                 self._judged[judged.result.name] = judged
                 yield judged.result
         if self._update:

@@ -2,13 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.suite.judge import Judged, Task, judge_json
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_WITHOUT_WORKERS = 300
@@ -16,6 +13,8 @@ _POLL_SECONDS = 1.0
 
 
 class Cluster:
+    name = "The cluster"
+
     def __init__(self, address: str) -> None:
         try:
             import distributed
@@ -55,19 +54,3 @@ class Cluster:
 
     def close(self) -> None:
         self._client.close()
-
-
-def run_on_cluster(tasks: Sequence[Task], address: str) -> Generator[Judged, None, None]:
-    """Yield each result as it comes."""
-    with contextlib.closing(Cluster(address)) as cluster:
-        pending = {cluster.submit(judge_json, msgspec.to_builtins(task)): task for task in tasks}
-        while pending:
-            for future in cluster.finished(list(pending)):
-                yield _result(future, pending.pop(future))
-
-
-def _result(future: Any, task: Task) -> Judged:
-    try:
-        return Judged.from_json(future.result())
-    except Exception as error:
-        return task.failed(f"The cluster failed on this entry: {type(error).__name__}: {error}")

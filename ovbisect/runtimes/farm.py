@@ -1,0 +1,109 @@
+"""Tasks that run side by side, in processes on this machine or on a Dask cluster. One that dies ends no other."""
+
+import contextlib
+import math
+import queue
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from ovbisect.errors import OvbisectError
+from ovbisect.model.probe import Unrunnable
+from ovbisect.runtimes.cluster import Cluster
+from ovbisect.runtimes.process import Worker
+
+Task = TypeVar("Task")
+Job = Callable[[dict[str, Any]], dict[str, Any]]
+"""A function at the top of a module, which performs one task. Only plain data goes either way."""
+_SECONDS_BETWEEN_KILLS = 0.05
+
+
+class Farm(Generic[Task]):
+    """Gives one answer for each task that it was given. Tasks wait if there are more of them than `size`."""
+
+    def __init__(self, job: Job, place: "Cluster | _Processes") -> None:
+        self._job, self._place = job, place
+        self._pending: dict[Any, Task] = {}
+
+    @property
+    def size(self) -> int:
+        return max(self._place.threads, 1)
+
+    def start(self, task: Task) -> None:
+        self._pending[self._place.submit(self._job, msgspec.to_builtins(task))] = task
+
+    def next_finished(self) -> tuple[Task, dict[str, Any] | OvbisectError]:
+        """Waits for any task, and returns it with its result or with the reason why it has none."""
+        future = self._place.finished(list(self._pending))[0]
+        task = self._pending.pop(future)
+        try:
+            return task, future.result()
+        except OvbisectError as error:
+            return task, error
+        except Exception as error:
+            return task, OvbisectError(f"{self._place.name} failed: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def open_farm(
+    job: Job, jobs: int, scheduler: str | None, environment: Mapping[str, str] | None = None
+) -> Iterator[Farm[Any]]:
+    """However the block ends, no process and no temporary file is left. `environment` is for this machine's."""
+    with contextlib.closing(Cluster(scheduler) if scheduler else _Processes(jobs, environment or {})) as place:
+        yield Farm(job, place)
+
+
+class _Processes:
+    """This machine's counterpart of a Cluster. A process starts when it gets its first task."""
+
+    name = "ovbisect"
+
+    def __init__(self, count: int, environment: Mapping[str, str]) -> None:
+        self.threads = count
+        self._scratch = tempfile.TemporaryDirectory(prefix="ovbisect-", ignore_cleanup_errors=True)
+        environment = {**dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._scratch.name), **environment}
+        self._workers = [Worker("job", Path(self._scratch.name), math.inf, environment) for _ in range(count)]
+        self._idle = queue.LifoQueue[Worker]()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._executor = ThreadPoolExecutor(count)
+        self._futures = weakref.WeakSet[Future[Any]]()
+
+    def submit(self, job: Job, task: object) -> Future[dict[str, Any]]:
+        future = self._executor.submit(self._perform, f"{job.__module__}:{job.__name__}", task)
+        self._futures.add(future)
+        return future
+
+    def finished(self, futures: list[Future[Any]]) -> list[Future[Any]]:
+        """Waits until there is at least one."""
+        wait(futures, return_when=FIRST_COMPLETED)
+        return [future for future in futures if future.done()]
+
+    def _perform(self, job: str, task: object) -> dict[str, Any]:
+        worker = self._idle.get()
+        try:
+            answer = worker.send("perform", job=job, task=task).get()
+        finally:
+            self._idle.put(worker)
+        if isinstance(answer, Unrunnable):
+            raise OvbisectError(f"The process that worked on it {answer.how}: {answer.reason}")
+        if "error" in answer:
+            raise OvbisectError(answer["error"])
+        return answer["result"]
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        # A thread may be about to start its process, so one round of killing is not enough.
+        while not all(future.done() for future in self._futures):
+            for worker in self._workers:
+                worker.kill()
+            time.sleep(_SECONDS_BETWEEN_KILLS)
+        for worker in self._workers:
+            worker.close()
+        self._scratch.cleanup()

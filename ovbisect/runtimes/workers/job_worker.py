@@ -1,0 +1,21 @@
+"""What runs in each process of `--jobs`."""
+
+import pkgutil
+import tempfile
+from typing import Any
+
+from ovbisect.errors import OvbisectError
+from ovbisect.runtimes.workers.serve import Context
+
+
+class Actions:
+    def __init__(self, context: Context) -> None:
+        # Whatever this process leaves behind if it is killed goes with the farm's folder.
+        tempfile.tempdir = str(context.folder)
+
+    def perform(self, job: str, task: dict[str, Any]) -> dict[str, Any]:
+        """`job` is a function, as `module:name`. An error for the user is sent back whole."""
+        try:
+            return {"result": pkgutil.resolve_name(job)(task)}
+        except OvbisectError as error:
+            return {"error": str(error)}
