@@ -6,6 +6,7 @@ from typing import Literal
 
 from ovbisect.check.accounts import Account
 from ovbisect.check.baseline import Baseline
+from ovbisect.check.draws import TriedDraws
 from ovbisect.check.files import FileComparison
 from ovbisect.check.iterations import Visit
 from ovbisect.check.reference_judge import ReferenceJudge
@@ -80,6 +81,8 @@ class Check:
     samples: Samples | None = None
     reuse: tuple[Reuse, ...] = ()
     masked: tuple[MaskedFault, ...] = ()
+    draws: TriedDraws | None = None
+    """For a model with random ops that is right with them pinned."""
     role: Literal["as asked", "in f32", "reuse"] = "as asked"
     """Whether this is the run that the user has, or a further one on the same device."""
     gaps: tuple[Gap, ...] = ()

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from ovbisect.check.accounts import Unexplained
 from ovbisect.check.check import Check
-from ovbisect.check.scope import is_left_to_the_run_in_f32, layer_items, results_of
+from ovbisect.check.scope import is_left_to_the_run_in_f32, layer_items, lost_outputs, results_of
 from ovbisect.evidence.types import Gap, ScopeItem
-from ovbisect.words import counted, percent
+from ovbisect.report.text import shortened
+from ovbisect.words import as_sentence, counted, percent
 
 # For each reason: how it completes "On CPU, 3 nodes ...", and its remedy. The first that a check has is told.
 _WHY_UNCHECKED = {
@@ -28,6 +29,9 @@ def gaps_of_layers(check: Check) -> Iterator[Gap]:
             flags = " ".join(f"-c {key}={value}" for key, value in sweep.unproven.items())
             text = f"The errors of {check.device} fit a lossy setting, and a dump can't prove that."
             yield Gap(text, remedy=f"Dump it with {flags}", device=check.target.device)
+    if check.draws and check.draws.refusal:
+        text = f"The random ops' own values were not checked: with them tapped, {check.device} {check.draws.refusal}"
+        yield Gap(as_sentence(text), can_be_accepted=True, device=check.target.device)
     if gap := _unchecked_layers(check):
         yield gap
 
@@ -71,6 +75,11 @@ def _if_nothing_shows(check: Check) -> Iterator[Gap]:
 
 
 def _of_differences(check: Check) -> Iterator[Gap]:
+    for reference in check.baseline.references:
+        if lost := reference.pairing.lost_outputs:
+            noun = "outputs" if len(lost) > 1 else "output"
+            text = f"The model lacks the {noun} {shortened(lost)}, which {reference.label} gives."
+            yield Gap(text, lost_outputs(reference), True, "Export the model with all its outputs")
     metric = check.subject.options.metric
     if metric is not None and check.whole_baseline.metric_error is None:
         text = f"On {check.device} {metric.name} found nothing to compare."

@@ -12,6 +12,7 @@ from ovbisect.check.problems import (
     CheckProblem,
     Crash,
     FaultyBody,
+    FaultyDraws,
     FaultySegment,
     UnexplainedReuse,
     problems_to_diagnose,
@@ -76,6 +77,8 @@ def _faults(check: Check) -> list[CheckProblem]:
         for number, result in enumerate(sweep.results, start=1):
             if result.is_faulty:
                 found.append(FaultySegment(check, sweep, result, number))
+    if check.draws and check.draws.wrong:
+        found.append(FaultyDraws(check, check.draws.runs, check.draws.wrong))
     return [*found, *(FaultyBody(check, fault) for fault in check.masked)]
 
 

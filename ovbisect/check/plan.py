@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
+from ovbisect.check.draws import try_draws
 from ovbisect.check.early_runs import start_tapped_run_on
 from ovbisect.check.first_runs import take_baseline
 from ovbisect.check.guesses import first_baseline
@@ -108,12 +109,18 @@ def check_device(baseline: Baseline) -> list[Check]:
     if tried.is_flaky:
         tried = _check_as_flaky(check.whole_baseline)
         in_f32 = [_check_in_f32(tried)] if is_in_16_bits else []
-    return [with_masked_faults(tried), *in_f32]
+    return [_with_draws(with_masked_faults(tried)), *in_f32]
 
 
 def _check_in_f32(check: Check) -> Check:
     baseline = take_baseline(check.subject, _in_f32(check.target), check.whole_baseline.workload, for_a_check=True)
     return replace(with_masked_faults(check_target(baseline)), role="in f32")
+
+
+def _with_draws(check: Check) -> Check:
+    if check.baseline.failure or check.target.tries > 1 or any(result.is_faulty for result in check.results):
+        return check
+    return replace(check, draws=try_draws(check.baseline, tuple(check.results)))
 
 
 def _in_f32(target: Runtime) -> Runtime:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.check import Check, MaskedFault, Reuse
+from ovbisect.check.draws import Draws, WrongDraws
 from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.evidence.decide import Decision
 from ovbisect.evidence.types import Loss, Problem
@@ -32,6 +33,14 @@ class FaultySegment(CheckProblem):
 @dataclass(frozen=True, eq=False)
 class FaultyBody(CheckProblem):
     fault: MaskedFault
+
+
+@dataclass(frozen=True, eq=False)
+class FaultyDraws(CheckProblem):
+    """The model is right with its random ops pinned, and wrong without."""
+
+    runs: Draws
+    wrong: WrongDraws
 
 
 @dataclass(frozen=True, eq=False)

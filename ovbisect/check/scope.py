@@ -9,13 +9,17 @@ from ovbisect.subject.reference import Reference
 
 
 def scope_of(check: Check) -> Scope:
-    """Returns each sample, each output, and against each file every layer that the outputs depend on."""
+    """Returns each sample, each output of either side, and against each file every layer that the outputs depend on."""
     graph = check.graph
     nodes = graph.cone(graph.outputs.values(), updates=any(check.calls.continues)).nodes
     scope = results_of(check)
     for reference in check.baseline.references:
-        scope |= layer_items(check, reference, nodes)
+        scope |= layer_items(check, reference, nodes) | lost_outputs(reference)
     return scope
+
+
+def lost_outputs(reference: Reference) -> Scope:
+    return frozenset(ScopeItem("output", name, reference.label) for name in reference.pairing.lost_outputs)
 
 
 def results_of(check: Check) -> Scope:

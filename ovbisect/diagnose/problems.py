@@ -10,6 +10,7 @@ from ovbisect.check.problems import (
     CheckProblem,
     Crash,
     FaultyBody,
+    FaultyDraws,
     FaultySegment,
     UnexplainedReuse,
 )
@@ -17,6 +18,7 @@ from ovbisect.diagnose.bodies import diagnose_masked, look_inside
 from ovbisect.diagnose.crash import diagnose_crash
 from ovbisect.diagnose.diagnosis import Diagnosis, in_order
 from ovbisect.diagnose.differences import diagnose_differences
+from ovbisect.diagnose.draws import diagnose_draws
 from ovbisect.diagnose.limits import diagnose_limit, diagnose_loss
 from ovbisect.diagnose.segments import diagnose_segments
 from ovbisect.model.graph import Layer
@@ -94,6 +96,8 @@ def _diagnose_whole(problem: CheckProblem, ranking: Sequence[LayerLoss]) -> list
     """For the problems that lie in no segment."""
     if isinstance(problem, Crash):
         return diagnose_crash(problem)
+    if isinstance(problem, FaultyDraws):
+        return [diagnose_draws(problem)]
     if isinstance(problem, CheckLoss):
         return [diagnose_loss(problem, ranking)]
     if isinstance(problem, BrokenLimit):

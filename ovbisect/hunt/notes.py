@@ -13,6 +13,7 @@ from ovbisect.check.gathering import ReuseGap
 from ovbisect.check.problems import CheckLoss
 from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.diagnose.draws import moments_in_words
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.non_finite import origin_of_non_finite
 from ovbisect.evidence.decide import Decision
@@ -32,7 +33,13 @@ def notes_of(
         of_segments = [*_on_segments(check), *_on_gaps(check), *_on_idle_bodies(check)]
         for note in _on_outputs(check, decision, ranking):
             of_segments = _with_note_on_outputs(of_segments, note)
-        notes += [*of_segments, *_on_non_finite(check), *_on_history(check, decision, diagnoses), *check.notes]
+        notes += [
+            *of_segments,
+            *_on_draws(check),
+            *_on_non_finite(check),
+            *_on_history(check, decision, diagnoses),
+            *check.notes,
+        ]
     for check in checks:
         notes += [*check.subject.notes, *_on_the_device(check)]
     for diagnosis in diagnoses:
@@ -139,6 +146,14 @@ def _with_note_on_outputs(notes: Sequence[Note], new: Note) -> list[Note]:
             found[at] = replace(note, text=f"{new.text} {note.text}")
             return found
     return [*found, new]
+
+
+def _on_draws(check: Check) -> Iterator[Note]:
+    """The random op that is furthest off, if that is by more than chance and less than a fault."""
+    off = {port: moments for port, moments in (check.draws.moments if check.draws else {}).items() if moments.are_off}
+    if off:
+        text = f"{check.device} draws {moments_in_words(max(off.values(), key=lambda each: each.excess))}."
+        yield Note("loss", text, layer_names(check.graph, [port.node for port in off]), check.device)
 
 
 def _on_non_finite(check: Check) -> Iterator[Note]:

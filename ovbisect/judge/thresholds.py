@@ -62,6 +62,9 @@ CACHE_STEPS = 64
 MOST_CACHE_LOSS = 0.5
 """No cache, however coarse, excuses more than half the signal."""
 
+BY_CHANCE = 1e-7
+"""A random op's draws count as wrong only if right ones would be as far off this rarely."""
+
 # Losses
 
 DEFAULT_MAX_ERROR = 0.05

@@ -17,6 +17,8 @@ class Pairing:
     outputs: dict[str, Port]
     by_position: tuple[str, ...] = ()
     """The inputs and outputs that no name paired."""
+    lost_outputs: tuple[str, ...] = ()
+    """The reference's outputs that the target lacks."""
 
 
 def identity(graph: Graph) -> Pairing:
@@ -55,7 +57,8 @@ def pair(target: Graph, reference: Graph, same_file: bool) -> Pairing:
         if tensor.element in elements.CARRIED and reference.tensor(match).element in (*elements.CARRIED, UNTYPED):
             ports[port] = match
             taken.add(match)
-    return Pairing(ports, outputs, () if same_file else (*placed_inputs, *placed_outputs))
+    lost = tuple(name for name, port in reference.outputs.items() if port not in outputs.values())
+    return Pairing(ports, outputs, () if same_file else (*placed_inputs, *placed_outputs), lost)
 
 
 def _is_openvino(graph: Graph) -> bool:

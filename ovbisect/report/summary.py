@@ -82,7 +82,10 @@ def _outputs(report: Report) -> str:
         sizes = [f"{percent(output.statistics.size)} on {device}" for device, output in worst.items()]
         return f"They differ from the reference's by up to {listed(sizes)}."
     ((_, output),) = worst.items()
-    return _difference(output, is_the_only_one=len({each.name for each in report.outputs}) == 1) + _tokens(report)
+    text = _difference(output, is_the_only_one=len({each.name for each in report.outputs}) == 1)
+    if any(note.kind == "random" and note.nodes for note in report.notes):
+        text = f"{text.removesuffix('.')}, with the random ops pinned."
+    return text + _tokens(report)
 
 
 def _difference(output: Output, is_the_only_one: bool) -> str:

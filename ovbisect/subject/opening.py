@@ -23,7 +23,7 @@ from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.engines import Frontend
 from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.subject.options import Options
-from ovbisect.subject.pins import choose_pins, unpinned
+from ovbisect.subject.pins import choose_pins, normal_laws, unpinned
 from ovbisect.subject.preprocessed import pair_from_the_meetings, with_adapters
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.skips import parse_skips
@@ -228,6 +228,7 @@ def _with_pins(subject: Subject) -> Subject:
         originals.append((source.runtime.graph, source.pairing))
     pins = choose_pins(subject.pool, graph, originals, subject.options.seed)
     subject = replace(subject, pins=pins, same_file_reference=subject.same_file_reference.with_pins(pins))
+    subject = replace(subject, normal_laws=normal_laws(originals))
     if source is None:
         return subject
     source = source.with_pins(pins)
@@ -247,7 +248,7 @@ def _shares_pins(reference: Reference, pins: Mapping[Port, object]) -> bool:
 def _notes_on_scope(subject: Subject) -> list[Note]:
     source, notes = subject.source_reference, []
     if subject.pins:
-        text = "Random ops were pinned to the same seeded values on both sides. Their own values were not checked."
+        text = "Random ops were pinned to the same seeded values on both sides."
         notes.append(Note("random", text, names_of(subject.graph.layers(port.node for port in subject.pins))))
     if source is not None and source.pairing.by_position:
         ends = ", ".join(source.pairing.by_position)
@@ -255,9 +256,23 @@ def _notes_on_scope(subject: Subject) -> list[Note]:
         notes.append(Note("scope", text))
     if source is None and subject.same_file_reference.backend.shares_frontend and not subject.options.has_an_original:
         notes.append(Note("scope", _on_the_conversion(subject)))
+    if source is not None and source.backend.shares_frontend and (framework := _converted_on_reading(source)):
+        text = (
+            f"The conversion from {framework} was not checked: OpenVINO's frontend read the reference model too, "
+            "so both sides share its mistakes. For that, give the original's outputs with --expected."
+        )
+        notes.append(Note("reference", text))
     if subject.skips:
         notes.append(Note("scope", f"The run was with {', '.join(subject.options.skip_pass)} skipped."))
     return notes
+
+
+def _converted_on_reading(source: Reference) -> str | None:
+    """Returns the framework of a reference model that is no IR."""
+    path = source.runtime.model.path
+    if path.suffix.lower() == ".xml":
+        return None
+    return original_framework(path, source.runtime.graph) or "ONNX"
 
 
 def _on_the_conversion(subject: Subject) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ovbisect.judge.draws import Law
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import RANDOM_OPS, Graph, Node, Port
@@ -26,6 +27,17 @@ def choose_pins(pool: Pool, graph: Graph, sources: Sequence[tuple[Graph, Pairing
     for index in unpinned(graph, chosen):
         chosen[Port(index)] = _draw(graph.nodes[index], graph, np.random.default_rng([seed, index]))
     return {port: pool.store(v.astype(elements.CARRIED[graph.tensor(port).element])) for port, v in chosen.items()}
+
+
+def normal_laws(sources: Sequence[tuple[Graph, Pairing]]) -> dict[Port, Law]:
+    """Returns the law of each normal op of an ONNX file. OpenVINO's graph has only the ops that it is made of."""
+    laws = {}
+    for source, pairing in sources:
+        for port, theirs in pairing.ports.items():
+            node = source.nodes[theirs.node]
+            if node.op.startswith("RandomNormal"):
+                laws[port] = Law(node.attributes.get("mean", 0.0), abs(node.attributes.get("scale", 1.0)))
+    return laws
 
 
 def random_nodes(graph: Graph) -> list[int]:

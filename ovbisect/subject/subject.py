@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ovbisect.judge.draws import Law
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.pairing import identity
@@ -35,6 +36,8 @@ class Subject:
     """The reference that runs another file, such as the ONNX that an IR was converted from."""
     pins: Tensors = field(default_factory=dict)
     """The values that stand in for random ops, on both sides."""
+    normal_laws: Mapping[Port, Law] = field(default_factory=dict)
+    """For the tensors that the model's file draws from a normal distribution."""
     skips: tuple[Skip, ...] = ()
     notes: tuple[Note, ...] = ()
 

@@ -3,6 +3,10 @@
 import itertools
 import os
 
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
 from ovbisect.model.probe import Probe
 from ovbisect.runtimes.workers import openvino_calls, openvino_worker
 
@@ -12,6 +16,8 @@ class Actions(openvino_worker.Actions):
         super().__init__(context)
         if os.environ["FAULT"] == "shared inputs":
             openvino_calls._feed = _with_stale_shared_inputs(openvino_calls._feed)
+        if os.environ["FAULT"] in ("half of each draw", "one draw for ever"):
+            ov.Core.compile_model = _with_wrong_draws(ov.Core.compile_model, os.environ["FAULT"])
         if os.environ["FAULT"] == "unsteady once used":
             openvino_calls._feed = _unsteady_once_used(openvino_calls._feed)
 
@@ -47,5 +53,24 @@ def _unsteady_once_used(feed):
         requests.append(request)
         factor = next(factors) if factors else 1
         feed(request, cut, [values * factor for values in inputs], copies)
+
+    return faulty
+
+
+def _with_wrong_draws(compile_model, fault):
+    """A random op's values are halved, or are folded to a constant unless they are an output."""
+
+    def faulty(core, model, *arguments, **options):
+        model = model.clone()
+        for node in model.get_ordered_ops():
+            if node.get_type_name() == "RandomUniform":
+                readers = node.output(0).get_target_inputs()
+                spoiled = ops.multiply(node, np.float32(0.5))
+                if fault == "one draw for ever":
+                    is_tapped = any(each.get_node().get_type_name() == "Result" for each in readers)
+                    spoiled = node if is_tapped else ops.constant(np.ones(node.get_output_shape(0), np.float32))
+                for reader in readers:
+                    reader.replace_source_output(spoiled.output(0))
+        return compile_model(core, model, *arguments, **options)
 
     return faulty

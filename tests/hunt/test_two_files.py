@@ -193,3 +193,27 @@ def test_a_layer_that_fails_in_one_file_only_is_blamed():
 
     report = hunt(folded(5), reference_model=folded(4), inputs={"x": np.arange(12, dtype=np.float32)})
     assert blamed(report) == [("model", ("fold",))]
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_output_that_only_the_other_file_has_is_a_gap(is_named, tmp_path):
+    def model(with_boxes):
+        b = Builder()
+        x = b.input("x", b.normal(4, 8))
+        return b.model(b.op("Tanh", "scores", x), *([b.op("Exp", "boxes", x)] if with_boxes else []))
+
+    path = lone_ir(model(with_boxes=False), tmp_path)
+    source = save(model(with_boxes=True), tmp_path / "source.onnx" if is_named else path.with_suffix(".onnx"))
+    options = {"reference_model": source} if is_named else {}
+    report = hunt(path, **options)
+    assert (report.verdict, "lacks the output boxes" in report.doubts[0]) == ("inconclusive", True)
+    accepted = hunt(path, allow_unchecked=True, **options)
+    assert (accepted.verdict, "lacks the output boxes" in note(accepted, "unchecked").text) == ("pass", True)
+
+
+def test_a_reference_model_that_openvino_reads_too_leaves_the_conversion_unchecked(tmp_path):
+    source = save(healthy.dense_layers(), tmp_path / "source.onnx")
+    path = lone_ir(healthy.dense_layers(), tmp_path)
+    shared = hunt(path, reference_model=source, reference="numpy")
+    assert "conversion from ONNX was not checked" in note(shared, "reference").text
+    assert "reference" not in kinds(hunt(path, reference_model=source))
