@@ -10,6 +10,10 @@ class OvbisectError(Exception):
         return [str(self)]
 
 
+class WorkerBug(Exception):
+    """Our own code failed in a worker. The message has that traceback, which the command shows as for any bug."""
+
+
 class InputError(OvbisectError):
     """A file or an option is wrong. The command exits with 2."""
 

@@ -104,17 +104,20 @@ def check_device(baseline: Baseline) -> list[Check]:
         used = UsedModel(check.baseline)
 
     # The trials need no reference, so they come last: the device makes them while the segments in f32 are judged.
-    in_f32 = [_check_in_f32(check)] if is_in_16_bits else []
+    in_f32 = _checks_in_f32(check) if is_in_16_bits else []
     tried = _with_reuse(check, used)
     if tried.is_flaky:
         tried = _check_as_flaky(check.whole_baseline)
-        in_f32 = [_check_in_f32(tried)] if is_in_16_bits else []
+        in_f32 = _checks_in_f32(tried) if is_in_16_bits else []
     return [_with_draws(with_masked_faults(tried)), *in_f32]
 
 
-def _check_in_f32(check: Check) -> Check:
+def _checks_in_f32(check: Check) -> list[Check]:
+    """There is none on a device that has no f32. Only we asked for it, so its refusal is no crash."""
     baseline = take_baseline(check.subject, _in_f32(check.target), check.whole_baseline.workload, for_a_check=True)
-    return replace(with_masked_faults(check_target(baseline)), role="in f32")
+    if baseline.failure and check.target.backend.refuses(check.target.engine, IN_F32.properties):
+        return []
+    return [replace(with_masked_faults(check_target(baseline)), role="in f32")]
 
 
 def _with_draws(check: Check) -> Check:

@@ -20,18 +20,21 @@ from ovbisect.diagnose.experiments import Experiments
 from ovbisect.diagnose.lab import Lab
 from ovbisect.diagnose.region import Region, grown, region_of
 from ovbisect.diagnose.shrink import GROWTH, MinimalCase, Shrinker
+from ovbisect.errors import OvbisectError, WorkerBug
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import STATE_OPS, Graph, Port
 from ovbisect.model.naming import named_layers
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.segments import Segment
+from ovbisect.runtimes.process import out_of_memory
 from ovbisect.search import Outcome, first_bad
 from ovbisect.subject.reference import Reference
 
 
 def diagnose_crash(problem: Crash) -> list[Diagnosis]:
     check, failure = problem.check, problem.failure
+    _raise_unless_it_is_the_devices(check, failure)
     if check.baseline.file_is_broken and (differences := _where_the_files_part(check)):
         return differences
     text = f"{check.device} {failure}"
@@ -48,6 +51,24 @@ def diagnose_crash(problem: Crash) -> list[Diagnosis]:
         minimal = MinimalCase(check.target, whole, whole.assess(failure), ())
     check.subject.options.progress("Explaining the crash", 0, 0)
     return [diagnosis.explained(minimal, explain_crash(Experiments(Lab(minimal), check.subject.frontend), text))]
+
+
+def _raise_unless_it_is_the_devices(check: Check, failure: Unrunnable) -> None:
+    """A device answers only for compiling and running the user's own model, with the memory that this takes."""
+    if failure.lacks_memory:
+        raise out_of_memory(f"{check.device} {failure}")
+    if failure.stage in ("read", "build"):
+        if failure.how == "threw":
+            raise WorkerBug(f"A worker {failure}\n{failure.traceback}")
+        remedy = "Raise --timeout." if failure.how == "hung" else "Run `ovbisect doctor`."
+        raise OvbisectError(f"A worker {failure}. That was before {check.device} had the model. {remedy}")
+    if check.target.pins:
+        unpinned = replace(check.target, pins={}).run(Probe((), check.calls, whole=True), "with no random op pinned")
+        if not isinstance(unpinned, Unrunnable):
+            raise OvbisectError(
+                f"{check.device} runs the model, but not once ovbisect has pinned its random ops: it {failure} "
+                "Make the random values inputs of the model."
+            )
 
 
 def _possible_cuts(graph: Graph, reference: Reference) -> set[Port]:

@@ -307,6 +307,9 @@ class Unrunnable:
     stage: Stage
     reason: str
     trace: Trace | None = None
+    lacks_memory: bool = False
+    """Whether the runtime was refused the memory that it asked for."""
+    traceback: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         during = {"read": "reading", "build": "cutting", "compile": "compiling", "infer": "running"}[self.stage]

@@ -146,6 +146,10 @@ class Backend:
     def validate(self, engine: str, properties: Mapping[str, str], graph: Graph) -> None:
         """Raise InputError for what it can't run as a target. Later, that would look like a crash."""
 
+    def refuses(self, engine: str, properties: Mapping[str, str]) -> bool:
+        """Whether it takes no model at all with these properties."""
+        return False
+
     def caveat(self, record: Record) -> str:
         """What every report on this target must say, if anything."""
         return ""

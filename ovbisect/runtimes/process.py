@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ovbisect.errors import OvbisectError
+from ovbisect.errors import OvbisectError, WorkerBug
 from ovbisect.model.probe import Stage, Unrunnable
 from ovbisect.runtimes.releases import INSTALLED, Release
 
@@ -29,10 +29,12 @@ _LOG_TAIL = 400
 _SIGKILL = 9
 _ABANDONED = Unrunnable("died", "read", "its worker was ended")
 DISK_IS_FULL = "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
-_OUT_OF_MEMORY = (
-    "The system killed a worker, as it does when memory runs out, so there is no verdict. "
-    "Lower --memory-limit, give smaller inputs with --data-shape, or use a machine with more memory."
-)
+_FOR_MORE_MEMORY = "Lower --memory-limit, give smaller inputs with --data-shape, or use a machine with more memory."
+_KILLED = f"The system killed a worker, as it does when memory runs out, so there is no verdict. {_FOR_MORE_MEMORY}"
+
+
+def out_of_memory(reason: str) -> OvbisectError:
+    return OvbisectError(f"Memory ran out, so there is no verdict: {reason.rstrip('.')}. {_FOR_MORE_MEMORY}")
 
 
 class Worker:
@@ -160,14 +162,23 @@ class Worker:
             elif "progress" in message:
                 if progress:
                     progress(*message["progress"])
-            elif any(words in message.get("error", "") for words in ("No space left on device", "quota exceeded")):
-                raise OvbisectError(DISK_IS_FULL)
-            elif message.get("lacks_api") and self._is_other_release:  # that would look like a crash of the device
-                raise OvbisectError(f"ovbisect can't drive this OpenVINO: {message['error']}. Use another release.")
             elif "error" in message:
-                return Unrunnable("threw", stage, message["error"])
+                return self._refusal(message, stage)
             else:
                 return message["result"]
+
+    def _refusal(self, message: Mapping[str, Any], stage: Stage) -> Unrunnable:
+        """Raises for every error that is neither the runtime's own nor a request that can't be built."""
+        kind, reason, traceback = message["kind"], message["error"], message["traceback"]
+        if kind == "refusal":
+            return Unrunnable("threw", stage, reason, lacks_memory=message["lacks_memory"], traceback=traceback)
+        if kind == "no space":
+            raise OvbisectError(DISK_IS_FULL)
+        if kind == "no memory":
+            raise out_of_memory(reason)
+        if kind == "wrong call" and self._is_other_release:
+            raise OvbisectError(f"ovbisect can't drive this OpenVINO: {reason}. Use another release.")
+        raise WorkerBug(f"A worker failed.\n{traceback}")
 
     def _cause_of_death(self) -> str:
         assert self._process is not None
@@ -176,7 +187,7 @@ class Worker:
         code = self._process.returncode
         self._end_process()
         if code == -_SIGKILL:  # no fault of a runtime sends this
-            raise OvbisectError(_OUT_OF_MEMORY)
+            raise OvbisectError(_KILLED)
         cause = f"exit status {code}"
         if code is not None and code < 0:
             with contextlib.suppress(ValueError):

@@ -25,8 +25,8 @@ class Actions(openvino_worker.Actions):
         properties = Probe.from_json(probe).properties
         is_in_bf16 = properties.get("INFERENCE_PRECISION_HINT") == "bf16"
         if os.environ["FAULT"] == "crash in bf16" and is_in_bf16 and "SNIPPETS_MODE" not in properties:
-            self._context.stage("compile")
-            raise RuntimeError("the generated kernel has no such precision")
+            with self._context.runtime_call("compile"):
+                raise RuntimeError("the generated kernel has no such precision")
         return super().run(source, engine, probe, trace)
 
 

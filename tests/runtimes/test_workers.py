@@ -95,7 +95,11 @@ def test_the_requests_behind_a_death_or_a_hang_are_answered_by_a_new_process(poo
     process = psutil.Process(worker.pid)
     process.suspend()
     # The second request is more than a pipe holds, which must not stop the parent.
-    lost, long, last = worker.send("version"), worker.send("version", unknown="x" * 2**20), worker.send("version")
+    lost, long, last = (
+        worker.send("version"),
+        worker.send("load_extensions", paths=["x"] * 2**18),
+        worker.send("version"),
+    )
     if how == "died":
         process.send_signal(signal.SIGUSR1)
         process.resume()

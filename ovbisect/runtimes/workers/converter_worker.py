@@ -8,6 +8,7 @@ from ovbisect.runtimes.workers import pass_filter
 
 pass_filter.preload()
 
+from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
 from ovbisect.model.probe import Probe, Record
 from ovbisect.model.stored import store
@@ -35,13 +36,16 @@ class Actions:
         asked, folder = Probe.from_json(probe), self._context.folder
         cut, weights = folder / "to-convert.onnx", folder / "converted.weights"
         ends = save_cut(self._load(source["path"]), asked, cut)
-        self._context.stage("compile")
-        with pass_filter.armed(trace, asked.changes.skips, asked.watch):
-            loaded = Loaded(convert_model(cut))
+        converting = self._context.runtime_call("compile", Exception)
+        with pass_filter.armed(trace, asked.changes.skips, asked.watch), converting:
+            converted = convert_model(cut)
+        self._context.stage("build")
+        loaded = Loaded(converted)
         loaded.write_weights(weights)
         graph = loaded.described(weights)
-        self._context.stage("infer")
         inputs = zip(graph.inputs.values(), ends["inputs"], strict=True)
-        values = dict(run(graph, list(graph.outputs.values()), {ours: asked.calls.last[p].load for ours, p in inputs}))
+        loaders = {ours: asked.calls.last[port].load for ours, port in inputs}
+        with self._context.runtime_call("infer", Unsupported):
+            values = dict(run(graph, list(graph.outputs.values()), loaders))
         outputs = zip(graph.outputs.values(), ends["outputs"], strict=True)
         return Record(({port: store(values[ours], folder) for ours, port in outputs},)).to_json()

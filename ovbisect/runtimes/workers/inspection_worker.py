@@ -40,13 +40,12 @@ class Actions(openvino_worker.Actions):
     ) -> float:
         """Returns its seconds. A dynamic model gets its kernels only when it runs, so the probe's calls follow."""
         asked, model, before = Probe.from_json(probe), self._load(source).copy().model, os.getcwd()
-        self._context.stage("compile")
         os.chdir(folder)
         os.environ.update(environment or {})
         began = time.perf_counter()
         try:
             with pass_filter.armed(trace, (Skip(*skip) for skip in asked.changes.skips), asked.watch, detail):
-                self._compiled = self._core.compile_model(model, engine, dict(asked.properties))
+                self._compiled = self._compile(model, engine, asked.properties)
         finally:
             os.chdir(before)
             for name in environment or ():
@@ -54,15 +53,19 @@ class Actions(openvino_worker.Actions):
         seconds = time.perf_counter() - began
         if len(asked.calls):
             self._prepare(asked)
-            self._run()
+            with self._context.runtime_call("infer"):
+                self._run()
         if exec_graph:
+            self._context.stage("build")  # only we ask for this graph, and some devices have none
             ov.serialize(self._compiled.get_runtime_model(), exec_graph)
         return seconds
 
     def _prepare(self, probe: Probe) -> None:
-        request, types = self._compiled.create_infer_request(), [e.get_element_type() for e in self._compiled.inputs]
+        with self._context.runtime_call("compile"):
+            request = self._compiled.create_infer_request()
+            has_state = bool(request.query_state())
+        types = [each.get_element_type() for each in self._compiled.inputs]
         calls = [[to_tensor(t.load(), types[at]) for at, t in enumerate(call.values())] for call in probe.calls]
-        has_state = bool(request.query_state())
         self._request = request
 
         def run() -> None:
@@ -86,7 +89,6 @@ class Actions(openvino_worker.Actions):
             self._run = lambda: None
         elif name == "first inference":
             self._prepare(asked)
-        self._context.stage("read" if name == "read" else "compile" if name == "compile" else "infer")
         _reset_peak()
         began = time.perf_counter()
         if name == "read":
@@ -95,20 +97,22 @@ class Actions(openvino_worker.Actions):
             if source["shapes"]:
                 self._model.reshape({at: openvino_cuts.partial_shape(shape) for at, shape in source["shapes"]})
         elif name == "compile":
-            self._compiled = self._core.compile_model(self._model, engine, dict(asked.properties))
+            self._compiled = self._compile(self._model, engine, asked.properties)
         else:
-            self._run()
+            with self._context.runtime_call("infer"):
+                self._run()
         return {"seconds": [time.perf_counter() - began], "peak": _peak()}
 
     def repeat(self, seconds: float, least: int) -> dict[str, Any]:
         times, ends = list[float](), time.perf_counter() + seconds
         _reset_peak()
-        while len(times) < least or (time.perf_counter() < ends and len(times) < _MOST_RUNS):
-            if not len(times) & (len(times) - 1) or times[-1] > 1:  # the timeout is for one call, not for them all
-                self._context.stage("infer")
-            began = time.perf_counter()
-            self._run()
-            times.append(time.perf_counter() - began)
+        with self._context.runtime_call("infer", RuntimeError):
+            while len(times) < least or (time.perf_counter() < ends and len(times) < _MOST_RUNS):
+                if not len(times) & (len(times) - 1) or times[-1] > 1:  # the timeout is for one call, not for all
+                    self._context.stage("infer")
+                began = time.perf_counter()
+                self._run()
+                times.append(time.perf_counter() - began)
         return {"seconds": times, "peak": _peak()}
 
     def counters(self) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import Interpreter
 from ovbisect.interpreter.threads import use_threads
 from ovbisect.model.graph import Graph, Port
@@ -49,8 +50,9 @@ class Actions:
             product_type=np.float32 if asked.products_in_f32 else np.float64,
         )
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
-        self._context.stage("infer")
-        with contextlib.closing(Packer(self._context.folder)) as packer:
+        # A faulty device's tensors can ask for any size, so a lack of memory need only cost this one answer.
+        computing = self._context.runtime_call("infer", Unsupported, MemoryError)
+        with computing, contextlib.closing(Packer(self._context.folder)) as packer:
             for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues):
                 if not calls[call]:  # each call has the whole timeout
                     self._context.stage("infer")

@@ -18,7 +18,7 @@ from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.onnx_cuts import OnnxCut, save_cut, with_shapes
 from ovbisect.runtimes.workers.onnx_defaults import write_with_defaults
 from ovbisect.runtimes.workers.onnx_file import OnnxFile
-from ovbisect.runtimes.workers.serve import Context
+from ovbisect.runtimes.workers.serve import Context, RuntimeFailure
 
 Infer = Callable[..., Any]
 _FATAL_ONLY = 4
@@ -30,7 +30,11 @@ _TYPE_NAMES = {"float": "f32", "double": "f64", "bool": "boolean"} | {
 class Actions:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._load = functools.cache(lambda path: OnnxFile(Path(path)))
+        self._load = functools.cache(self._read)
+
+    def _read(self, path: str) -> OnnxFile:
+        with self._context.runtime_call("read", Exception):  # a damaged file can make the parser raise anything
+            return OnnxFile(Path(path))
 
     def forget_models(self) -> None:
         self._load.cache_clear()
@@ -49,21 +53,24 @@ class Actions:
     def run(self, source: dict[str, Any], engine: str, probe: dict[str, Any]) -> dict[str, Any]:
         file, asked = self._load(source["path"]), Probe.from_json(probe)
         outputs = list(dict.fromkeys([*asked.outputs, *(file.graph.outputs.values() if asked.whole else ())]))
-        self._context.stage("compile")
+        self._context.stage("build")
         cut = OnnxCut(file, asked, outputs, {})
         if engine == "onnx.reference":
-            infer = _evaluator(with_shapes(cut.model, cut.feeds(asked.calls[0])))
+            shaped = with_shapes(cut.model, cut.feeds(asked.calls[0]))
+            with self._context.runtime_call("compile", Exception):
+                infer = _evaluator(shaped)
         else:
             try:
-                infer = _session(cut.model).run
-            except Exception:
+                infer = _session(self._context, cut.model).run
+            except RuntimeFailure:
                 # The target may hold a tensor in another type than this file, which only inference tells.
-                cut = OnnxCut(file, asked, outputs, _inner_types(file))
-                infer = _session(cut.model).run
+                cut = OnnxCut(file, asked, outputs, _inner_types(self._context, file))
+                infer = _session(self._context, cut.model).run
         calls = []
         for call in asked.calls:
-            self._context.stage("infer")
-            values = infer(list(cut.outputs.values()), cut.feeds(call))
+            names, feeds = list(cut.outputs.values()), cut.feeds(call)
+            with self._context.runtime_call("infer", Exception):
+                values = infer(names, feeds)
             calls.append(
                 {port: store(_plain(v), self._context.folder) for port, v in zip(outputs, values, strict=True)}
             )
@@ -72,11 +79,11 @@ class Actions:
 
 def _plain(value: Any) -> Array:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":
-        raise TypeError("an output is not a tensor of numbers")
+        raise RuntimeFailure("an output is not a tensor of numbers")
     return np.asarray(value)
 
 
-def _session(model: Any) -> Any:
+def _session(context: Context, model: Any) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
@@ -84,15 +91,16 @@ def _session(model: Any) -> Any:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    with context.runtime_call("compile", Exception):
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 @functools.cache
-def _inner_types(file: OnnxFile) -> Mapping[str, str]:
+def _inner_types(context: Context, file: OnnxFile) -> Mapping[str, str]:
     graph = file.graph
     ports: Sequence[Port] = [p for p in graph.consumers if graph.tensor(p).names and not graph.nodes[p.node].is_source]
     blanks = {p: store(np.zeros((), elements.CARRIED[graph.tensor(p).element]), Path()) for p in graph.inputs.values()}
-    outputs = _session(OnnxCut(file, Probe((), Calls.of(blanks)), ports, {}).model).get_outputs()
+    outputs = _session(context, OnnxCut(file, Probe((), Calls.of(blanks)), ports, {}).model).get_outputs()
     return {output.name: _TYPE_NAMES.get(output.type.removeprefix("tensor(")[:-1], "") for output in outputs}
 
 

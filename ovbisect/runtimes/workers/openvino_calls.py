@@ -14,7 +14,7 @@ from ovbisect.runtimes.workers.openvino_cuts import Cut
 from ovbisect.runtimes.workers.openvino_paging import new_request
 from ovbisect.runtimes.workers.openvino_taps import as_declared
 from ovbisect.runtimes.workers.openvino_tensors import from_tensor, to_tensor
-from ovbisect.runtimes.workers.serve import Context
+from ovbisect.runtimes.workers.serve import Context, RuntimeFailure, in_the_runtime
 
 _RIVALS = 3
 # A faulty plugin can go on reading the memory of an earlier call. If that is still there, the fault shows as the same
@@ -51,8 +51,11 @@ def _on_one_request(
         if number and probe.execution_mode == "recompiled" and not (continues and has_state):
             request = new_request(compile_again(), cut.cache_blocks)
         context.stage("infer")
-        for each in (request, *rivals) if number in probe.calls.resets else ():
-            each.reset_state()
+        # A program has no reason to reset a model without a state, and some devices refuse to.
+        if number in probe.calls.resets and cut.model.get_sinks():
+            with in_the_runtime():
+                for each in (request, *rivals):
+                    each.reset_state()
         values = {port: call[port].load() for port in cut.inputs}
         if probe.greedy and number >= probe.greedy.since:
             # A paged model has its tokens along the first axis.
@@ -63,13 +66,15 @@ def _on_one_request(
         _feed(request, cut, list(values.values()), copies=probe.execution_mode == "copied")
         if number < _HELD_CALLS:
             held += request.input_tensors
-        for each in (*rivals[:1], request, *rivals[1:]):
-            each.start_async()
-        for rival in rivals:
-            with contextlib.suppress(RuntimeError):  # its inputs may be invalid
-                rival.wait()
-        request.wait()
-        outputs = _outputs(request, cut.outputs)
+        with in_the_runtime():
+            for each in (*rivals[:1], request, *rivals[1:]):
+                each.start_async()
+            for rival in rivals:
+                with contextlib.suppress(RuntimeError):  # its inputs may be invalid
+                    rival.wait()
+            request.wait()
+            tensors = [request.get_output_tensor(position) for position in range(len(cut.outputs))]
+        outputs = _outputs(tensors, cut.outputs)
         if not probe.shapes_only:
             outputs |= {port: as_declared(outputs[port], form) for port, form in probe.tap_forms.items()}
         yield outputs
@@ -81,20 +86,21 @@ def _reversed(values: Array) -> Array:
 
 
 def _feed(request: Any, cut: Cut, inputs: Sequence[Array], copies: bool = False) -> None:
-    for position, values in enumerate(inputs):
-        tensor = to_tensor(values, cut.model.input(position).get_element_type())
-        if copies:
-            own = request.get_input_tensor(position)
-            own.shape = tensor.shape
-            own.data[...] = tensor.data
-        else:
-            request.set_input_tensor(position, tensor)
+    tensors = [to_tensor(values, cut.model.input(at).get_element_type()) for at, values in enumerate(inputs)]
+    with in_the_runtime(RuntimeError):
+        for position, tensor in enumerate(tensors):
+            if copies:
+                own = request.get_input_tensor(position)
+                own.shape = tensor.shape
+                own.data[...] = tensor.data
+            else:
+                request.set_input_tensor(position, tensor)
 
 
-def _outputs(request: Any, ports: Sequence[Port]) -> dict[Port, Array]:
+def _outputs(tensors: Sequence[Any], ports: Sequence[Port]) -> dict[Port, Array]:
     found: dict[Port, Array] = {}
-    for position, port in enumerate(ports):
-        values = from_tensor(request.get_output_tensor(position))
+    for tensor, port in zip(tensors, ports, strict=True):
+        values = from_tensor(tensor)
         if found.setdefault(port, values) is not values and found[port].tobytes() != values.tobytes():
-            raise RuntimeError("two outputs that are one tensor of the model hold different values")
+            raise RuntimeFailure("two outputs that are one tensor of the model hold different values")
     return found

@@ -7,6 +7,7 @@ import openvino as ov
 
 from ovbisect.model.paging import CACHE_INPUTS, CACHE_UPDATE, PAGED_ATTENTION
 from ovbisect.runtimes.workers.openvino_names import api, ops
+from ovbisect.runtimes.workers.serve import in_the_runtime
 
 HEADS = ("k_head_size", "num_k_heads", "num_v_heads", "v_head_size")
 _NAME, _UPDATE = "ov_ext::attention/PagedAttention", f"/{CACHE_UPDATE}"
@@ -90,11 +91,13 @@ def with_caches_as_inputs(model: Any) -> None:
 
 def new_request(compiled: Any, cache_blocks: int) -> Any:
     """With empty caches, in the types and shapes that the plugin has chosen."""
-    request = compiled.create_infer_request()
+    with in_the_runtime():
+        request = compiled.create_infer_request()
     for port in compiled.inputs if cache_blocks else ():
         if any(name.startswith(tuple(CACHE_INPUTS.values())) for name in port.get_names()):
             shape = [cache_blocks, *(size.get_length() for size in list(port.get_partial_shape())[1:])]
             tensor = ov.Tensor(port.get_element_type(), shape)
             tensor.data[...] = 0
-            request.set_tensor(port, tensor)
+            with in_the_runtime():
+                request.set_tensor(port, tensor)
     return request

@@ -16,19 +16,20 @@ def median_times(
     context: Context, models: Sequence[Any], calls: Sequence[Sequence[Array]], seconds: float
 ) -> list[float]:
     """For each compiled model, that of all the calls in order. They take turns, so a busy machine slows them alike."""
-    requests = [model.create_infer_request() for model in models]
+    with context.runtime_call("compile"):
+        requests = [model.create_infer_request() for model in models]
     types = [port.get_element_type() for port in models[0].inputs]
     tensors = [[to_tensor(values, each) for values, each in zip(call, types, strict=True)] for call in calls]
 
     def timed(request: Any) -> float:
-        context.stage("infer")
-        request.reset_state()
-        began = time.perf_counter()
-        for call in tensors:
-            request.set_input_tensors(dict(enumerate(call)))
-            request.start_async()
-            request.wait()
-        return time.perf_counter() - began
+        with context.runtime_call("infer"):
+            request.reset_state()
+            began = time.perf_counter()
+            for call in tensors:
+                request.set_input_tensors(dict(enumerate(call)))
+                request.start_async()
+                request.wait()
+            return time.perf_counter() - began
 
     for request in requests:  # the first call makes kernels
         timed(request)

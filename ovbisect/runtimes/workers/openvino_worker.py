@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ class Actions:
         if key not in self._models:
             self.load_extensions(source["extensions"])
             # An ONNX file that is converted goes through passes, which the source may ask to skip.
-            with pass_filter.armed(trace, (Skip(*skip) for skip in source["skips"])):
+            skips = [Skip(*skip) for skip in source["skips"]]
+            with pass_filter.armed(trace, skips), self._context.runtime_call("read", Exception):
                 if source["convert"]:
                     model = convert_model(source["path"], source["extensions"])
                 else:
@@ -62,6 +64,7 @@ class Actions:
             if source["shapes"]:
                 self._context.stage("build")
                 model.reshape({position: openvino_cuts.partial_shape(shape) for position, shape in source["shapes"]})
+                self._context.stage("read")
             if source.get("paged"):
                 openvino_paging.make_paged(model)
             openvino_paging.with_caches_as_state(model)
@@ -102,7 +105,14 @@ class Actions:
 
     def try_settings(self, device: str, properties: dict[str, str]) -> None:
         parameter = ops.parameter([1], np.float32)
-        self._core.compile_model(ov.Model([ops.relu(parameter)], [parameter]), device, properties)
+        model = ov.Model([ops.relu(parameter)], [parameter])
+        # It is no probe, so it has as long as reading does, however short the timeout is.
+        with self._context.runtime_call("read", Exception):
+            self._core.compile_model(model, device, properties)
+
+    def _compile(self, model: Any, engine: str, properties: Mapping[str, str]) -> Any:
+        with self._context.runtime_call("compile"):
+            return self._core.compile_model(model, engine, dict(properties))
 
     def sizes(self, source: dict[str, Any], calls: list[Any], ports: list[Any]) -> list[list[int | None]]:
         """`calls` has the inputs' shapes in each call of a sequence."""
@@ -130,8 +140,7 @@ class Actions:
 
     def times(self, engine: str, files: list[Any], calls: list[Any], seconds: float) -> list[float]:
         """`files` has saved models with their properties, and `calls` their inputs in order."""
-        self._context.stage("compile")
-        compiled = [self._core.compile_model(path, engine, properties) for path, properties in files]
+        compiled = [self._compile(path, engine, properties) for path, properties in files]
         arrays = [[tensor.load() for tensor in tensors_from_json(call).values()] for call in calls]
         return median_times(self._context, compiled, arrays, seconds)
 
@@ -139,11 +148,10 @@ class Actions:
         """Compile, and have OpenVINO save the model in `folder` after each pass."""
         asked = Probe.from_json(probe)
         cut, before = openvino_cuts.build(self._load(source), asked), os.getcwd()
-        self._context.stage("compile")
         os.chdir(folder)
         os.environ[_SNAPSHOTS] = "1"
         try:
-            self._core.compile_model(cut.model, engine, dict(asked.properties))
+            self._compile(cut.model, engine, asked.properties)
         finally:
             del os.environ[_SNAPSHOTS]
             os.chdir(before)
@@ -159,16 +167,16 @@ class Actions:
             cut = cut._replace(model=openvino_repairs.with_marks_in_effect(self._core, cut.model, self._context.folder))
 
         def compile_cut() -> Any:
-            self._context.stage("compile")
             with pass_filter.armed(trace, asked.changes.skips, asked.watch):
-                return self._core.compile_model(cut.model, engine, dict(asked.properties))
+                return self._compile(cut.model, engine, asked.properties)
 
         compiled = compile_cut()
         executed = _execution_graph(compiled, loaded)
         settings = _settings(compiled)
         precision = _precision(settings, executed)
         if asked.execution_mode == "imported":
-            compiled = self._core.import_model(compiled.export_model(), engine, dict(asked.properties))
+            with self._context.runtime_call("compile"):
+                compiled = self._core.import_model(compiled.export_model(), engine, dict(asked.properties))
         with contextlib.closing(Packer(self._context.folder)) as packer:
             calls = tuple(
                 {port: packer.store(values) for port, values in outputs.items()}
@@ -186,7 +194,7 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
     for node in nodes:
         info = node.get_rt_info()
         kind = info["layerType"].astype(str) if "layerType" in info else "Const"
-        if kind in ("Const", "Input", "Output", "Result"):
+        if kind in ("Const", "Input", "Output", "Result") or "originalLayersNames" not in info:
             continue
         names = [name for name in info["originalLayersNames"].astype(str).split(",") if name]
         names = [name if name in loaded.index_of else _GPU_SUFFIX.sub("", name) for name in names]
@@ -204,7 +212,8 @@ def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
 
 def _kernel_precision(node: Any) -> str:
     """A kernel reports its narrowest operand's type, though it widens weights that are only stored in that."""
-    reported = node.get_rt_info()["runtimePrecision"].astype(str).lower().replace("fp", "f")
+    info = node.get_rt_info()
+    reported = info["runtimePrecision"].astype(str).lower().replace("fp", "f") if "runtimePrecision" in info else ""
     sources = [each for each in node.input_values()[:1] if each.get_node().get_input_size() or _is_input(each)]
     data = [each.get_element_type().get_type_name() for each in (*sources, *node.outputs())]
     is_int8 = reported in _INT8 and any(each in _INT8 for each in data)
@@ -218,8 +227,10 @@ def _is_input(output: Any) -> bool:
 
 def _settings(compiled: Any) -> dict[str, str]:
     """The compiled model's properties. Under AUTO and HETERO, those of the devices that really run it."""
-    found, devices = {}, []
-    for key in compiled.get_property("SUPPORTED_PROPERTIES"):
+    found, devices, keys = {}, [], [_PRECISION]  # some devices answer for this one without listing it
+    with contextlib.suppress(RuntimeError):  # only we ask for them, so a refusal is no fault
+        keys = list(dict.fromkeys([*compiled.get_property("SUPPORTED_PROPERTIES"), _PRECISION]))
+    for key in keys:
         with contextlib.suppress(RuntimeError, TypeError):  # some have no Python type
             found[key] = property_text(compiled.get_property(key))
     with contextlib.suppress(RuntimeError, TypeError):  # a real device has no others inside it

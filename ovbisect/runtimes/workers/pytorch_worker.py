@@ -29,6 +29,9 @@ from ovbisect.runtimes.workers.serve import Context
 class Actions:
     """Every request says in full which module and which IR it is about, so that a new process can answer it too."""
 
+    runs_the_users_code = True
+    """Any exception may be the module's own, so the parent decides what each means."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._modules: dict[str, Loaded] = {}

@@ -14,6 +14,7 @@ import numpy as np
 import openvino as ov
 
 _NO_KERNELS = ("Const", "Input", "Output", "Result")
+_ABOUT_A_KERNEL = ("primitiveType", "originalLayersNames")
 
 
 class Actions(filtered_worker.Actions):
@@ -21,15 +22,18 @@ class Actions(filtered_worker.Actions):
         self, path: str, engine: str, properties: dict[str, str], calls: list[Any], trace: str | None, skips: list[Any]
     ) -> dict[str, Any]:
         """Each call has its inputs by name. The outputs are in the model's order."""
-        model = self._core.read_model(path)
-        self._context.stage("compile")
+        with self._context.runtime_call("read"):
+            model = self._core.read_model(path)
         with pass_filter.armed(trace, (Skip(*skip) for skip in skips)):
-            compiled = self._core.compile_model(model, engine, properties)
-        self._context.stage("infer")
-        request, outputs = compiled.create_infer_request(), []
+            compiled = self._compile(model, engine, properties)
+        with self._context.runtime_call("infer"):
+            request, outputs = compiled.create_infer_request(), []
         for call in calls:
-            request.infer({name: Stored.from_json(tensor).load().copy() for name, tensor in call.items()})
-            outputs.append([_inline(tensor.data) for tensor in request.output_tensors])
+            inputs = {name: Stored.from_json(tensor).load().copy() for name, tensor in call.items()}
+            with self._context.runtime_call("infer"):
+                request.infer(inputs)
+                results = [tensor.data for tensor in request.output_tensors]
+            outputs.append([_inline(values) for values in results])
         precision = "f32"
         with contextlib.suppress(RuntimeError):  # a virtual device has none of its own
             precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -40,9 +44,9 @@ class Actions(filtered_worker.Actions):
         model, vector = self._core.read_model(path), getattr(ov, "TensorVector", list)
         inputs = [ov.Tensor(Stored.from_json(call[port.any_name]).load().copy()) for port in model.inputs]
         outputs = vector([ov.Tensor(port.get_element_type(), [0]) for port in model.outputs])
-        self._context.stage("infer")
-        if not model.evaluate(outputs, vector(inputs)):
-            return None
+        with self._context.runtime_call("infer"):
+            if not model.evaluate(outputs, vector(inputs)):
+                return None
         return [_inline(tensor.data) for tensor in outputs]
 
 
@@ -57,6 +61,6 @@ def _kernels(compiled: Any) -> list[tuple[str, str, list[str]]]:
         for node in compiled.get_runtime_model().get_ops():
             info = node.get_rt_info()
             if "layerType" in info and (kind := info["layerType"].astype(str)) not in _NO_KERNELS:
-                names = info["originalLayersNames"].astype(str).split(",")
-                found.append((kind, info["primitiveType"].astype(str), names))
+                texts = {key: info[key].astype(str) if key in info else "" for key in _ABOUT_A_KERNEL}
+                found.append((kind, texts["primitiveType"], texts["originalLayersNames"].split(",")))
     return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import gc
 import importlib
 import json
@@ -12,11 +13,13 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from ovbisect.errors import InputError
 from ovbisect.model.probe import Stage
 
 # Native errors wrap their cause in the places of source files.
@@ -25,6 +28,31 @@ _LONGEST_REASON = 600
 _IDLE_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
 _CONVERTER = "openvino.tools.ovc"
+# How a file that is no model, or a cut that can't be built, is refused. OpenVINO's graph API raises RuntimeError.
+_REFUSALS = (RuntimeError, ValueError, OSError, InputError)
+_NO_SPACE = re.compile("No space left on device|quota exceeded")
+# A request for a terabyte or more comes from a wrong size, which no larger machine would cure.
+_NO_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate \d{1,12} bytes|Cannot allocate memory")
+
+
+class RuntimeFailure(Exception):
+    """A runtime failed in a call of its own. No other exception is ever held against a runtime."""
+
+
+@contextlib.contextmanager
+def in_the_runtime(*kinds: type[Exception]) -> Iterator[None]:
+    """Marks a block that holds nothing but calls which the user's own program would make too.
+
+    What it raises is the runtime's failure. If `kinds` are named, only those count.
+    """
+    counted = kinds or (Exception,)
+    try:
+        yield
+    except counted as error:
+        # A native library raises these only when it is called wrongly.
+        if not kinds and isinstance(error, TypeError | AttributeError | NameError):
+            raise
+        raise RuntimeFailure from error
 
 
 @dataclass(frozen=True)
@@ -34,6 +62,11 @@ class Context:
     """Tell the parent what comes next, so that it can place a death or a hang."""
     progress: Callable[[int, int], None]
     """Tell it how many of how many steps of a long action are done. This may be called at every step."""
+
+    def runtime_call(self, stage: Stage, *kinds: type[Exception]) -> contextlib.AbstractContextManager[None]:
+        """Announces the stage, and returns `in_the_runtime` for its block."""
+        self.stage(stage)
+        return in_the_runtime(*kinds)
 
 
 def serve(role: str, folder: Path) -> None:
@@ -46,6 +79,12 @@ def serve(role: str, folder: Path) -> None:
         channel.flush()
 
     last_report = 0.0
+    stage: Stage = "read"
+
+    def announce(next_stage: Stage) -> None:
+        nonlocal stage
+        stage = next_stage
+        say(stage=stage)
 
     def progress(done: int, total: int) -> None:
         nonlocal last_report
@@ -64,7 +103,7 @@ def serve(role: str, folder: Path) -> None:
     try:
         module = importlib.import_module(role if "." in role else f"ovbisect.runtimes.workers.{role}_worker")
         del sys.modules[_CONVERTER]
-        actions = module.Actions(Context(folder, lambda stage: say(stage=stage), progress))
+        actions = module.Actions(Context(folder, announce, progress))
     except Exception as error:
         # The parent quotes this last line. An orderly exit would abort on the listener's lock, and bury it.
         print(f"it can't start: {type(error).__name__}: {' '.join(str(error).split())}", flush=True)
@@ -72,17 +111,40 @@ def serve(role: str, folder: Path) -> None:
     gc.freeze()
     gc.enable()
     while True:
-        request = json.loads(_next(requests))
+        request, stage = json.loads(_next(requests)), "read"
         try:
             result = getattr(actions, request.pop("action"))(**request)
         except Exception as error:
-            # A check with no message of its own has only its condition and its place to give.
-            words = _SOURCE_PLACE.sub("", str(error)).split() or str(error).strip().rpartition("\n")[2].split()
-            reason = " ".join(words) or type(error).__name__
-            reason = reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "..."
-            say(error=reason, lacks_api=isinstance(error, AttributeError))
+            say(**_account_of(error, stage, getattr(actions, "runs_the_users_code", False)))
         else:
             say(result=result)
+
+
+def _account_of(error: BaseException, stage: Stage, runs_the_users_code: bool) -> dict[str, Any]:
+    """Returns the message that tells the parent what went wrong, and whose doing that is."""
+    is_the_runtimes = runs_the_users_code or isinstance(error, RuntimeFailure)
+    if isinstance(error, RuntimeFailure) and error.__cause__ is not None:
+        error = error.__cause__
+    lacks_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+    if _NO_SPACE.search(str(error)) or getattr(error, "errno", None) == errno.ENOSPC:
+        kind = "no space"
+    elif lacks_memory and (stage == "read" or not is_the_runtimes):
+        kind = "no memory"
+    elif is_the_runtimes or (stage in ("read", "build") and isinstance(error, _REFUSALS)):
+        kind = "refusal"
+    elif isinstance(error, AttributeError | TypeError):
+        kind = "wrong call"
+    else:
+        kind = "bug"
+    lines = "".join(traceback.format_exception(error))
+    return {"error": _reason(error), "kind": kind, "lacks_memory": lacks_memory, "traceback": lines}
+
+
+def _reason(error: BaseException) -> str:
+    # A check with no message of its own has only its condition and its place to give.
+    words = _SOURCE_PLACE.sub("", str(error)).split() or str(error).strip().rpartition("\n")[2].split()
+    reason = " ".join(words) or type(error).__name__
+    return reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "..."
 
 
 def _next(requests: "queue.Queue[bytes]") -> bytes:

@@ -2,16 +2,19 @@
 
 import json
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.sixteen_bits import kept_wide, run_in
 from ovbisect.interpreter.threads import use_threads
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Probe, Record
 from ovbisect.model.stored import Stored, store
+from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.machine import keep_freed_memory, usable_cores
 from ovbisect.runtimes.workers import openvino_worker
 from ovbisect.runtimes.workers.openvino_repairs import is_kept_in_f32
@@ -40,6 +43,10 @@ class Actions(openvino_worker.Actions):
             self._graphs[key] = graph, frozenset(marked)
         return self._graphs[key]
 
+    def _as_a_device(self, results: Iterator[tuple[int, Port, Array]]) -> Iterator[tuple[int, Port, Array]]:
+        with self._context.runtime_call("infer", Unsupported):
+            yield from results
+
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
     ) -> dict[str, Any]:
@@ -50,8 +57,9 @@ class Actions(openvino_worker.Actions):
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins = {port: pattern.load() for port, pattern in asked.pins.items()}
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
-        self._context.stage("infer")
-        for call, port, values in run_in(precision, graph, outputs, asked.loaders, asked.calls.continues, pins, marked):
+        for call, port, values in self._as_a_device(
+            run_in(precision, graph, outputs, asked.loaders, asked.calls.continues, pins, marked)
+        ):
             if not calls[call]:  # each call has the whole timeout
                 self._context.stage("infer")
             with np.errstate(over="ignore"):

@@ -296,6 +296,9 @@ class OpenVino(Backend):
                     raise InputError(f"{engine} refuses {key}={value}: {failure.reason} Give another value.")
                 raise InputError(f"{engine} has no property {key}. {choices(key, known, most=40)}")
 
+    def refuses(self, engine: str, properties: Mapping[str, str]) -> bool:
+        return self._refusal(engine, properties) is not None
+
     def _no_such_device(self, engine: str, failure: Unrunnable) -> InputError:
         missing = f"OpenVINO has no device {engine} here."
         if engine.startswith("GPU") and not any(name.startswith("GPU") for name in self.devices):

@@ -1,0 +1,13 @@
+"""Any of our workers with a bug. BUG names a function of ours and what it raises, and ROLE the worker."""
+
+import builtins
+import os
+import pkgutil
+from unittest import mock
+
+
+def Actions(context):
+    actions = pkgutil.resolve_name(f"ovbisect.runtimes.workers.{os.environ['ROLE']}_worker:Actions")(context)
+    function, kind, message = os.environ["BUG"].split(",")
+    mock.patch(f"ovbisect.runtimes.workers.{function}", side_effect=getattr(builtins, kind)(message)).start()
+    return actions
