@@ -21,6 +21,7 @@ from ovbisect.model.graph import Graph
 from ovbisect.original.opening import open_original
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
+from ovbisect.runtimes.engines.openvino.settings import without_the_cache
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import NotInstallable
 from ovbisect.runtimes.variation import PRECISION_HINT
@@ -30,17 +31,8 @@ from ovbisect.subject.options import PRECISIONS, Options
 from ovbisect.subject.subject import Subject
 from ovbisect.words import counted, listed
 
-# They change no result, and some would write to the program's own folders.
-_NOT_REPLAYED = (
-    "CACHE_DIR",
-    "CACHE_PATH",
-    "CACHE_MODEL_PATH",
-    "CACHE_MODE",
-    "LOG_LEVEL",
-    "PERF_COUNT",
-    "ENABLE_MMAP",
-    "WEIGHTS_PATH",
-)
+# They change no result.
+_NOT_REPLAYED = ("LOG_LEVEL", "PERF_COUNT", "ENABLE_MMAP", "WEIGHTS_PATH")
 
 
 @dataclass(frozen=True)
@@ -172,6 +164,8 @@ class Replay:
         backend = engines.device_backend(self._frontend, engine)
         backend.validate(engine, {}, graph)
         wanted = {key: value for key, value in event.properties.items() if key not in _NOT_REPLAYED and value}
+        if not self.is_live:  # a saved capture may come from anyone, so no blob that it points to is run
+            wanted = without_the_cache(wanted)
         precision = (self.recorded.used or {}).get(PRECISION_HINT)
         if self._is_another_processor and precision in PRECISIONS and not given.devices:
             wanted[PRECISION_HINT] = str(precision)

@@ -46,6 +46,8 @@ class Reuse:
     check: "Check | None" = None
     """The check of those calls, if they failed or their outputs moved."""
     fresh_compiles_differ: bool = False
+    is_stale: bool = False
+    """Whether the blob in the user's own cache gives other outputs, though one that is made now doesn't."""
 
     @property
     def movement(self) -> str:

@@ -135,6 +135,8 @@ def _broken_limits(check: Check) -> list[CheckProblem]:
 
 
 def _of_reuse(check: Check, reuse: Reuse, so_far: Evidence) -> Evidence:
+    if reuse.is_stale:
+        return Evidence(problems=(UnexplainedReuse(check, reuse),))
     if reuse.check is None:
         return Evidence()
     if faults := _faults(reuse.check):

@@ -4,6 +4,7 @@ The target is compared with itself, so these trials need no reference and see th
 Whatever changes the outputs then gets a Check like any other run.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -15,6 +16,7 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check, Reuse
 from ovbisect.check.first_runs import run_both_sides
 from ovbisect.check.samples import check_workload
+from ovbisect.judge import tolerances
 from ovbisect.judge.reruns import distance
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.inputs.shapes import show
@@ -92,10 +94,15 @@ class UsedModel:
     def _try_all(self) -> Iterator[Reuse]:
         self.baseline.subject.options.progress("Trying a used model", 0, 0)
         yield self._try_new_values()
-        if self.baseline.subject.options.thorough:
-            if self._is_dynamic:
-                yield self._try_first_valid("other shapes", self._other_shapes())
-            yield self._try(self._imported())
+        thorough = self.baseline.subject.options.thorough
+        if thorough and self._is_dynamic:
+            yield self._try_first_valid("other shapes", self._other_shapes())
+        if thorough or self._target.cache:  # a program with a cache compiles once, and imports ever after
+            imported = self._try(self._imported())
+            yield imported
+            if self._target.cache and imported.check is None:
+                yield from self._try_the_users_blob()
+        if thorough:
             yield self._try(self._concurrent())
 
     @property
@@ -178,6 +185,19 @@ class UsedModel:
             return shared
         # Few programs feed one model both ways, so only a compile of its own can tell against the second.
         return self._judge(copying, copying.run())
+
+    def _try_the_users_blob(self) -> Iterator[Reuse]:
+        """It can't be tapped, so only its outputs are compared. They must be those of the file as it is."""
+        subject, name = self.baseline.subject, "the blob in your cache"
+        if subject.pins or subject.skips or subject.options.shape:
+            return
+        cached = self._target.under(Variation(execution_mode="cached"))
+        result = cached.run(Probe((), self._calls, whole=True), f"the check with {name}")
+        if isinstance(result, Record):
+            moved = distance(self.baseline.graph, result, self._fresh)
+            yield Reuse(name, moved=moved, is_stale=moved > tolerances.floor(self.baseline.output_precision).rel_l2)
+        elif result.stage == "infer":
+            yield Reuse(name, moved=math.inf, is_stale=True)
 
     def _try_first_valid(self, name: str, trials: Iterable[Trial]) -> Reuse:
         """Inputs that were made up may be invalid. Then they fail on a fresh compile too, or on the reference."""

@@ -102,6 +102,11 @@ def _diagnose_whole(problem: CheckProblem, ranking: Sequence[LayerLoss]) -> list
         return [diagnose_loss(problem, ranking)]
     if isinstance(problem, BrokenLimit):
         return [diagnose_limit(problem)]
+    if isinstance(problem, UnexplainedReuse) and problem.reuse.is_stale:
+        text = f"the model cache is stale: {problem.reuse.movement}. OpenVINO doesn't notice that weights were replaced"
+        confirmation = "with a blob that is made now, the outputs are those of a fresh compile"
+        advice = "empty the folder of the model cache"
+        return [Diagnosis(problem.check, "history", text, confirmation=confirmation, advice=advice)]
     if isinstance(problem, UnexplainedReuse):
         return [Diagnosis(problem.check, "history", f"{problem.reuse.movement}, at no place that was found")]
     return []

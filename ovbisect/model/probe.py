@@ -11,7 +11,7 @@ from ovbisect.model.stored import Stored, own
 from ovbisect.model.trace import Skip, Trace
 from ovbisect.numerics.rounding import Array
 
-ExecutionMode = Literal["plain", "copied", "plain, then copied", "recompiled", "imported", "concurrent"]
+ExecutionMode = Literal["plain", "copied", "plain, then copied", "recompiled", "imported", "cached", "concurrent"]
 """How a device makes the calls.
 
 - plain: on one request, which shares the memory of the caller's inputs;
@@ -19,6 +19,7 @@ ExecutionMode = Literal["plain", "copied", "plain, then copied", "recompiled", "
 - plain, then copied: all the calls in each of those ways on one compile, so the Record has twice as many;
 - recompiled: each on a fresh compile;
 - imported: after a round trip through the model cache;
+- cached: from the blob that the user's own model cache holds for the file, which takes no cut, tap or change;
 - concurrent: while other requests run.
 """
 

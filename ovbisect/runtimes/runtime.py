@@ -59,6 +59,8 @@ class Runtime:
     """For a target: the engine with its release, as the user names it."""
     properties: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
+    cache: Mapping[str, str] = field(default_factory=dict)
+    """The user's properties for a model cache. A cached blob would ignore any experiment, so they are kept apart."""
     pins: Tensors = field(default_factory=dict)
     constants: Tensors = field(default_factory=dict)
     changes: Changes = field(default_factory=Changes)
@@ -194,10 +196,11 @@ class Runtime:
 
     def _completed(self, probe: Probe) -> Probe:
         taps = probe.outputs if probe.whole else ()
+        cache = self.cache if self.execution_mode == "cached" else {}
         return replace(
             probe,
             tap_forms={port: self.tap_forms[port] for port in taps if port in self.tap_forms},
-            properties={**self.properties, **probe.properties},
+            properties={**self.properties, **cache, **probe.properties},
             pins={**self.pins, **probe.pins},
             constants={**self.constants, **probe.constants},
             changes=self.changes.plus(probe.changes),

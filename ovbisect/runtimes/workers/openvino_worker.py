@@ -17,7 +17,7 @@ from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors
 from ovbisect.model.stored import Packer
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.runtimes.workers import openvino_cuts, openvino_paging, openvino_repairs, pass_filter
+from ovbisect.runtimes.workers import openvino_cache, openvino_cuts, openvino_paging, openvino_repairs, pass_filter
 from ovbisect.runtimes.workers.openvino_calls import make_calls
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
@@ -157,6 +157,15 @@ class Actions:
             os.chdir(before)
         return {"inputs": cut.inputs, "outputs": cut.outputs}
 
+    def _from_the_cache(self, path: str, engine: str, properties: Mapping[str, str]) -> Any:
+        """OpenVINO knows a file's blob by the path, size and date of that one file, so it may be of other weights."""
+        with openvino_cache.view_of(Path(properties["CACHE_DIR"]), self._context.folder) as view:
+            compiled = self._compile(path, engine, {**properties, "CACHE_DIR": str(view)})
+        self._context.stage("build")
+        if not compiled.get_property("LOADED_FROM_CACHE"):
+            raise RuntimeError("the cache holds no blob of this file")
+        return compiled
+
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
     ) -> dict[str, Any]:
@@ -170,7 +179,10 @@ class Actions:
             with pass_filter.armed(trace, asked.changes.skips, asked.watch):
                 return self._compile(cut.model, engine, asked.properties)
 
-        compiled = compile_cut()
+        if asked.execution_mode == "cached":
+            compiled = self._from_the_cache(source["path"], engine, asked.properties)
+        else:
+            compiled = compile_cut()
         executed = _execution_graph(compiled, loaded)
         settings = _settings(compiled)
         precision = _precision(settings, executed)

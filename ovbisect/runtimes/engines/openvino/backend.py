@@ -271,8 +271,9 @@ class OpenVino(Backend):
         return len(kinds) == 1 or not kinds.isdisjoint(_VIRTUAL)
 
     def runtime(self, model: Model, engine: str = "", properties: Mapping[str, str] | None = None) -> Runtime:
-        name = self.release.device(engine)
-        return Runtime(name, self, model, engine, device=name, properties=properties or {})
+        name, given = self.release.device(engine), properties or {}
+        own, cache = settings.without_the_cache(given), settings.of_the_cache(given)
+        return Runtime(name, self, model, engine, device=name, properties=own, cache=cache)
 
     def as_reference(self, model: Model, engine: str) -> Runtime:
         """A device at its most exact, in a worker of its own so that it runs side by side with the target."""
@@ -290,7 +291,7 @@ class OpenVino(Backend):
         if engine not in self.devices and (failure := self._refusal(engine, {})):
             raise self._no_such_device(engine, failure)
         known = self.devices.get(engine, {}).get("properties", [])
-        for key, value in properties.items():
+        for key, value in settings.without_the_cache(properties).items():
             if failure := self._refusal(engine, {key: value}):
                 if key in known or "nsupported property" not in failure.reason:
                     raise InputError(f"{engine} refuses {key}={value}: {failure.reason} Give another value.")

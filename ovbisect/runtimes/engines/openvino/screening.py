@@ -11,6 +11,7 @@ from ovbisect.model.stored import Stored
 from ovbisect.model.trace import Skip, Trace, read_trace
 from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
+from ovbisect.runtimes.engines.openvino.settings import without_the_cache
 
 _ROLE = "screening"
 _REFUSAL = re.compile(r"(not|n't|un) ?(support|implement)|supports only|only supports?", re.IGNORECASE)
@@ -58,7 +59,7 @@ class Screener:
             "screen",
             path=str(path),
             engine=self.engine,
-            properties=dict(self.properties),
+            properties=without_the_cache(self.properties),
             calls=[_as_json(call) for call in calls],
             trace=log and str(log),
             skips=skips,

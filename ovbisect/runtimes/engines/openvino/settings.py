@@ -1,6 +1,8 @@
 """OpenVINO's properties and variables that can heal a fault or a loss, and when each is worth a compile."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -16,6 +18,11 @@ MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", PRECISION_HINT: "f32"}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _CACHE = "KV_CACHE_PRECISION"
 _HALVES_OF_THE_CACHE = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
+# The first three say where a model cache is, and the others how its blobs are made and found.
+_CACHE_PLACES = ("CACHE_DIR", "CACHE_PATH", "NPUW_CACHE_DIR")
+_OF_THE_MODEL_CACHE = (*_CACHE_PLACES, "CACHE_MODE", "CACHE_BLOB_ID", "CACHE_MODEL_PATH")
+# As in DEVICE_PROPERTIES={CPU:{CACHE_DIR:cache}}.
+_NESTED_PLACE = re.compile(rf"\b(?:{'|'.join(_CACHE_PLACES)}):([^,}}]*)")
 _USUAL_SCALE, _SMALL_GROUP = 64, 32
 
 
@@ -118,6 +125,22 @@ _OFFERS = (
 )
 
 
+def without_the_cache(properties: Mapping[str, str]) -> dict[str, str]:
+    """Returns properties under which OpenVINO really compiles, and neither reads nor writes a model cache."""
+    kept = {key: value for key, value in properties.items() if key not in _OF_THE_MODEL_CACHE}
+    return {key: _NESTED_PLACE.sub("CACHE_DIR:", value) for key, value in kept.items()}
+
+
+def of_the_cache(properties: Mapping[str, str]) -> dict[str, str]:
+    """Returns those that find a blob in the model cache, with its place as CACHE_DIR. Empty if there is none."""
+    places = [properties.get(key, "") for key in _CACHE_PLACES]
+    places += [place for value in properties.values() for place in _NESTED_PLACE.findall(value)]
+    if not any(places):
+        return {}
+    others = {key: properties[key] for key in _OF_THE_MODEL_CACHE if key in properties and key not in _CACHE_PLACES}
+    return {**others, "CACHE_DIR": os.path.abspath(next(filter(None, places)))}
+
+
 def worth_trying(runtime: Runtime, record: Record | None) -> list[Setting]:
     found = []
     for offer in _OFFERS:
@@ -183,7 +206,8 @@ def concurrently(runtime: Runtime) -> Variation:
 def ignored(properties: Mapping[str, str], record: Record) -> dict[str, str]:
     """What the compiled model says that it uses, where that is not what was asked for."""
     used = {**record.settings, PRECISION_HINT: record.precision}
-    return {key: used[key] for key, value in properties.items() if _normal(used.get(key, value)) != _normal(value)}
+    asked = without_the_cache(properties)
+    return {key: used[key] for key, value in asked.items() if _normal(used.get(key, value)) != _normal(value)}
 
 
 def _normal(value: str) -> str | float:
