@@ -10,8 +10,9 @@ from pathlib import Path
 from ovbisect.capture.reading import Capture, Recorded, read_capture
 from ovbisect.capture.replaying import Replay
 from ovbisect.errors import InputError
-from ovbisect.hunt.several import TOKENIZER, combined, own_folders, without_a_verdict
+from ovbisect.hunt.several import combined, own_folders, without_a_verdict
 from ovbisect.model.files import short_name
+from ovbisect.model.folders import TOKENIZER
 from ovbisect.results import Note, Program, Report, Skipped
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options

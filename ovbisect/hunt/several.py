@@ -1,50 +1,129 @@
 """Several models in one report: those of an export's folder, or of a capture."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.evidence.decide import decide
+from ovbisect.evidence.decide import Decision, decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
-from ovbisect.hunt.start import hunt_file, hunt_in
-from ovbisect.model import files
+from ovbisect.hunt.start import hunt_in
+from ovbisect.model.folders import Member, contents_of, counterpart_in, find_model, sources_among
 from ovbisect.repair.publish import check_folder, unused_folder
 from ovbisect.report.building import build_report
 from ovbisect.results import WORST_FIRST, Cost, Note, Report, Skipped
-from ovbisect.runtimes.pool import open_pool
+from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.options import Options
-from ovbisect.words import listed
 
-TOKENIZER = "it only turns text into tokens, or back"
+_MOST_ERRORS = 5
 
 
 def hunt_folder(folder: Path, options: Options) -> Report:
-    """A folder with one model gives that model's own report."""
-    models, tokenizers = files.models_in(folder)
-    skipped = tuple(Skipped(path.name, TOKENIZER) for path in tokenizers)
-    if len(models) < 2:
-        report = hunt_file(folder, options)
-        if skipped:
-            text = (
-                f"Skipped, since they only turn text into tokens or back: {listed([each.model for each in skipped])}."
-            )
-            report = replace(report, notes=(*report.notes, Note("scope", text)))
-        return replace(report, reports=(report,), skipped=skipped)
-
-    reports, errors = [], []
+    """Judges every model in a folder and below it. A folder with one model gives that model's own report."""
+    contents = contents_of(folder, [*options.inputs, *options.expected, options.reference_model])
+    members = contents.members or [Member(find_model(folder), folder.name)]
+    if options.reference_model is not None and options.reference_model.is_dir():
+        members = _against_an_export(folder, members, options.reference_model)
+    # An ONNX beside an IR comes last, since it needs a hunt of its own only if that IR didn't use it.
+    sources = sources_among(members)
+    others = [member for member in members if member not in sources]
+    hunts = _Hunts(members)
     with open_pool(options.timeout, options.new_ledger()) as pool, own_folders(options) as with_own_folder:
-        for path in models:
-            try:
-                reports.append(hunt_in(pool, path, with_own_folder(path.name, len(models))).report)
-            except OvbisectError as error:
-                reports.append(without_a_verdict(str(path), str(error)))
-                errors.append(error)
-    if len(errors) == len(models) and all(isinstance(error, InputError) for error in errors):
-        raise errors[0]
-    return combined(str(folder), reports, skipped)
+        for member in others:
+            hunts.add(pool, member, with_own_folder(member.name, len(others)))
+        for member in sources:
+            hunts.add(pool, member, with_own_folder(member.name, len(members)))
+    hunts.raise_if_none_began()
+
+    if len(hunts.reports) == 1 and not hunts.failures:
+        (report,) = hunts.reports
+        if contents.skipped:
+            text = "; ".join(f"{each.model}, since {each.why}" for each in contents.skipped)
+            report = replace(report, notes=(*report.notes, Note("scope", f"Skipped: {text}.")))
+        return replace(report, reports=(report,), skipped=tuple(contents.skipped))
+    return hunts.report(folder, contents.skipped, options.allow_unchecked)
+
+
+def _against_an_export(folder: Path, members: Sequence[Member], reference: Path) -> list[Member]:
+    """Adds the models that only the reference has. If it lies inside the folder, its own files are left out."""
+    if folder.resolve() in reference.resolve().parents:
+        members = [member for member in members if not member.path.resolve().is_relative_to(reference.resolve())]
+    names, theirs = {member.name for member in members}, contents_of(reference).members
+    if names.isdisjoint(each.name for each in theirs):  # it is one model, under another name
+        return list(members)
+    sources, missing = sources_among(theirs), []
+    for each in theirs:
+        if each.name not in names and each not in sources:
+            problem = f"{folder / each.name} is missing, and {reference} has it. Export it again."
+            missing.append(Member(folder / each.name, each.name, problem))
+    return [*members, *missing]
+
+
+class _Hunts:
+    """The hunts in the models of one folder. Its scope is fixed before the first."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._scope = frozenset(_item(member.path) for member in members)
+        self._references: set[ScopeItem] = set()
+        """The files that other models were compared with."""
+        self.reports: list[Report] = []
+        self.failures: dict[Member, OvbisectError] = {}
+
+    def add(self, pool: Pool, member: Member, options: Options) -> None:
+        if _item(member.path) in self._references:
+            return
+        if options.reference_model is not None:
+            options = replace(options, reference_model=counterpart_in(options.reference_model, member.name))
+        try:
+            if member.problem:
+                raise InputError(member.problem)
+            finished = hunt_in(pool, member.path, options)
+        except OvbisectError as error:
+            self.failures[member] = error
+            return
+        self.reports.append(finished.report)
+        for check in finished.checks:
+            if (source := check.subject.source_reference) and source.other_file:
+                self._references.add(_item(source.other_file))
+
+    def raise_if_none_began(self) -> None:
+        """A folder with nothing to judge is a bad input, like a single bad file."""
+        errors = list(self.failures.values())
+        if self.reports:
+            return
+        if len(errors) == 1:
+            raise errors[0]
+        if all(isinstance(error, InputError) for error in errors):
+            texts = list(dict.fromkeys(map(str, errors)))
+            if len(texts) > _MOST_ERRORS:
+                texts[_MOST_ERRORS:] = [f"{len(texts) - _MOST_ERRORS} more can't be judged either."]
+            raise InputError(" ".join(texts))
+
+    def report(self, folder: Path, skipped: Sequence[Skipped], accepts_gaps: bool) -> Report:
+        gaps = {member: _gap(member, error) for member, error in self.failures.items()}
+        evidence = Evidence(self._scope, frozenset(self._references), gaps=tuple(gaps.values()))
+        evidence += _evidence_in(self.reports)
+        decision = decide(evidence, accepts_gaps)
+        reports, skipped = list(self.reports), list(skipped)
+        for member, gap in gaps.items():
+            if gap in decision.accepted:
+                skipped.append(Skipped(member.name, "it can't be judged, and --allow-unchecked accepts that"))
+            else:
+                reports.append(without_a_verdict(str(member.path), gap.words))
+        return _of_several(decision, str(folder), reports, skipped)
+
+
+def _item(path: Path | str) -> ScopeItem:
+    return ScopeItem("model", str(path))
+
+
+def _gap(member: Member, error: OvbisectError) -> Gap:
+    """The user may accept a file that can't be used, but not a run that broke down."""
+    text = str(error) if str(member.path) in str(error) else f"{member.path} was not judged. {error}"
+    return Gap(text, frozenset([_item(member.path)]), can_be_accepted=isinstance(error, InputError))
 
 
 @contextlib.contextmanager
@@ -52,13 +131,17 @@ def own_folders(options: Options) -> Iterator[Callable[[str, int], Options]]:
     """Gives each of so many models its options, with a folder of its own for reproducers."""
     check_folder(options.out)
     root = options.out or unused_folder()
+    taken: set[str] = set()
 
     def for_one(name: str, count: int) -> Options:
         def progress(doing: str, done: int, total: int) -> None:
             options.progress(f"{name}: {doing}", done, total)
 
         safe = re.sub(r"[^A-Za-z0-9]+", "-", name.removesuffix(".xml")).strip("-")[-80:] or "model"
-        return options if count == 1 else replace(options, out=root / safe, progress=progress)
+        candidates = itertools.chain([safe], (f"{safe}-{number}" for number in itertools.count(2)))
+        own = next(each for each in candidates if each.lower() not in taken)  # some file systems ignore case
+        taken.add(own.lower())
+        return options if count == 1 else replace(options, out=root / own, progress=progress)
 
     yield for_one
 
@@ -68,13 +151,20 @@ def without_a_verdict(model: str, why: str) -> Report:
 
 
 def combined(name: str, reports: Sequence[Report], skipped: Sequence[Skipped], doubts: Sequence[str] = ()) -> Report:
-    """It has every model's findings and doubts. Its figures are those of the worst model."""
+    """Returns one report with every model's findings and doubts."""
+    evidence = Evidence(gaps=tuple(map(Gap, doubts))) + _evidence_in(reports)
+    return _of_several(decide(evidence), name, reports, skipped)
+
+
+def _evidence_in(reports: Sequence[Report]) -> Evidence:
+    return sum((Evidence.in_report(each, _item(each.model), f"{each.model}: ") for each in reports), Evidence())
+
+
+def _of_several(decision: Decision, name: str, reports: Sequence[Report], skipped: Sequence[Skipped]) -> Report:
+    """Its figures are those of the worst model."""
     worst = min(reports, key=lambda report: WORST_FIRST.index(report.verdict), default=without_a_verdict(name, ""))
-    evidence = Evidence(gaps=tuple(map(Gap, doubts)))
-    for report in reports:
-        evidence += Evidence.in_report(report, ScopeItem("model", report.model), f"{report.model}: ")
     return replace(
-        build_report(decide(evidence), name, worst.reference, figures_of=worst),
+        build_report(decision, name, worst.reference, figures_of=worst),
         layers=(),
         cost=Cost(
             *(sum(getattr(report.cost, part) for report in reports) for part in ("compiles", "probes", "seconds"))

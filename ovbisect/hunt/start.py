@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ovbisect.model.files import find_model
+from ovbisect.model.folders import find_model
 from ovbisect.model.module_source import ModuleSource
 from ovbisect.original.opening import open_original
 from ovbisect.results import Report

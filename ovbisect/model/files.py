@@ -1,5 +1,8 @@
 """Model files: what kind each is, and why one can't be read."""
 
+import os
+import re
+import stat
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -8,7 +11,8 @@ from xml.parsers import expat
 from ovbisect.errors import InputError
 
 _OLDEST_IR = 10
-_EXPORTED, _TOKENIZERS = "openvino_model.xml", ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
+_START = 2**13
+EXPORTED, TOKENIZERS = "openvino_model.xml", ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 
 
 def is_onnx(path: Path) -> bool:
@@ -26,39 +30,41 @@ def is_json(path: Path) -> bool:
 
 def short_name(path: Path) -> str:
     """Every export has the same file name, so its folder tells it from others."""
-    return f"{path.parent.name}/{path.name}" if path.name == _EXPORTED and path.parent.name else path.name
+    return f"{path.parent.name}/{path.name}" if path.name == EXPORTED and path.parent.name else path.name
 
 
 def onnx_beside(path: Path) -> Path | None:
     """The `model.onnx` that lies beside `model.xml`."""
     sibling = path.with_suffix(".onnx")
-    return sibling if path.suffix.lower() == ".xml" and sibling.is_file() else None
+    return sibling if path.suffix.lower() == ".xml" and os.path.isfile(sibling) else None
 
 
-def models_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The models of a folder; and apart from them, those of an export that are its tokenizer."""
-    if (folder / "saved_model.pb").exists():
-        return [folder], []
-    found = [p for p in sorted(folder.glob("*.xml")) if _ir_version(p)] or sorted(folder.glob("*.onnx"))
-    return [p for p in found if p.name not in _TOKENIZERS], [p for p in found if p.name in _TOKENIZERS]
+def start_of(path: Path) -> bytes:
+    """Returns a file's first bytes, or none if it can't be read."""
+    try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            return b""
+        with path.open("rb") as file:
+            return file.read(_START)
+    except OSError:
+        return b""
 
 
-def find_model(given: Path) -> Path:
-    """The model that a path means: the file, or the only model in a folder."""
-    if not given.exists():
-        raise InputError(f"{given} does not exist. Give the path of a model, such as model.xml or model.onnx.")
-    if given.is_dir() and not (given / "saved_model.pb").exists():
-        models, tokenizers = models_in(given)
-        models = [p for p in models if p.name == _EXPORTED] or models or tokenizers
-        if len(models) != 1:
-            found = f"several models ({', '.join(p.name for p in models[:6])})" if models else "no .xml or .onnx model"
-            raise InputError(f"The folder {given} holds {found}. Give the path of one model.")
-        return models[0]
-    if given.is_file():
-        _refuse_placeholder(given)
-    if given.suffix.lower() == ".bin" and given.with_suffix(".xml").exists():
-        raise InputError(f"{given} holds only weights. Give {given.with_suffix('.xml')} instead.")
-    return given
+def root_element(path: Path) -> str | None:
+    """Returns the name of an XML file's first element. The rest may be malformed, or in any encoding."""
+    text = start_of(path).replace(b"\0", b"")  # as in UTF-16
+    match = re.search(rb"<([^\s<>/?!]+)[\s/>]", re.sub(rb"(?s)<!--.*?(-->|$)", b"", text))
+    return match[1].decode(errors="replace").lower() if match else None
+
+
+def refuse_unusable(path: Path) -> None:
+    """Raises InputError for a model's file that is missing or only stands in for one."""
+    _refuse_placeholder(path)
+    if path.suffix.lower() == ".bin" and path.with_suffix(".xml").exists():
+        raise InputError(f"{path} holds only weights. Give {path.with_suffix('.xml')} instead.")
+    # OpenVINO would take a pointer's text for the weights of a small model.
+    if path.suffix.lower() == ".xml" and os.path.lexists(weights := path.with_suffix(".bin")):
+        _refuse_placeholder(weights)
 
 
 class Place(NamedTuple):
@@ -94,7 +100,7 @@ def unreadable(path: Path, reason: str) -> InputError:
         return InputError(f"{reason}." if str(path.name) in reason else f"{path} can't be read: {reason.rstrip('.')}.")
     if "unsupported opset: extension" in reason:
         remedy = "Give its library with --extension."
-        if path.name in _TOKENIZERS:
+        if path.name in TOKENIZERS:
             remedy = "It only turns text into tokens or back, so give one of the other models of its export."
         return InputError(f"{path} has the custom ops of an extension that is not loaded. {remedy}")
     if "No conversion rule found" in reason:
@@ -122,9 +128,16 @@ def unreadable(path: Path, reason: str) -> InputError:
 
 def _refuse_placeholder(path: Path) -> None:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(f"{path} is not a plain file. Copy the model there.")
         with path.open("rb") as file:
             start = file.read(40)
     except OSError as error:
+        if os.path.islink(path) and not os.path.exists(path):
+            raise InputError(f"{path} is a broken link to {os.readlink(path)}. Restore that file.") from error
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            remedy = "Give the path of a model, such as model.xml or model.onnx."
+            raise InputError(f"{path} does not exist. {remedy}") from error
         raise InputError(f"{path} can't be opened: {error.strerror}. Check its permissions.") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
@@ -164,7 +177,6 @@ def _ir_problem(path: Path) -> str | None:
     weights = path.with_suffix(".bin")
     if not weights.is_file():
         return f"The weights file {weights} is missing. Put it beside {path.name}." if needed else None
-    _refuse_placeholder(weights)
     if (held := weights.stat().st_size) < needed:
         return (
             f"The weights file {weights} is truncated: it has {held:,} bytes and {path.name} needs {needed:,}. "

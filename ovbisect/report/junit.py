@@ -1,5 +1,6 @@
 """Reports as JUnit's XML, which CI systems show as tests. What is inconclusive is an error, and never a skip."""
 
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -43,8 +44,11 @@ def _entries_of(report: Report) -> list[EntryResult]:
         return list(as_entries(report))
     entries = [unsettled_entry("program", report.model, doubt) for doubt in several.own_doubts(report)]
     for each in report.reports:
-        unjudged = EntryResult("", several.name_of(each), each.verdict, " ".join(each.doubts))
-        entries += as_entries(each) if each.reference else [unjudged]
+        name = several.name_of(each, report)
+        if each.reference:
+            entries += [replace(entry, model=name) for entry in as_entries(each)]
+        else:
+            entries.append(EntryResult("", name, each.verdict, " ".join(each.doubts)))
     return entries
 
 

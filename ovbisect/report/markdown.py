@@ -31,7 +31,7 @@ def to_markdown(report: Report | GateReport) -> str:
         parts = [_section("##", *several.several_headline(report), several.overview(report))]
         for each in several.worst_first(report):
             content = blocks(each) if each.reference else several.without_a_run(each)
-            parts.append(_section("###", each.verdict.upper(), several.name_of(each), content))
+            parts.append(_section("###", each.verdict.upper(), several.name_of(each, report), content))
         return "\n".join(parts)
     if isinstance(report, Report):
         return _section("##", *headline(report), blocks(report))

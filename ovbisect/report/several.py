@@ -17,11 +17,15 @@ _SHORT = 70
 
 def is_of_several(report: Report) -> bool:
     """A folder with one model has that model's own report."""
-    return report.program is not None or len(report.reports) > 1
+    return report.program is not None or any(each.model != report.model for each in report.reports)
 
 
-def name_of(report: Report) -> str:
-    return short_name(Path(report.model))
+def name_of(report: Report, whole: Report | None = None) -> str:
+    """A model of a folder is named by its path from there, since subfolders often repeat the names of files."""
+    path = Path(report.model)
+    if whole is not None and whole.program is None and Path(whole.model) in path.parents:
+        return path.relative_to(whole.model).as_posix()
+    return short_name(path)
 
 
 def worst_first(report: Report) -> list[Report]:
@@ -45,13 +49,13 @@ def several_headline(report: Report) -> tuple[str, str]:
 
 def own_doubts(report: Report) -> list[str]:
     """Those that are of no single model."""
-    of_models = tuple(f"{each.model}: " for each in report.reports)
-    return [doubt for doubt in report.doubts if not doubt.startswith(of_models)]
+    of_models = tuple(doubt for each in report.reports for doubt in each.doubts)
+    return [doubt for doubt in report.doubts if not doubt.endswith(of_models)]
 
 
 def overview(report: Report) -> list[Block]:
     rows: list[tuple[str, ...]] = [
-        (name_of(each), each.verdict, _output_error(each), _in_short(each)) for each in worst_first(report)
+        (name_of(each, report), each.verdict, _output_error(each), _in_short(each)) for each in worst_first(report)
     ]
     rows += [(each.model, "skipped" if report.reports else "-", "-", each.why) for each in report.skipped]
     facts: list[Row] = [("Program", _program(report.program))] if report.program else []

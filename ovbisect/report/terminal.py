@@ -40,7 +40,7 @@ def _render_several(report: Report, width: int, layers: bool, verbose: bool) -> 
     parts = ["  ".join(several.several_headline(report)), as_text(several.overview(report), width)]
     for each in several.worst_first(report):
         text = render(each, width, layers, verbose) if each.reference else as_text(several.without_a_run(each), width)
-        parts += [f"== {plain(several.name_of(each))} ".ljust(width, "="), text]
+        parts += [f"== {plain(several.name_of(each, report))} ".ljust(width, "="), text]
     return "\n\n".join(filter(None, parts))
 
 

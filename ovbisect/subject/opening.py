@@ -9,6 +9,7 @@ from ovbisect.errors import InputError
 from ovbisect.model import elements, files
 from ovbisect.model.bodies import BodyPlace
 from ovbisect.model.calls import Tensors
+from ovbisect.model.folders import counterpart_in, find_model
 from ovbisect.model.graph import UNTYPED, Graph, Port
 from ovbisect.model.inputs.decoder import is_decoder
 from ovbisect.model.inputs.shapes import parse_shapes
@@ -41,7 +42,7 @@ class _Device(NamedTuple):
 
 def open_subject(frontend: Frontend, path: Path, options: Options) -> Subject:
     """Raises InputError for a file or an option that can't be used."""
-    pool, path = frontend.pool, files.find_model(path)
+    pool, path = frontend.pool, find_model(path)
     frontend = frontend.with_extensions(options.extension)
     chosen = engines.named_reference(pool, options.reference) if options.reference else None
     source_path = _source_path(path, options, chosen)
@@ -79,7 +80,7 @@ def _source_path(path: Path, options: Options, chosen: Backend | None) -> Path |
     reads_files_itself = chosen is not None and not chosen.shares_frontend
     source_path = None
     if options.reference_model is not None:
-        source_path = files.find_model(options.reference_model)
+        source_path = find_model(counterpart_in(options.reference_model, path.name))
     elif reads_files_itself or not (options.reference or options.has_an_original or options.paged):
         source_path = files.onnx_beside(path)
     if chosen is not None and reads_files_itself and not chosen.reads(source_path or path):

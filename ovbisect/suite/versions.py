@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.start import hunt_file
-from ovbisect.model.files import find_model
+from ovbisect.model.folders import find_model
 from ovbisect.model.module_source import module_source
 from ovbisect.report.findings import place
 from ovbisect.results import Bisection, Cost, Finding, Report, TriedRelease
