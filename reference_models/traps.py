@@ -22,10 +22,10 @@ def masked_row(mask_value: float = -1e9) -> tuple[onnx.ModelProto, Inputs]:
     return b.model(b.op("MatMul", "mix", b.op("Softmax", "softmax", scores), value)), b.inputs
 
 
-def shifted_and_back() -> tuple[onnx.ModelProto, Inputs]:
+def shifted_and_back(shift: float = 30.0) -> tuple[onnx.ModelProto, Inputs]:
     """Every layer is right in bf16, and the outputs lose between 5% and 50%."""
     b = Builder()
-    x = b.op("Sub", "back", b.op("Add", "shift", b.input("x", b.normal(8, 32)), 30.0), 30.0)
+    x = b.op("Sub", "back", b.op("Add", "shift", b.input("x", b.normal(8, 32)), shift), shift)
     return b.model(b.op("Tanh", "tanh", b.op("MatMul", "dense", x, b.normal(32, 32)))), b.inputs
 
 

@@ -42,6 +42,8 @@ FAR = 10
 """An error that falls so many times was removed, and one that grows so was amplified. Nearer ones are of one order."""
 CLEARLY = 2
 """Redrawing the rounding changes an error by less than this factor, so a larger change has a cause."""
+GROWTH = 2.0
+"""Other kernels, as on another machine, can make an error so many times larger than a gate's baseline has it."""
 SWOLLEN = 1e3
 """Values that are so many times too large are garbage, and drive later layers out of the range they were made for."""
 

@@ -108,6 +108,11 @@ def of_a_cache(significant_bits: int) -> Tolerance:
     return _in_l2_alone(min(thresholds.CACHE_STEPS * 2.0**-significant_bits, thresholds.MOST_CACHE_LOSS))
 
 
+def of_a_recorded_error(recorded: float, rounding: float = 0.0) -> float:
+    """How large an error that a gate's baseline holds may become before it has grown."""
+    return thresholds.GROWTH * recorded + rounding
+
+
 def of_a_proof() -> Tolerance:
     """For a bound on an f32 error, which must show that an error above the floor has clearly fallen."""
     return replace(floor("f32"), rel_l2=floor("f32").rel_l2 / thresholds.CLEARLY)

@@ -8,11 +8,11 @@ from typing import Protocol
 
 import ovbisect
 from ovbisect.evidence.decide import Decision, decide
-from ovbisect.evidence.types import Evidence, Found, Gap
+from ovbisect.evidence.types import Evidence, Found, Gap, Scope, ScopeItem
 from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.symptoms import symptom_of
 from ovbisect.results import Cause, Cost, Coverage, Finding, Note, Report
-from ovbisect.results.gate import EntryResult
+from ovbisect.results.gate import EntryResult, GateReport
 
 
 class NamedLayer(Protocol):
@@ -58,6 +58,18 @@ def build_report(
 def unsettled_entry(name: str, model: str, why: str) -> EntryResult:
     """Returns the entry of a gate, or of a JUnit file, for something that has no report."""
     return EntryResult(name, model, decide(Evidence(gaps=(Gap(why),))).verdict, why)
+
+
+def build_gate_report(suite: str, baseline: str, scope: Scope, entries: Sequence[EntryResult]) -> GateReport:
+    """Returns the report of a gate, whose scope has an item with the name of each entry that it was to judge."""
+    evidence = Evidence(scope)
+    for entry in entries:
+        item = ScopeItem("model", entry.name)
+        if entry.report is None:
+            evidence += Evidence(gaps=(Gap(entry.error, frozenset([item])),))
+        else:
+            evidence += Evidence.in_report(entry.report, item)
+    return GateReport(decide(evidence).verdict, suite, baseline, tuple(entries))
 
 
 def build_finding(

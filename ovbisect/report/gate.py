@@ -44,6 +44,8 @@ def overview(gate: GateReport, most: int = ROWS) -> list[Block]:
     table = Table(rows, ("entry", "verdict", "output error", "baseline's", ""), legend=legend)
     told = ((label, f"{entry.name}: {text}") for entry in entries for label, text in news_of(entry))
     news: list[Row] = [(label, text) for label, text in told if label != "Accepted" or gate.updated]
+    if gate.skipped:
+        news.append(("Skipped", shortened([f"{each.model} ({each.why})" for each in gate.skipped]) + "."))
     if gate.updated:
         news += [("Baseline", f"{gate.baseline} is written. Commit it.")]
     elif any(entry.fixed for entry in entries):

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ovbisect.results.commands import Skipped
 from ovbisect.results.findings import Cause, Finding, Note
-from ovbisect.results.report import EXIT_CODES, SCHEMA_VERSION, WORST_FIRST, Report, strict_json
-from ovbisect.results.verdicts import INCONCLUSIVE, Verdict
+from ovbisect.results.report import EXIT_CODES, SCHEMA_VERSION, Report, strict_json
+from ovbisect.results.verdicts import Verdict
 
 THE_BASELINE = "the baseline"
 """The `reference` of a finding that the model changed."""
@@ -61,6 +62,7 @@ class EntryResult:
 
 @dataclass(frozen=True)
 class GateReport:
+    verdict: Verdict
     suite: str
     baseline: str
     entries: tuple[EntryResult, ...]
@@ -70,11 +72,8 @@ class GateReport:
     """Whether the baseline was written."""
     is_baseline_old: bool = False
     """Whether some models were recorded in an earlier format, which can show fewer changes."""
-
-    @property
-    def verdict(self) -> Verdict:
-        """That of the worst entry."""
-        return min((entry.verdict for entry in self.entries), key=WORST_FIRST.index, default=INCONCLUSIVE)
+    skipped: tuple[Skipped, ...] = ()
+    """What the suite's folders hold, and the gate leaves out on purpose."""
 
     @property
     def exit_code(self) -> int:
@@ -83,4 +82,5 @@ class GateReport:
 
     def to_dict(self) -> dict[str, Any]:
         entries = [entry.to_dict() for entry in self.entries]
-        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, **vars(self), "entries": entries}
+        skipped = [dataclasses.asdict(each) for each in self.skipped]
+        return {"schema_version": SCHEMA_VERSION, **vars(self), "entries": entries, "skipped": skipped}

@@ -36,6 +36,8 @@ class Recorded:
     losses: tuple[str, ...] = ()
     """The lossy features that were at work."""
     accepted: tuple[Known, ...] = ()
+    loss: float | None = None
+    """The largest loss of any source, that of compressed weights included. None if the baseline doesn't say."""
 
 
 class LayerPrint(NamedTuple):

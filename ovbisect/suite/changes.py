@@ -6,12 +6,14 @@ also tell where it starts.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ovbisect.evidence.types import Gap
 from ovbisect.hunt.plot_data import neighbourhood
 from ovbisect.judge.limits import Limits
 from ovbisect.numerics.sketch import Sketch
+from ovbisect.report.building import build_finding
 from ovbisect.report.text import shortened
 from ovbisect.results import Finding, Note
 from ovbisect.results.gate import THE_BASELINE
@@ -20,6 +22,7 @@ from ovbisect.suite.edits import changed_ports, redefined_layers
 from ovbisect.suite.fingerprint import Survey, same_inputs, same_model
 from ovbisect.words import percent
 
+IF_MEANT = "If that is meant, run `ovbisect gate --update`"
 _MOST_NAMED = 5
 _CHANGE_TYPES = ("Cast", "CastLike", "Convert", "ConvertLike")
 
@@ -30,7 +33,7 @@ class Objections:
 
     findings: list[Finding] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
 
 
 @dataclass
@@ -49,9 +52,7 @@ class Changes:
         names = tuple(graph.nodes[index].layer.name for index in self._layers if self._is_edited(index))
         if what := self._doubt():
             place = f" at {shortened(names)}" if names else ""
-            objections.doubts.append(
-                f"The graph differs from the baseline's{place}, and {what}. If that is meant, run --update."
-            )
+            objections.gaps.append(Gap(f"The graph differs from the baseline's{place}, and {what}.", remedy=IF_MEANT))
         else:
             text = "The graph differs from the baseline's, and computes the same outputs within noise on these inputs."
             objections.notes.append(Note("scope", text, names))
@@ -231,6 +232,5 @@ class Changes:
                 text += f"; on the reference {whose} moves by about {distance}, where noise explains {band}"
             else:
                 text += f"; on these inputs {whose} stays within noise"
-        names, ops = tuple(each.name for each in layers), tuple(each.op for each in layers)
-        around = neighbourhood(graph, layers)
-        return Finding(self.device, "model", names, ops, text, THE_BASELINE, neighbourhood=around)
+        finding = build_finding(self.device, "model", text, THE_BASELINE, layers)
+        return replace(finding, neighbourhood=neighbourhood(graph, layers))

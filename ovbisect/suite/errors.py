@@ -7,6 +7,7 @@ from functools import cached_property
 from ovbisect.check.allowances import table
 from ovbisect.check.allowances.kinds import ProvenAllowance
 from ovbisect.judge import tolerances
+from ovbisect.judge.limits import Limits
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.sketch import Sketch
 from ovbisect.results import Finding, Layer, Report
@@ -14,8 +15,6 @@ from ovbisect.results.gate import Known
 from ovbisect.suite.baseline import Recorded
 from ovbisect.suite.fingerprint import same_inputs
 
-GROWTH = 2.0
-"""Other kernels, as on another machine, can make an error so many times larger."""
 _LARGEST = 1e30
 _LOSSY_FEATURES = {allowance.excuse: allowance.name for allowance in table.of_kind(ProvenAllowance)}
 _BY_CHANCE = ("tie", "sensitive")
@@ -40,7 +39,7 @@ def _is_worse(finding: Finding, before: Known) -> bool:
     """An error of 1 is total, and says nothing by being larger."""
     if finding.own_error is None or before.own_error is None or finding.unsteady:
         return False
-    return min(finding.own_error, 1.0) > GROWTH * before.own_error + (finding.tolerance or 0.0)
+    return min(finding.own_error, 1.0) > tolerances.of_a_recorded_error(before.own_error, finding.tolerance or 0.0)
 
 
 @dataclass
@@ -49,6 +48,8 @@ class Errors:
 
     report: Report
     device: str
+    open_loss: float = 0.0
+    """The largest that only real inputs could settle. What compressed weights cost shows in no output's error."""
 
     @cached_property
     def precision(self) -> str | None:
@@ -87,23 +88,36 @@ class Errors:
             dict(sorted({each.name: _short(each.own_error or 0) for each in layers}.items())),
             tuple(sorted({each.excuse for each in self._layers if each.excuse and each.excuse in _LOSSY_FEATURES})),
             tuple(map(known, self.report.findings)),
+            _short(max([self.open_loss, *self.outputs.values()])),
         )
 
     def limit(self, before: float) -> float:
         """How large an output's error may become. Errors that rounding alone can reach vary freely."""
         layers = lossiest([self.precision or "f32", *(each.precision for each in self._layers)])
         rounding = max(tolerances.floor(layers).rel_l2, tolerances.accumulated("f32", len(self._layers)).rel_l2)
-        return _short(GROWTH * before + rounding)
+        return _short(tolerances.of_a_recorded_error(before, rounding))
 
     def grown(self, before: Recorded) -> dict[str, float]:
         """The outputs whose error is over its limit, each with the recorded error."""
         old = {name: error for name, error in before.outputs.items() if error is not None and not self._is_unsteady}
         return {name: old[name] for name, now in self.outputs.items() if name in old and now > self.limit(old[name])}
 
+    def are_recorded_in(self, before: Recorded) -> bool:
+        """Whether the baseline has each loss of this run. Rounding gets no allowance, which would let a new loss in."""
+        pairs = [(before.outputs.get(name), now) for name, now in self.outputs.items()]
+        for recorded, now in [*pairs, (before.loss, self.open_loss)]:
+            if recorded is not None and now > max(tolerances.of_a_recorded_error(recorded), Limits().most_loss):
+                return False
+        return True
+
     def grown_layers(self, before: Recorded) -> list[Layer]:
         """The worst first."""
         floor = tolerances.floor("f32").rel_l2
-        grown = [e for e in self._lossy_layers if (e.own_error or 0) > GROWTH * before.layers.get(e.name, floor)]
+        grown = [
+            each
+            for each in self._lossy_layers
+            if (each.own_error or 0) > tolerances.of_a_recorded_error(before.layers.get(each.name, floor))
+        ]
         return sorted(grown, key=lambda each: -(each.own_error or 0))
 
     def excuse(self, before: Recorded) -> str:
@@ -130,4 +144,5 @@ class Errors:
         )
         fell = any((before.outputs[name] or 0) > self.limit(error) for name, error in self.outputs.items())
         moved = (fell or self.grown(before)) and not self.excuse(before)
-        return before if is_unchanged and not moved else replace(now, inputs=before.inputs)
+        has_a_new_loss = self.open_loss > 0 and not self.are_recorded_in(before)
+        return before if is_unchanged and not moved and not has_a_new_loss else replace(now, inputs=before.inputs)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.errors import InputError
+from ovbisect.evidence.types import ScopeItem
 from ovbisect.files import check_writable
 from ovbisect.repair.publish import check_folder, unused_folder
+from ovbisect.report.building import build_gate_report
 from ovbisect.results.gate import EntryResult, GateReport
 from ovbisect.runtimes.farm import open_farm
 from ovbisect.suite.baseline import BASELINE_VERSION, Baseline, Fingerprint, read_baseline, write_baseline
@@ -48,7 +50,9 @@ class Gate:
     def _stale(self, baseline: Baseline) -> list[Entry]:
         """A model that has dropped out of a glob would otherwise go unchecked without a word."""
         names = {entry.name for entry in self.suite.entries}
-        problem = "The baseline has this entry, and the suite no longer does. If that is meant, run --update."
+        problem = (
+            "The baseline has this entry, and its model is gone or no longer listed. If that is meant, run --update."
+        )
         stale = {name: each for name, each in baseline.entries.items() if name not in names}
         return [Entry(name, each.model, problem=problem, is_stale=True) for name, each in stale.items()]
 
@@ -90,8 +94,10 @@ class Gate:
         entries = tuple(each.result for each in results)
         versions = {task.fingerprint.version for task in self.tasks if task.fingerprint and not self._update}
         is_old = bool(versions - {BASELINE_VERSION})
-        return GateReport(
-            str(self.suite.path), str(self.suite.baseline), entries, self._shard, self._is_written, is_old
+        scope = frozenset(ScopeItem("model", task.entry.name) for task in self.tasks)
+        report = build_gate_report(str(self.suite.path), str(self.suite.baseline), scope, entries)
+        return replace(
+            report, shard=self._shard, updated=self._is_written, is_baseline_old=is_old, skipped=self.suite.skipped
         )
 
 

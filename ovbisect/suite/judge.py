@@ -15,17 +15,16 @@ from ovbisect.evidence.types import Evidence, Found, Gap
 from ovbisect.hunt.start import hunt_file, hunting
 from ovbisect.model.inputs.generate import GENERATOR
 from ovbisect.report.building import build_finding, build_report, unsettled_entry
-from ovbisect.results import Finding, Note
+from ovbisect.results import Finding, Note, Report
 from ovbisect.results.gate import EntryResult
 from ovbisect.subject.options import Options
 from ovbisect.suite.baseline import BASELINE_VERSION, Fingerprint, Recorded
-from ovbisect.suite.changes import Changes, Objections
+from ovbisect.suite.changes import IF_MEANT, Changes, Objections
 from ovbisect.suite.entry import Entry
 from ovbisect.suite.errors import Errors, accepts
 from ovbisect.suite.fingerprint import Survey, same_inputs, same_model
 from ovbisect.words import percent
 
-_UPDATE = "`ovbisect gate --update`"
 _MOST_NAMED = 3
 
 
@@ -89,7 +88,6 @@ def _names(fingerprint: Fingerprint) -> set[str]:
 class _Entry:
     def __init__(self, task: Task) -> None:
         self._task, self._path, self._objections = task, Path(task.entry.path), Objections()
-        self._evidence = Evidence()
         self._options = replace(
             task.entry.options(task.jobs),
             out=Path(task.out, task.entry.folder_name),
@@ -104,30 +102,48 @@ class _Entry:
     def judge(self) -> Judged:
         task, objections = self._task, self._objections
         with hunting(self._path, self._options) as run:
-            self._evidence = run.evidence
-            errors, survey = Errors(run.report, run.checks[0].device), Survey(run.checks[0].whole_baseline)
+            open_loss = max((loss.size for loss in decide(run.evidence).open_losses), default=0.0)
+            errors, survey = Errors(run.report, run.checks[0].device, open_loss), Survey(run.checks[0].whole_baseline)
             if task.entry.precision and errors.precision not in (None, task.entry.precision):
-                objections.doubts.append(
-                    f"{errors.device} computes in {errors.precision} here, so {task.entry.precision} was not checked. "
-                    "Run this entry on a machine that has it."
+                text = (
+                    f"{errors.device} computes in {errors.precision} here, so {task.entry.precision} was not checked."
                 )
+                objections.gaps.append(Gap(text, remedy="Run this entry on a machine that has it"))
             if task.update:
-                return self._updated(errors, survey)
+                return self._updated(errors, survey, run.evidence)
             if task.fingerprint is not None:
                 Changes(survey, task.fingerprint, errors.device).add_to(objections)
             recorded = self._comparable(errors, survey)
         if recorded and not objections.findings and all(map(self._is_accepted, run.report.findings)):
             self._check_growth(errors, recorded)
-        return Judged(self._result(errors, knows_its_losses=recorded is not None and not errors.grown(recorded)))
+        has_its_losses = recorded is not None and errors.are_recorded_in(recorded)
+        return Judged(self._result(errors, self._against_the_baseline(run.report, run.evidence, has_its_losses)))
 
-    def _updated(self, errors: Errors, survey: Survey) -> Judged:
-        task, result, old = self._task, self._result(errors, knows_its_losses=True), self._task.fingerprint
+    def _updated(self, errors: Errors, survey: Survey, hunted: Evidence) -> Judged:
+        task, old = self._task, self._task.fingerprint
+        result = self._result(errors, self._against_the_baseline(errors.report, hunted, has_its_losses=True))
         if result.verdict != "pass":  # what wasn't compared can't be accepted
             return Judged(result)
         holds = old is not None and same_model(old, survey.hashes) and same_inputs(old.inputs, survey.inputs)
         holds = holds and old is not None and _names(old) == _names(survey.hashes) and old.version == BASELINE_VERSION
         recorded = errors.settled(task.recorded, errors.record(task.entry.model, survey.inputs))
         return Judged(result, recorded, old if holds else survey.with_tensors(with_noise=True))
+
+    def _against_the_baseline(self, report: Report, hunted: Evidence, has_its_losses: bool) -> Evidence:
+        """Returns the hunt's evidence, without what the baseline accepts and with what it objects to.
+
+        The hunt's findings stand for its problems. A loss that the baseline has needs no real inputs to settle it.
+        """
+        findings = [*self._objections.findings, *(each for each in report.findings if not self._is_accepted(each))]
+        # A known crash answers for the items that it kept from being compared.
+        answered = frozenset(item for problem in hunted.problems for item in problem.items)
+        return Evidence(
+            hunted.scope,
+            hunted.compared | answered,
+            problems=tuple(map(Found, findings)),
+            losses=() if has_its_losses else decide(hunted).open_losses,
+            gaps=(*hunted.gaps, *self._objections.gaps),
+        )
 
     def _comparable(self, errors: Errors, survey: Survey) -> Recorded | None:
         """The record, if it is of this same run."""
@@ -144,7 +160,7 @@ class _Entry:
             names = ", ".join(sorted(recorded.outputs.keys() ^ errors.outputs.keys()))
             problem = f"These outputs are only in the baseline, or only in this run: {names}."
         if problem:
-            self._objections.doubts.append(f"{problem} If that is meant, run {_UPDATE}.")
+            self._objections.gaps.append(Gap(problem, remedy=IF_MEANT))
         return None if problem else recorded
 
     def _check_growth(self, errors: Errors, recorded: Recorded) -> None:
@@ -171,19 +187,8 @@ class _Entry:
         )
         return next((each for each in hunt_file(self._path, again).findings if each.kind == "outputs"), None)
 
-    def _result(self, errors: Errors, knows_its_losses: bool) -> EntryResult:
-        """A loss that the baseline has, and that hasn't grown, needs no real inputs to settle it."""
-        task, objections, hunted, evidence = self._task, self._objections, errors.report, self._evidence
-        findings = (*objections.findings, *(each for each in hunted.findings if not self._is_accepted(each)))
-        # The hunt's findings stand for its problems, which the baseline may accept.
-        moot = frozenset(item for problem in evidence.problems for item in problem.items)
-        evidence = Evidence(
-            evidence.scope,
-            evidence.compared | moot,
-            tuple(map(Found, findings)),
-            () if knows_its_losses else decide(evidence).open_losses,
-            (*evidence.gaps, *map(Gap, objections.doubts)),
-        )
+    def _result(self, errors: Errors, evidence: Evidence) -> EntryResult:
+        task, objections, hunted = self._task, self._objections, errors.report
         report = build_report(
             decide(evidence, self._options.allow_unchecked), hunted.model, hunted.reference, figures_of=hunted
         )

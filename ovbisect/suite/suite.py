@@ -5,18 +5,21 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import InputError
 from ovbisect.judge.limits import Limits
+from ovbisect.model.folders import counterpart_in
 from ovbisect.model.module_source import HUB
+from ovbisect.results import Skipped
 from ovbisect.runtimes.engines import is_simulation, split_device
 from ovbisect.runtimes.releases import version_of
 from ovbisect.subject.metric import read_metric
 from ovbisect.subject.options import Options
 from ovbisect.suite.entry import Entry
+from ovbisect.suite.exports import Exports
 from ovbisect.suite.keys import Table, read_tables
 
 DEFAULT_FILE = "ovbisect.toml"
@@ -29,6 +32,8 @@ class Suite:
     path: Path
     baseline: Path
     entries: Sequence[Entry]
+    skipped: tuple[Skipped, ...] = ()
+    """What its folders hold, and the gate leaves out on purpose."""
 
 
 def read_suite(path: Path) -> Suite:
@@ -57,10 +62,28 @@ def read_suite(path: Path) -> Suite:
                 table.refuse("path", f'{name} is listed twice. Give one of the two another name, as in name = "b".')
             own = {**table.values, "path": file, "is_matched": _is_glob(folder, table.values["path"])}
             models[name] = _merged(models.get(name, defaults.values), own)
-    for name, values in models.items():
-        entries += _entries(folder, name, values)
     baseline = path.parent / _slashed(top.values.get("baseline", f"{path.stem}.baseline.json"))
-    return Suite(path, baseline, sorted(entries, key=lambda entry: entry.model))
+    exports = Exports(folder, baseline, [values["path"] for values in models.values()])
+    for name, values in models.items():
+        entries += _entries_of_a_path(exports, name, values)
+    return Suite(path, baseline, sorted(entries, key=lambda entry: entry.model), tuple(exports.skipped))
+
+
+def _entries_of_a_path(exports: Exports, name: str, values: Mapping[str, Any]) -> Iterator[Entry]:
+    """A folder has entries for each of its models."""
+    folder, whole = exports.root, list(_entries(exports.root, name, values))
+    if not os.path.isdir(whole[0].path):
+        yield from whole
+        return
+    excluded = _matches_of_any(folder, values.get("exclude", ()))
+    for own_name, member in exports.models(name, values["path"], whole[0].files[1:], excluded):
+        # {stem} and {folder} stay those of the folder for the model that has its name.
+        own = {**values, "path": posixpath.join(values["path"], member.name)}
+        for entry in whole if own_name == name else _entries(folder, own_name, own):
+            settings = dict(entry.settings)
+            if (other := settings.get("reference_model")) and os.path.isdir(other):
+                settings["reference_model"] = str(counterpart_in(Path(other), member.name))
+            yield replace(entry, path=str(member.path), settings=settings, problem=member.problem)
 
 
 def _check_values(table: Table) -> None:
@@ -102,14 +125,19 @@ def _is_glob(folder: Path, path: str) -> bool:
     return bool(re.search(r"[*?\[]", path)) and not os.path.exists(folder / _slashed(path))
 
 
-def _files(folder: Path, table: Table) -> list[str]:
-    def matches(pattern: str) -> set[str]:
-        if not _is_glob(folder, pattern):
-            return {_slashed(pattern)}
-        return {_slashed(each) for each in glob.glob(_slashed(pattern), root_dir=folder, recursive=True)}
+def _matches_of_any(folder: Path, patterns: str | Sequence[str]) -> set[str]:
+    found = set()
+    for pattern in _listed(patterns):
+        if _is_glob(folder, pattern):
+            found |= {_slashed(each) for each in glob.glob(_slashed(pattern), root_dir=folder, recursive=True)}
+        else:
+            found.add(_slashed(pattern))
+    return found
 
-    excluded = {file for pattern in _listed(table.values.get("exclude", ())) for file in matches(pattern)}
-    return sorted(matches(table.values["path"]) - excluded)
+
+def _files(folder: Path, table: Table) -> list[str]:
+    excluded = _matches_of_any(folder, table.values.get("exclude", ()))
+    return sorted(_matches_of_any(folder, table.values["path"]) - excluded)
 
 
 def _entries(folder: Path, name: str, values: Mapping[str, Any]) -> Iterator[Entry]:

@@ -27,7 +27,7 @@ SAMPLE = json.loads((Path(__file__).parents[1] / "samples" / "report-v1.json").r
 
 def in_a_gate(report, count=1):
     entry = EntryResult(NAMES["conv"], NAMES["scale"], report.verdict, report=report, seconds=1)
-    return GateReport("suite.toml", "baseline.json", (entry,) * count)
+    return GateReport(report.verdict, "suite.toml", "baseline.json", (entry,) * count)
 
 
 def test_the_published_schemas_are_current():

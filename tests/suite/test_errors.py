@@ -1,6 +1,7 @@
 """Errors that grow, findings that are accepted, and limits by output."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from reference_models.faults import FAULTS
 from tests.helpers import command, needs_fault, save
 from tests.suite.checks import SMALLEST, check, edit_baseline, places, record, suite_in
 
-SAMPLE = Report.from_dict(json.loads((Path(__file__).parents[1] / "samples" / "report-v1.json").read_text()))
+SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLE = Report.from_dict(json.loads((SAMPLES / "report-v1.json").read_text()))
 
 
 def run_with(error, own=1e-7, excuse=None, hardware="first", notes=()):
@@ -99,6 +101,32 @@ def test_a_loss_that_is_only_warned_of_is_shown_and_not_called_fixed(tmp_path):
     assert len(record(suite_in(tmp_path, simulated + "max_error = 0.05")).accepted) == 1
     run = command("gate", suite_in(tmp_path, simulated))
     assert (run.status, "Give real ones" in " ".join(run.out.split()), "is gone" in run.out) == (0, True, False)
+
+
+@pytest.mark.parametrize("is_stored", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_recorded_loss_on_generated_inputs_is_green_until_it_grows(is_stored, tmp_path):
+    """The stored baseline is of a release in which such a loss was a pass."""
+    save(traps.shifted_and_back(100.0)[0], tmp_path / "model.onnx")
+    suite = suite_in(tmp_path, SMALLEST + 'devices = ["simulated:bf16"]\n')
+    if is_stored:
+        shutil.copy(SAMPLES / "gate-v2" / "with-a-loss.json", tmp_path / "ovbisect.baseline.json")
+    else:
+        record(suite)
+    result = check(suite)
+    assert (result.verdict, 0.05 < result.output_error < 0.5, len(result.report.warnings)) == ("pass", True, 1)
+
+    # A little over twice the recorded error is within the allowance for rounding, and is a new loss all the same.
+    for share, verdict in ((0.45, "inconclusive"), (0.1, "diverged")):
+        outputs = {result.report.outputs[0].name: share * result.output_error}
+        edit_baseline(suite, lambda entry, outputs=outputs: entry.update(outputs=outputs))
+        assert check(suite).verdict == verdict
+
+
+def test_a_loss_that_shows_in_no_output_is_recorded_too():
+    small, large = (replace(run_with(1e-7), open_loss=size) for size in (0.0, 0.2))
+    before, after = small.record("model", {}), large.record("model", {})
+    assert (large.are_recorded_in(before), large.are_recorded_in(after)) == (False, True)
+    assert large.settled(before, after) == after
 
 
 @pytest.mark.slow
