@@ -35,7 +35,8 @@ def plan_from(
         raise InputError("-i and --data-shape are for a model's inputs. Give that model, or leave them out.")
     if has_a_model and unguided:
         raise InputError("--unguided uses no model. Leave out one of them.")
-    target = Target(options.device, options.precision, dict(options.config), options.reference, options.timeout)
+    config = dict(options.config)
+    target = Target(options.device, options.precision, config, options.reference, options.timeout, has_a_model)
     seeds = [replay] if isinstance(replay, str) else [str(each) for each in replay]
     return Plan(target, options.out or unused_folder(), seconds, options.seed, models, seeds, not unguided)
 

@@ -23,6 +23,8 @@ class Target:
     reference: str | None = None
     """A device. Only what it gets right is a finding."""
     timeout: float = 10.0
+    varies_a_model: bool = False
+    """Whether the models hold pieces of the user's own, with its weights and activations."""
 
     def options(self, out: Path | None = None, is_sequence: bool = False) -> Options:
         return Options(
@@ -33,6 +35,7 @@ class Target:
             timeout=self.timeout,
             out=out,
             sequence=is_sequence,
+            is_public=not self.varies_a_model,
         )
 
     def screen(self, pool: Pool, device: str = "", announce: Callable[[str], None] = lambda doing: None) -> Screen:

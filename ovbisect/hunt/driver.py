@@ -50,5 +50,5 @@ def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> 
     found = {} if options.locate_only else repair(diagnoses, accepted)
     repairs = [found.get(diagnosis, Repair()) for diagnosis in diagnoses]
     report = with_original(to_report(checks, decision, diagnoses, repairs, ranking), comparison)
-    report = publish(report, [*(each.repair for each in comparison.found), *repairs], options.out)
+    report = publish(report, [*(each.repair for each in comparison.found), *repairs], checks[0].subject)
     return Hunt(report, checks, evidence)

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ovbisect.judge.symptoms import symptom_of
@@ -12,8 +13,8 @@ from ovbisect.model.naming import named_layers, names_of
 from ovbisect.original.causes import Explanation
 from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.following import Followed
-from ovbisect.repair.repair import Repair
-from ovbisect.repair.reproducer import start_check
+from ovbisect.repair.reproducer import SCRIPT, start_check
+from ovbisect.repair.synthetic.pytorch_script import synthetic_script
 from ovbisect.results import Finding, Source
 from ovbisect.runtimes.pool import Pool
 
@@ -83,6 +84,9 @@ def _at(module: str, module_type: str, op: str | None, line: Line) -> Source:
 
 def with_reproducer(pool: Pool, finding: Finding, folder: Path | None) -> FoundInTheIr:
     """The script is handed over only if it fails as it should, in a process of its own."""
-    if folder is None or not start_check(pool, folder)():
+    if folder is None:
         return FoundInTheIr(finding)
-    return FoundInTheIr(replace(finding, reproduced=True, reproducer_calls=1), Repair(reproducer=folder))
+    repair = start_check(pool, folder, partial(synthetic_script, pool, folder / SCRIPT))()
+    if repair is None:
+        return FoundInTheIr(finding)
+    return FoundInTheIr(replace(finding, reproduced=True, reproducer_calls=1), repair)

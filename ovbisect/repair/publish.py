@@ -10,11 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.errors import InputError
+from ovbisect.model.files import short_name
 from ovbisect.repair.repair import Repair
+from ovbisect.repair.reproducer import may_be_posted
 from ovbisect.repair.saved import REPAIRED
-from ovbisect.report.findings import ISSUE
+from ovbisect.report.findings import BUG_REPORT, ISSUE
 from ovbisect.report.issue import issue_text
 from ovbisect.results import Finding, Note, Report
+from ovbisect.runtimes import engines
+from ovbisect.runtimes.releases import version_of
+from ovbisect.runtimes.variation import holds_a_path
+from ovbisect.subject.subject import Subject
 
 DEFAULT_FOLDER = "ovbisect-out"
 
@@ -28,8 +34,8 @@ def check_folder(out: Path | None) -> None:
         raise InputError(f"Files can't be written to {out}. Give --out a folder that you may write to.")
 
 
-def publish(report: Report, repairs: Sequence[Repair], out: Path | None) -> Report:
-    """Move the files of each finding's repair to `out`, and fill in their paths.
+def publish(report: Report, repairs: Sequence[Repair], subject: Subject) -> Report:
+    """Move the files of each finding's repair to the folder of --out, and fill in their paths.
 
     A disk that is full costs the files, and never the verdict.
     """
@@ -39,10 +45,10 @@ def publish(report: Report, repairs: Sequence[Repair], out: Path | None) -> Repo
         return report
     published: dict[Path, Path] = {}
     try:
-        root = _root(out)
+        root = _root(subject.options.out)
         for at in with_files:
             folder = _unused(root, at + 1)
-            findings[at] = _publish_one(report, findings[at], repairs[at], folder, published)
+            findings[at] = _publish_one(report, subject, findings[at], repairs[at], folder, published)
     except OSError as error:
         notes += (Note("scope", f"Reproducers and repairs can't be written: {error}. Give --out another folder."),)
     for at in with_files:
@@ -52,23 +58,58 @@ def publish(report: Report, repairs: Sequence[Repair], out: Path | None) -> Repo
 
 
 def _publish_one(
-    report: Report, finding: Finding, repair: Repair, folder: Path, published: dict[Path, Path]
+    report: Report, subject: Subject, finding: Finding, repair: Repair, folder: Path, published: dict[Path, Path]
 ) -> Finding:
     """`published` has the place of each repaired model so far. Several findings can share one."""
-    sources, texts = [], {}
+    sources = []
     if repair.reproducer:
         finding = replace(finding, reproducer=str(folder))
         sources.append(repair.reproducer)
     if repair.reproducer and not finding.is_loss:
-        told = replace(finding, workaround=f"{REPAIRED} {finding.workaround}") if repair.model else finding
-        texts[ISSUE] = issue_text(report, told)
+        finding = _with_bug_report(report, subject, finding, repair)
     if repair.model and repair.model not in published:
         sources.append(repair.model.parent)
-    _write_whole(folder, sources, texts)
+    _write_whole(folder, sources)
     if repair.model is None:
         return finding
     path = published.setdefault(repair.model, folder / REPAIRED)
     return replace(finding, repaired=str(path), workaround=f"{path} {finding.workaround}")
+
+
+def _with_bug_report(report: Report, subject: Subject, finding: Finding, repair: Repair) -> Finding:
+    """Makes the folder to post, inside that of the reproducer."""
+    assert repair.reproducer is not None
+    real_files = sorted(repair.reproducer.iterdir())
+    (to_post := repair.reproducer / BUG_REPORT).mkdir()
+    if repair.synthetic:
+        for file in repair.synthetic.iterdir():
+            shutil.move(file, to_post)
+    elif may_be_posted(subject.options):
+        for file in real_files:
+            shutil.copy(file, to_post)
+    else:
+        finding = replace(finding, files_to_add=tuple(file.name for file in real_files))
+    told = replace(finding, workaround=f"{REPAIRED} {finding.workaround}") if repair.model else finding
+    (repair.reproducer / ISSUE).write_text(issue_text(report, told, _private_names(subject)), "utf-8")
+    return finding
+
+
+def _private_names(subject: Subject) -> set[str]:
+    """Returns what the texts of a finding may call the user's files and folders."""
+    options = subject.options
+    paths = [subject.model.path, *subject.model.extensions]
+    if subject.source_reference is not None:
+        paths.append(subject.source_reference.runtime.model.path)
+    names = {str(Path.cwd()), os.path.expanduser("~"), str(subject.pool.folder)}
+    for path in paths:
+        names.update((path.name, short_name(path), str(path), str(path.absolute().parent)))
+    if options.module is not None:
+        names.add(str(options.module))
+    names.update(value for key, value in options.properties.items() if holds_a_path(key, value))
+    for device in filter(None, (*options.devices, options.reference)):
+        if not version_of(release := engines.split_device(device)[1]):
+            names.add(release)  # a user's own build goes by its path
+    return names
 
 
 def _unused(root: Path, number: int) -> Path:
@@ -92,7 +133,7 @@ def unused_folder() -> Path:
     return next(Path(name) for name in names if not os.path.lexists(name))
 
 
-def _write_whole(folder: Path, sources: Sequence[Path], texts: dict[str, str]) -> None:
+def _write_whole(folder: Path, sources: Sequence[Path]) -> None:
     """The folder appears complete or not at all."""
     if not sources:
         return
@@ -102,7 +143,4 @@ def _write_whole(folder: Path, sources: Sequence[Path], texts: dict[str, str]) -
         for source in sources:
             for file in source.iterdir():
                 shutil.move(file, partial)
-        for name, text in texts.items():
-            (partial / name).parent.mkdir(exist_ok=True)
-            (partial / name).write_text(text, "utf-8")
         partial.rename(folder)

@@ -25,7 +25,8 @@ class Repair:
     """One that needs no ovbisect. If there is a `model`, this completes a sentence that starts with its path."""
     model: Path | None = None
     reproducer: Path | None = None
-    """These two lie in the temporary folder until they are published."""
+    synthetic: Path | None = None
+    """A second reproducer, which holds nothing of the user's. These three lie in the temporary folder at first."""
     reproduced_by: MinimalCase | None = None
     """What the reproducer holds."""
     kept_in_f32: tuple[str, ...] = ()
@@ -47,6 +48,7 @@ class Repair:
             later.workaround or self.workaround,
             later.model or self.model,
             later.reproducer or self.reproducer,
+            later.synthetic or self.synthetic,
             later.reproduced_by or self.reproduced_by,
             later.kept_in_f32 or self.kept_in_f32,
             later.remedies or self.remedies,

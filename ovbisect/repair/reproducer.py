@@ -7,12 +7,13 @@ import subprocess
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ovbisect.diagnose.case import CrashCase
+from ovbisect.diagnose.case import CrashCase, OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.shrink import MinimalCase, in_place
 from ovbisect.model.calls import Tensors
@@ -20,11 +21,13 @@ from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.model.paging import cache_blocks
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.repair.repair import Repair, Repairs
+from ovbisect.repair.synthetic.search import synthetic_case
 from ovbisect.runtimes.backend import ReproducerPlan
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.runtimes.runtime import Ends, Runtime
-from ovbisect.runtimes.variation import Variation
+from ovbisect.runtimes.variation import Variation, without_paths
+from ovbisect.subject.options import Options
 
 SCRIPT = "reproduce.py"
 _MOST_WEIGHT_BYTES = 2**30
@@ -38,24 +41,50 @@ _LONGEST_WAIT = 1e6
 _SHOWS_THE_FAULT = 1
 
 
-def start_check(pool: Pool, folder: Path, release: Release = INSTALLED) -> Callable[[], bool]:
-    """Starts a folder's script in a process of its own. The result waits, and tells whether it showed the fault."""
-    process = pool.run_script(folder / SCRIPT, release)
+def start_check(
+    pool: Pool, folder: Path, make_synthetic: Callable[[], Path | None], release: Release = INSTALLED
+) -> Callable[[], Repair | None]:
+    """Starts the script of a reproducer, and that of its synthetic copy, each in a process of its own.
 
-    def shows_the_fault() -> bool:
+    The result waits for them. It gives the folders that showed the fault, or None if the real one didn't.
+    """
+
+    def shows_the_fault(process: "subprocess.Popen[bytes]", what: str) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(min(pool.timeout + _GRACE_SECONDS, _LONGEST_WAIT))
-        pool.ledger.log(f"the reproducer exits with {process.returncode}")
+        pool.ledger.log(f"{what} exits with {process.returncode}")
         return process.returncode == _SHOWS_THE_FAULT
 
-    return shows_the_fault
+    real_run = pool.run_script(folder / SCRIPT, release)
+    synthetic = make_synthetic()
+    synthetic_run = synthetic and pool.run_script(synthetic / SCRIPT, release)
+
+    def wait() -> Repair | None:
+        if not shows_the_fault(real_run, "the reproducer"):
+            return None
+        if synthetic_run and shows_the_fault(synthetic_run, "its synthetic copy"):
+            return Repair(reproducer=folder, synthetic=synthetic)
+        return Repair(reproducer=folder)
+
+    return wait
+
+
+def may_be_posted(options: Options) -> bool:
+    """Whether the real reproducer holds nothing of the user's, so that it needs no synthetic copy."""
+    return options.is_public and without_paths(options.properties) == options.properties
+
+
+class _Saved(NamedTuple):
+    """A reproducer's model, with its ends as the case's own tensors."""
+
+    path: Path
+    ends: Ends
 
 
 class _Running(NamedTuple):
     diagnosis: Diagnosis
     minimal: MinimalCase
-    folder: Path
-    shows_the_fault: Callable[[], bool]
+    wait: Callable[[], Repair | None]
 
 
 @dataclass
@@ -84,16 +113,37 @@ class Reproducers:
     def _start(self, diagnosis: Diagnosis, minimal: MinimalCase) -> None:
         pool = self.device.backend.pool
         folder = pool.new_folder()
-        if _write(minimal, self.device, folder, blames_frontend=diagnosis.cause == "conversion"):
+        saved = _save_model(minimal, folder, blames_frontend=diagnosis.cause == "conversion")
+        if saved is not None and _write_the_rest(minimal, self.device, saved):
             self._wait_until(_AT_ONCE - 1)
-            check = start_check(pool, folder, self.device.backend.release)
-            self._running.append(_Running(diagnosis, minimal, folder, check))
+            make_synthetic = partial(self._synthetic_copy, diagnosis, minimal, saved)
+            wait = start_check(pool, folder, make_synthetic, self.device.backend.release)
+            self._running.append(_Running(diagnosis, minimal, wait))
+
+    def _synthetic_copy(self, diagnosis: Diagnosis, real: MinimalCase, saved: _Saved) -> Path | None:
+        """Returns the folder of a reproducer with made-up values, if the judge finds the fault in one."""
+        subject = diagnosis.check.subject
+        if may_be_posted(subject.options) or diagnosis.cause == "model" or isinstance(real.case, OverLimit):
+            return None  # there is nothing to hide, or no fault of a layer to show
+        if _has_custom_ops(real):
+            return None  # their library is the user's too
+        found = synthetic_case(real, subject.frontend, *saved)
+        if found is None and saved.path.suffix == ".xml" and _can_cut_the_original(real):
+            # An IR has only the interpreter as its reference, which may lack an op or round otherwise.
+            original = _save_the_original(real, subject.pool.new_folder())
+            found = None if original is None else synthetic_case(real, subject.frontend, *original)
+        if found is None:
+            return None
+        model = found.target.model
+        ends = Ends(list(model.graph.inputs.values()), list(model.graph.outputs.values()))
+        device = replace(self.device, properties=without_paths(self.device.properties))
+        return model.path.parent if _write_the_rest(found, device, _Saved(model.path, ends)) else None
 
     def _wait_until(self, still_running: int) -> None:
         while len(self._running) > still_running:
-            diagnosis, minimal, folder, shows_the_fault = self._running.pop(0)
-            if shows_the_fault():
-                self._done[diagnosis] = Repair(reproducer=folder, reproduced_by=minimal)
+            diagnosis, minimal, wait = self._running.pop(0)
+            if repair := wait():
+                self._done[diagnosis] = replace(repair, reproduced_by=minimal)
             else:
                 self._failed.append(diagnosis)
 
@@ -105,13 +155,10 @@ def _in_the_whole_model(diagnosis: Diagnosis) -> MinimalCase | None:
     return in_place(cut.target, cut.case.judge, diagnosis.segment, check.calls)
 
 
-def _write(minimal: MinimalCase, device: Runtime, folder: Path, blames_frontend: bool) -> bool:
-    """False if there can be no reproducer for this case."""
-    case, graph = minimal.case, minimal.target.graph
-    if sum(node.value.nbytes for node in _nodes_of(graph, case.probe) if node.value) > _MOST_WEIGHT_BYTES:
-        return False
-    model_file, ends = _save_model(minimal, folder, blames_frontend)
-    if ends is None or any(graph.tensor(port).element == "bf16" for port in (*ends.inputs, *ends.outputs)):
+def _write_the_rest(minimal: MinimalCase, device: Runtime, saved: _Saved) -> bool:
+    """Writes the inputs, the expected outputs and the script beside the model. False if there can be no script."""
+    case, graph, folder, ends = minimal.case, minimal.target.graph, saved.path.parent, saved.ends
+    if any(graph.tensor(port).element == "bf16" for port in (*ends.inputs, *ends.outputs)):
         return False  # NumPy has no bf16
 
     steps = []
@@ -126,8 +173,9 @@ def _write(minimal: MinimalCase, device: Runtime, folder: Path, blames_frontend:
     _save_arrays(folder / "expected.npz", graph, list(limits), expected)
 
     by_position = {ends.outputs.index(port): limit for port, limit in limits.items()}
-    plan = ReproducerPlan(device, model_file, steps, by_position, minimal.trial.record, isinstance(case, CrashCase))
-    if minimal.target.backend.is_device and any(node.is_custom for node in _nodes_of(graph, case.probe)):
+    is_crash = isinstance(case, CrashCase)
+    plan = ReproducerPlan(device, saved.path.name, steps, by_position, minimal.trial.record, is_crash)
+    if _has_custom_ops(minimal):
         libraries = [shutil.copy(library, folder) for library in minimal.target.model.extensions]
         plan = plan._replace(extensions=[Path(library).name for library in libraries])
     plan = plan._replace(cache_blocks=cache_blocks(_nodes_of(graph, case.probe), case.probe.loaders))
@@ -138,27 +186,46 @@ def _write(minimal: MinimalCase, device: Runtime, folder: Path, blames_frontend:
     return True
 
 
+def _has_custom_ops(minimal: MinimalCase) -> bool:
+    target = minimal.target
+    if not (target.backend.is_device and target.model.extensions):
+        return False
+    return any(node.is_custom for node in _nodes_of(target.graph, minimal.case.probe))
+
+
 def _nodes_of(graph: Graph, probe: Probe) -> list[Node]:
     indices = range(len(graph.nodes)) if probe.whole else graph.cone(probe.outputs, probe.cuts).nodes
     return [graph.nodes[index] for index in indices]
 
 
-def _save_model(minimal: MinimalCase, folder: Path, blames_frontend: bool) -> tuple[str, Ends | None]:
-    """The file's name, and its ends as the case's own tensors."""
+def _save_model(minimal: MinimalCase, folder: Path, blames_frontend: bool) -> _Saved | None:
+    """Returns None for a model that is too large, or that can't be written."""
+    target, probe = minimal.target, minimal.case.probe
+    if sum(node.value.nbytes for node in _nodes_of(target.graph, probe) if node.value) > _MOST_WEIGHT_BYTES:
+        return None
+    if blames_frontend and _can_cut_the_original(minimal):
+        return _save_the_original(minimal, folder)  # an IR would keep the frontend's mistake for ever
+    path = folder / f"model{target.backend.model_suffix}"
+    ends = target.under(Variation(as_deployed=True)).save(probe, path)
+    return None if ends is None else _Saved(path, ends)
+
+
+def _can_cut_the_original(minimal: MinimalCase) -> bool:
+    """Whether the reference reads the device's file by itself, and has each tensor at the ends of the case."""
     probe, reference = minimal.case.probe, minimal.case.judge.reference
     has_the_file_as_written = not reference.backend.shares_frontend and reference.other_file is None
-    if not (blames_frontend and has_the_file_as_written and minimal.target.backend.is_device):
-        file = f"model{minimal.target.backend.model_suffix}"
-        return file, minimal.target.under(Variation(as_deployed=True)).save(probe, folder / file)
+    return has_the_file_as_written and minimal.target.backend.is_device and all(map(reference.pairs, probe.outputs))
 
-    # An IR would keep the frontend's mistake for ever, so the reference cuts the original file.
-    file = f"model{reference.backend.model_suffix}"
+
+def _save_the_original(minimal: MinimalCase, folder: Path) -> _Saved | None:
+    probe, reference = minimal.case.probe, minimal.case.judge.reference
+    path = folder / f"model{reference.backend.model_suffix}"
     outputs = tuple(reference.pairing.ports[port] for port in probe.outputs)
     theirs = Probe(outputs, probe.calls.map(reference.theirs), constants=reference.theirs(probe.constants))
-    ends = reference.runtime.save(replace(theirs, static=True), folder / file)
-    if ends is None:
-        return file, None
-    return file, Ends([reference.ours[port] for port in ends.inputs], list(probe.outputs))
+    ends = reference.runtime.save(replace(theirs, static=True), path)
+    if ends is None or not all(port in reference.ours for port in ends.inputs):
+        return None
+    return _Saved(path, Ends([reference.ours[port] for port in ends.inputs], list(probe.outputs)))
 
 
 def _save_arrays(path: Path, graph: Graph, ports: Sequence[Port], tensors: Tensors) -> None:

@@ -165,6 +165,11 @@ def _next_step(report: Report, finding: Finding) -> str:
         steps.append("Look at how these layers came to differ. The device is not at fault.")
     elif finding.reproducer and not finding.is_loss:
         steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, ISSUE)} with its folder.")
+        if finding.files_to_add:
+            steps.append(
+                "It has no reproducer, since none with synthetic values showed the fault. You may choose to add "
+                f"{listed(finding.files_to_add)} from {finding.reproducer}, which hold your own weights and data."
+            )
     elif finding.is_loss:
         steps.append(f"{_try_own_inputs(report)}If this loss is acceptable, allow it with --max-error.")
         if finding.cause != "tolerance" or report.losses:

@@ -161,6 +161,8 @@ class Finding:
     """The folder that holds `reproduce.py`."""
     reproducer_calls: int | None = None
     """How many calls that script makes. The fault shows in the last."""
+    files_to_add: tuple[str, ...] = ()
+    """If the bug report has no reproducer with synthetic values: the real one's files, which the user may add."""
     call: int | None = None
     """The first wrong call, counting from 1; None if there was only one."""
     when: str = ""

@@ -1,5 +1,6 @@
 """Other ways to run the same model. Every experiment, proof and workaround is one of these."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,17 @@ from ovbisect.model.probe import Changes, ExecutionMode
 from ovbisect.results import Cause
 
 PRECISION_HINT = "INFERENCE_PRECISION_HINT"
+# The key can lie inside the value too, as in DEVICE_PROPERTIES={CPU:{CACHE_DIR:cache}}.
+_PATH_IN_A_PROPERTY = re.compile(r"(_DIR|_PATH|_FILE)[=:]|[/\\]")
+
+
+def holds_a_path(key: str, value: str) -> bool:
+    """Whether a property names a file or a folder of the user's."""
+    return _PATH_IN_A_PROPERTY.search(f"{key}={value}") is not None
+
+
+def without_paths(properties: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in properties.items() if not holds_a_path(key, value)}
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,8 @@ class Options:
     paged: bool = False
     copies_inputs: bool = False
     """Whether the inputs are copied into a request's own tensors, as a recorded program did, and not shared."""
+    is_public: bool = False
+    """Whether ovbisect made up the model and its inputs, so that a bug report may hold them as they are."""
     generator: int = GENERATOR
     """The version of the rules for generated inputs."""
     by_output: Mapping[str, Limits] = field(default_factory=dict)

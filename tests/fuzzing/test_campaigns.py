@@ -63,6 +63,8 @@ def test_a_fault_is_hunted_once_and_known_in_the_next_run(with_the_fault):
     assert (finding.reproducer, finding.repaired) == ("campaign/finding-1", "campaign/finding-1/repaired.xml")
     assert "SoftPlusFusion" in Path(finding.reproducer, "bug-report/issue.md").read_text()
     assert_reproduces(finding)
+    # A generated model is nobody's, so it is posted as it is.
+    assert len({Path(finding.reproducer, each, "inputs.npz").read_bytes() for each in (".", "bug-report")}) == 1
     assert first.campaign.matchers > 0 < first.campaign.kernels
     assert ovbisect.Report.from_dict(first.to_dict()) == first
 

@@ -58,6 +58,40 @@ def assert_reproduces(finding):
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert imported - sys.stdlib_module_names == {"numpy", "openvino"}
     assert reproduce(finding).returncode == 1
+    if not finding.is_loss:
+        assert (finding.files_to_add, Path(finding.reproducer, "bug-report/reproduce.py").is_file()) == ((), True)
+
+
+def private_values(model, *calls):
+    """The inputs, and the constants of an ONNX model that are too long to be a shape or a pad."""
+    constants = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer]
+    weights = [each for each in constants if each.dtype != np.int64 and each.size > 4]
+    return [*weights, *(values for call in calls for values in call.values() if values.size > 1)]
+
+
+def assert_holds_none(folder, *private):
+    """No file has one of these texts, or any 8 bytes in a row of these arrays, in their own type or as floats."""
+    posted = b"".join(file.read_bytes() for file in Path(folder).rglob("*") if file.is_file())
+    pieces = {posted[at : at + 8] for at in range(len(posted))}
+    for secret in private:
+        if not isinstance(secret, np.ndarray):
+            assert str(secret).encode() not in posted
+            continue
+        # Small whole numbers in a wide type are mostly zeros, which any file has.
+        for dtype in {secret.dtype, *map(np.dtype, ("f2", "f4", "f8") if secret.dtype.kind == "f" else ())}:
+            raw = secret.astype(dtype).tobytes()
+            own = {raw[at : at + 8] for at in range(0, len(raw) - 7, dtype.itemsize)}
+            assert {piece for piece in own & pieces if piece.count(0) < 3} == set()
+
+
+def assert_private(finding, *private):
+    """The folder to post has a script that fails, and none of these arrays and texts."""
+    folder = Path(finding.reproducer, "bug-report")
+    assert finding.files_to_add == ()
+    assert "python reproduce.py" in (folder / "issue.md").read_text()
+    assert subprocess.run([sys.executable, "-I", folder / "reproduce.py"], capture_output=True).returncode == 1
+    real_inputs = [values for file in folder.parent.glob("*.npz") for values in np.load(file).values()]
+    assert_holds_none(folder, *private, *(each for each in real_inputs if each.dtype.kind == "f"))
 
 
 def assert_minimal(finding, model, inputs):

@@ -12,7 +12,7 @@ from ovbisect.repair import reproducer
 from reference_models import healthy
 from reference_models.faults import FAULTS
 from tests.helpers import hunt, needs_fault
-from tests.hunt.checks import assert_repaired, reproduce
+from tests.hunt.checks import assert_private, assert_repaired, private_values, reproduce
 
 
 @pytest.fixture
@@ -52,16 +52,17 @@ def test_no_folder_or_file_is_ever_reused(case):
 
 @pytest.mark.slow
 def test_a_cut_that_is_right_in_a_fresh_process_gives_way_to_the_whole_model(case, monkeypatch):
-    def write(minimal, device, folder, **options):
-        is_written = really_write(minimal, device, folder, **options)
+    def write(minimal, device, saved):
+        is_written = really_write(minimal, device, saved)
         if not minimal.is_whole:
-            (folder / reproducer.SCRIPT).write_text("")
+            saved.path.with_name(reproducer.SCRIPT).write_text("")
         return is_written
 
-    really_write = reproducer._write
-    monkeypatch.setattr(reproducer, "_write", write)
+    really_write = reproducer._write_the_rest
+    monkeypatch.setattr(reproducer, "_write_the_rest", write)
     (finding,) = hunt(case[0], inputs=case[1]).findings
     assert (finding.reproduced, reproduce(finding).returncode) == (False, 1)
+    assert_private(finding, *private_values(*case))
 
 
 def test_a_pass_and_a_mere_location_write_nothing(case):
@@ -86,13 +87,3 @@ def test_names_stay_text_in_the_script_the_issue_and_the_paths(case, tmp_path):
     assert [part for part in ("MatMulMultiplyFusion", ov.get_version()) if part not in issue] == []
     assert str(tmp_path) not in issue
     assert all(name.replace("_", "").isalnum() for name in np.load(folder / "inputs.npz"))
-
-
-def test_the_folder_to_post_holds_no_weights_inputs_or_paths(case, tmp_path):
-    model, inputs = case
-    (finding,) = hunt(model, inputs=inputs, out=tmp_path / "out", config={"CACHE_DIR": tmp_path / "cache"}).findings
-    (issue,) = (tmp_path / "out").rglob("issue.md")
-    assert issue.parent == Path(finding.reproducer, "bug-report")
-    posted = b"".join(file.read_bytes() for file in issue.parent.iterdir())
-    private = [each.raw_data for each in model.graph.initializer] + [inputs["x"].tobytes(), os.fsencode(tmp_path)]
-    assert [each for each in private if each in posted] == []

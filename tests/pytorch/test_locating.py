@@ -11,6 +11,7 @@ import torch
 
 from ovbisect.model.module_source import write_module
 from tests.helpers import kinds, note
+from tests.hunt.checks import assert_private
 from tests.pytorch import modules
 from tests.pytorch.helpers import FILE, convert, example, line_of, named, needs_a_difference, places
 
@@ -44,7 +45,7 @@ def test_a_wrongly_translated_op_is_named_with_its_line_and_a_reproducer(judge, 
     assert (done.returncode, "elements are wrong" in done.stdout) == (1, True)
     issue = (folder / "bug-report/issue.md").read_text()
     assert "aten::round" in issue
-    assert str(FILE.parent) not in issue
+    assert_private(finding, FILE.parent, FILE.name, finding.source.code)
 
 
 def test_the_reproducer_exits_with_0_once_the_op_is_right(judge, tmp_path):

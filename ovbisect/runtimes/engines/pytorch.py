@@ -42,6 +42,10 @@ class PyTorch(Backend):
         source = {"module": vars(origin), "seed": seed, "example": []}
         return Module(self, origin, source, self.pool.worker(self.worker_role).send("load", source=source))
 
+    def is_wrong_in(self, script: Path) -> bool:
+        """Whether the ops of a reproducer, once converted, differ from PyTorch's by more than rounding."""
+        return self.pool.worker(self.worker_role).send("is_wrong_in", script=str(script)).get() is True
+
 
 class Facts(NamedTuple):
     versions: dict[str, str]

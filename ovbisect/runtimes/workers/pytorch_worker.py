@@ -19,7 +19,7 @@ from ovbisect.model.stored import Stored, store
 from ovbisect.runtimes.workers.pytorch import converting, hub, loading
 from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded
 from ovbisect.runtimes.workers.pytorch.pairing import IrTensors
-from ovbisect.runtimes.workers.pytorch.programs import Program
+from ovbisect.runtimes.workers.pytorch.programs import Program, is_wrong_in
 from ovbisect.runtimes.workers.pytorch.recorder import Recorder
 from ovbisect.runtimes.workers.pytorch.tensors import to_array, to_tensor
 from ovbisect.runtimes.workers.pytorch.weights import SharedWeights, pair_weights
@@ -138,6 +138,9 @@ class Actions:
         program, folder = self._programs[group], self._context.folder
         script_folder = Path(tempfile.mkdtemp(dir=folder))
         return msgspec.to_builtins(self._converting(lambda: program.convert(script_folder, folder, route, is_static)))
+
+    def is_wrong_in(self, script: str) -> bool:
+        return bool(self._converting(lambda: is_wrong_in(Path(script))))
 
     def convert_again(self, source: dict[str, Any], call: list[Any], route: str) -> list[Any] | None:
         loaded, inputs = self._loaded(source), self._inputs(source, call)

@@ -14,7 +14,8 @@ import torch
 from ovbisect.judge import tolerances
 from ovbisect.model.module_run import ConvertedOps, Key
 from ovbisect.model.stored import store
-from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.metrics import Error, measure
+from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.workers.pytorch.tensors import is_plain, to_array
 
 
@@ -94,11 +95,22 @@ class Program:
             limit=f"{tolerances.floor('f32').rel_l2 / 2:.0e}",
         )
         (folder / "reproduce.py").write_text(text, "utf-8")
-        actual, expected = runpy.run_path(str(folder / "reproduce.py"))["both_sides"]()
-        errors = [measure(*sides) for sides in zip(actual, expected, strict=True)]
+        actual, error = _run(folder / "reproduce.py")
         results = tuple((key, store(values, tensors)) for key, values in zip(self._results, actual, strict=True))
         code = self._lines[-1].partition(" = torch.ops.")[2]
-        return ConvertedOps(results, tolerances.floor("f32").furthest_of(errors), str(folder), code)
+        return ConvertedOps(results, error, str(folder), code)
+
+
+def is_wrong_in(script: Path) -> bool:
+    """Whether the ops of a script that a Program wrote are off by more than rounding, on the arrays beside it."""
+    return not tolerances.floor("f32").admits(_run(script)[1])
+
+
+def _run(script: Path) -> tuple[list[Array], Error]:
+    """Returns OpenVINO's results, and the error of the one that is furthest from PyTorch's."""
+    actual, expected = runpy.run_path(str(script))["both_sides"]()
+    errors = [measure(*sides) for sides in zip(actual, expected, strict=True)]
+    return actual, tolerances.floor("f32").furthest_of(errors)
 
 
 _SHAPES = ", input=[list(x.shape) for x in inputs()]"
