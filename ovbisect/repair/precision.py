@@ -18,11 +18,11 @@ from ovbisect.model.graph import Graph
 from ovbisect.model.naming import names_of
 from ovbisect.model.probe import Changes, Probe, Record, Result
 from ovbisect.repair.confirm import claim, error_of, has_extra_nans, shortfall_of
+from ovbisect.repair.fewest import Tried, fewest_steps
 from ovbisect.repair.repair import Repair, Repairs, combined
 from ovbisect.repair.saved import REPAIRED, retry_saved, run_saved
 from ovbisect.results import TriedRemedy
 from ovbisect.runtimes.variation import IN_F32, Variation
-from ovbisect.search import Outcome, minimise
 from ovbisect.words import counted, listed
 
 # Each is a compile of the whole model.
@@ -43,14 +43,12 @@ class _Cure:
     check: Check
     diagnoses: Sequence[Diagnosis]
     _tries: int = 0
-    _replaced: tuple[int, ...] = ()
-    """Nodes whose marks were seen to have no effect."""
 
     def repairs(self) -> Repairs:
         repairs = {diagnosis: Repair() for diagnosis in self.diagnoses}
         tried = []
-        if kept := self._fewest_nodes():
-            saved, measured = self._save(kept)
+        if keeping := fewest_steps(Variation(), self._guesses(), self._attempt):
+            saved, measured = self._save(keeping)
             repairs = combined(repairs, saved)
             tried.append(measured)
 
@@ -90,24 +88,20 @@ class _Cure:
             return False
         return self._is_within_limit(self._outputs_under(IN_F32))
 
-    def _keeping(self, nodes: Sequence[int]) -> Variation:
-        changes = Changes(in_f32=tuple(sorted(nodes)), in_f32_after_passes=self._replaced)
-        return Variation(changes=changes, description=f"{counted(len(nodes), 'node')} in f32")
-
     def _outputs_under(self, variation: Variation) -> Result:
         return outputs_under(self.check, variation).baseline.result
 
-    def _heals(self, nodes: tuple[int, ...]) -> bool:
+    def _attempt(self, keeping: Variation) -> Tried:
         self._tries += 1
-        if self._tries > _MOST_TRIES:
-            return False
-        if self._outputs_decide:
-            return self._is_within_limit(self._outputs_under(self._keeping(nodes)))
         segments = [diagnosis.segment for diagnosis in self.diagnoses if diagnosis.segment]
-        if not segments:
-            return False
-        results = segments_under(self.check, self._keeping(nodes), segments).results
-        return bool(results) and all(result.is_healthy for result in results)
+        if self._tries > _MOST_TRIES or not (self._outputs_decide or segments):
+            return Tried(is_enough=False)
+        varied = segments_under(self.check, keeping, [] if self._outputs_decide else segments)
+        if varied.baseline.failure:
+            return Tried(is_enough=False)
+        if self._outputs_decide:
+            return Tried(self._is_within_limit(varied.baseline.record), varied.baseline.record)
+        return Tried(all(result.is_healthy for result in varied.results), varied.baseline.record)
 
     # The search
 
@@ -121,23 +115,12 @@ class _Cure:
         feeds = check.calls.plus(check.baseline.borrowed_values)[call]
         return Ranges(graph, list(graph.outputs.values()), feeds, check.subject.pins).excesses
 
-    def _fewest_nodes(self) -> tuple[int, ...]:
-        """Empty if no set of nodes heals."""
-        for guess in dict.fromkeys(self._guesses()):
-            if guess and (self._heals(guess) or self._heals_with_lasting_marks(guess)):
-                return minimise(guess, lambda some: Outcome.BAD if self._heals(some) else Outcome.GOOD)
-        return ()
+    def _guesses(self) -> Iterator[list[Variation]]:
+        for nodes in dict.fromkeys(self._sets_of_nodes()):
+            yield [Variation(changes=Changes(in_f32=(index,))) for index in nodes]
 
-    def _heals_with_lasting_marks(self, nodes: tuple[int, ...]) -> bool:
-        if self._tries >= _MOST_TRIES or not isinstance(result := self._outputs_under(self._keeping(nodes)), Record):
-            return False
-        self._replaced = result.in_16_bits(nodes)
-        if not (heals := bool(self._replaced) and self._heals(nodes)):
-            self._replaced = ()
-        return heals
-
-    def _guesses(self) -> Iterator[tuple[int, ...]]:
-        """Ever wider sets. Minimising drops the first nodes first, so those that leave the range come last."""
+    def _sets_of_nodes(self) -> Iterator[tuple[int, ...]]:
+        """Ever wider ones. In each, the nodes that leave the range come first, as the likeliest to be needed."""
         graph, blamed = self.check.graph, {layer for diagnosis in self.diagnoses for layer in diagnosis.layers}
         out_of_range = {excess.node for excess in self._excesses}
         named = {index for index, node in enumerate(graph.nodes) if node.layer in blamed and not node.is_source}
@@ -148,7 +131,7 @@ class _Cure:
         guesses = (first, second) if out_of_range else (*self._around_the_sources(), first, second)
         for nodes in (*guesses, grown(graph, second, 3), range(len(graph.nodes))):
             floats = [index for index in nodes if _computes_floats(graph, index)]
-            yield tuple(sorted(floats, key=lambda index: (index in out_of_range, index in named, index)))
+            yield tuple(sorted(floats, key=lambda index: (index in out_of_range, index in named, index), reverse=True))
 
     def _around_the_sources(self) -> Iterator[set[int]]:
         """The nodes that keep the costliest tensors unrounded: as many as should do, and then twice that."""
@@ -161,15 +144,17 @@ class _Cure:
 
     # What is handed over
 
-    def _save(self, kept: tuple[int, ...]) -> tuple[Repairs, TriedRemedy]:
+    def _save(self, keeping: Variation) -> tuple[Repairs, TriedRemedy]:
         """The repairs of the faults that the saved model heals, and that model's error."""
         check, path = self.check, self.check.subject.pool.new_folder() / REPAIRED
+        kept = keeping.changes.in_f32
+        keeping = replace(keeping, description=f"{counted(len(kept), 'node')} in f32")
         result: Result | str | None
         if self._outputs_decide:
-            result = run_saved(check, self._keeping(kept), path)
+            result = run_saved(check, keeping, path)
             healed = self.diagnoses if isinstance(result, Record) and self._is_within_limit(result) else []
         else:
-            retrial = retry_saved(check, self._keeping(kept), path)
+            retrial = retry_saved(check, keeping, path)
             result, healed = retrial.record, [each for each in self.diagnoses if not retrial.objection(each)]
 
         names = names_of(check.graph.layers(kept))
@@ -177,7 +162,7 @@ class _Cure:
         what = listed(names) if len(names) <= _MOST_LISTED else count
         where = "in the simulation" if check.target.backend.is_simulation else f"on {check.target.device}"
         doubt = "; fewer may do" if self._tries > _MOST_TRIES else ""
-        shortfall = shortfall_of(check, self._keeping(kept), result) if healed and isinstance(result, Record) else ""
+        shortfall = shortfall_of(check, keeping, result) if healed and isinstance(result, Record) else ""
         repair = Repair(
             is_confirmed=True,
             confirmation=f"the repair heals it {where}",
@@ -186,14 +171,14 @@ class _Cure:
             model=path,
             kept_in_f32=names,
         )
-        repairs = {each: repair if each.segment else repair.then(self._place(kept)) for each in healed}
+        repairs = {each: repair if each.segment else repair.then(self._place(keeping)) for each in healed}
         return repairs, self._measure(f"{count} in f32", result)
 
-    def _place(self, kept: tuple[int, ...]) -> Repair:
+    def _place(self, keeping: Variation) -> Repair:
         """No segment is faulty, so only the cure can show which nodes lose too much."""
-        graph = self.check.graph
+        graph, kept = self.check.graph, keeping.changes.in_f32
         # The plugin widens the neighbours of a marked node too.
-        newly_wide = _nodes_in_f32(self._outputs_under(self._keeping(kept))) - _nodes_in_f32(self.check.baseline.result)
+        newly_wide = _nodes_in_f32(self._outputs_under(keeping)) - _nodes_in_f32(self.check.baseline.result)
         widened = graph.layers({*kept, *newly_wide})
         for excess in self._excesses:
             if graph.nodes[excess.node].layer in widened:

@@ -24,7 +24,7 @@ def without_paths(properties: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Variation:
-    """What to change about a Runtime. `Runtime.under` applies it, and `Check.under` tries it on the whole model."""
+    """What to change about a Runtime. `Runtime.under` applies it, and `check/rerun.py` tries it on the whole model."""
 
     properties: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
