@@ -116,9 +116,11 @@ def test_a_recorded_loss_on_generated_inputs_is_green_until_it_grows(is_stored, 
     assert (result.verdict, 0.05 < result.output_error < 0.5, len(result.report.warnings)) == ("pass", True, 1)
 
     # A little over twice the recorded error is within the allowance for rounding, and is a new loss all the same.
-    for share, verdict in ((0.45, "inconclusive"), (0.1, "diverged")):
-        outputs = {result.report.outputs[0].name: share * result.output_error}
-        edit_baseline(suite, lambda entry, outputs=outputs: entry.update(outputs=outputs))
+    for share, layers, verdict in ((0.45, None, "inconclusive"), (0.1, {}, "diverged")):
+        edits = {"outputs": {"tanh_out": share * result.output_error}}
+        if layers is not None:  # growth is put down to chance while no layer got worse
+            edits["layers"] = layers
+        edit_baseline(suite, lambda entry, edits=edits: entry.update(edits))
         assert check(suite).verdict == verdict
 
 
