@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from ovbisect.capture.reading import Call, Capture
 from ovbisect.errors import InputError
+from ovbisect.evidence.types import Gap
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph
 from ovbisect.model.paging import BlockTables, is_paged
-from ovbisect.results import Input, Note
+from ovbisect.results import Input
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Label, Workload
 from ovbisect.words import counted
@@ -22,7 +23,8 @@ _URGENT = ("non-finite", "failed")
 class Replayable:
     runs: Sequence[Sequence[Call]]
     """Each starts on a fresh state."""
-    notes: Sequence[Note]
+    gaps: Sequence[Gap]
+    """For the recorded calls that can't be made again."""
 
     @property
     def calls(self) -> list[Call]:
@@ -30,7 +32,7 @@ class Replayable:
 
     def without_failures(self) -> "Replayable":
         runs = [[*_until_a_failure(run)] for run in self.runs]
-        return Replayable([run for run in runs if run], self.notes)
+        return Replayable([run for run in runs if run], self.gaps)
 
 
 def _until_a_failure(run: Sequence[Call]) -> Iterator[Call]:
@@ -68,7 +70,7 @@ def replayable(capture: Capture, graph: Graph, calls: Sequence[Call]) -> Replaya
     runs = [run for run in runs if run]
     urgent = [run for run in runs if any(call.event.why in _URGENT for call in run)]
     chosen = {id(run) for run in [*urgent, *runs][: _MOST_RUNS + len(urgent)]}
-    notes = []
+    gaps = []
     if after_a_write or without_history:
         how = (
             "The program wrote to the state or reset a part of it"
@@ -76,8 +78,8 @@ def replayable(capture: Capture, graph: Graph, calls: Sequence[Call]) -> Replaya
             else "The capture lacks their history"
         )
         text = f"{counted(after_a_write + without_history, 'recorded call')} could not be made again. {how}."
-        notes.append(Note("unchecked", text))
-    return Replayable([run for run in runs if id(run) in chosen], notes)
+        gaps.append(Gap(text, can_be_accepted=True))
+    return Replayable([run for run in runs if id(run) in chosen], gaps)
 
 
 def workload_of(capture: Capture, subject: Subject, chosen: Replayable) -> Workload:

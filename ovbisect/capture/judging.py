@@ -2,14 +2,15 @@
 
 import itertools
 import re
-import signal
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.capture.reading import Capture, Recorded, read_capture
 from ovbisect.capture.replaying import Replay
+from ovbisect.capture.scope import evidence_of_the_program
 from ovbisect.errors import InputError
+from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.several import combined, own_folders, without_a_verdict
 from ovbisect.model.files import short_name
 from ovbisect.model.folders import TOKENIZER
@@ -19,7 +20,7 @@ from ovbisect.subject.options import Options
 from ovbisect.words import counted
 
 _NET = re.compile(rb'<net name="([^"]{1,80})"')
-_CRASHES = {-getattr(signal, name, 0) for name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")} - {0}
+_LEARNED_LAYER = re.compile(rb'<layer [^>]*type="(?:MatMul|\w*Convolution\w*)"')
 _ABOUT_INPUTS = {
     "-i": "inputs",
     "--expected": "expected",
@@ -41,7 +42,7 @@ def refuse_inputs(options: Options) -> None:
 
 def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept: bool = True) -> Report:
     refuse_inputs(options)
-    capture, reports, skipped = read_capture(folder), [], []
+    capture, reports, skipped, unjudged = read_capture(folder), [], [], {}
     models = _named(capture)
     with open_pool(options.timeout, options.new_ledger()) as pool, own_folders(options) as with_own_folder:
         for name, recorded in models.items():
@@ -49,15 +50,24 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
                 skipped.append(Skipped(name, why))
             elif recorded.event.problem:
                 reports.append(without_a_verdict(name, f"It was not recorded: {recorded.event.problem}."))
+            elif _has_text(capture, recorded):
+                unjudged[name] = "it takes or gives text, which ovbisect can't feed or compare"
             else:
-                replay = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live)
-                report = replay.report(name)
+                report = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live).report(name)
                 # Generated inputs can show why a compile failed. They can't pass a model that the program never ran.
                 if recorded.used is None and not recorded.calls and not report.findings:
-                    skipped.append(Skipped(name, "its compile failed or never ended, and no fault was found in it"))
+                    unjudged[name] = "its compile failed or never ended, and no fault was found in it"
                 else:
                     reports.append(report)
-    report = combined(str(folder) if is_kept else "the program", reports, skipped, _doubts(capture, reports))
+    # A tokenizer, or a model that the program never ran, is no part of the scope.
+    scope = frozenset(ScopeItem("model", name) for name in models.keys() - {each.model for each in skipped})
+    gaps = [
+        Gap(f"{name} was not judged: {why}.", frozenset([ScopeItem("model", name)]), True)
+        for name, why in unjudged.items()
+    ]
+    evidence = evidence_of_the_program(capture, reports) + Evidence(scope, gaps=tuple(gaps))
+    skipped += [Skipped(name, why) for name, why in unjudged.items()]
+    report = combined(str(folder) if is_kept else "the program", reports, skipped, evidence, options.allow_unchecked)
     return replace(report, notes=(*_notes(capture), *report.notes), program=program_of(capture, is_kept))
 
 
@@ -75,7 +85,8 @@ def summary_of(folder: Path) -> Report:
     ]
     doubt = f"Nothing was judged. For that, run `ovbisect accuracy {folder}`."
     has_calls = any(each.calls for each in capture.models.values())
-    report = combined(str(folder), [], listing, [doubt] if has_calls else _doubts(capture, []))
+    evidence = Evidence(gaps=(Gap(doubt),)) if has_calls else evidence_of_the_program(capture, [])
+    report = combined(str(folder), [], listing, evidence)
     return replace(report, notes=tuple(_notes(capture)), program=program_of(capture, is_kept=True))
 
 
@@ -117,27 +128,16 @@ def _name_of(capture: Capture, recorded: Recorded) -> str:
     return match[1].decode(errors="replace").replace("/", "_") if match else "a model"
 
 
+def _has_text(capture: Capture, recorded: Recorded) -> bool:
+    return b'precision="STRING"' in _xml_of(capture, recorded)
+
+
 def _why_skipped(capture: Capture, recorded: Recorded) -> str:
-    if b'precision="STRING"' in _xml_of(capture, recorded):
+    if _has_text(capture, recorded) and not _LEARNED_LAYER.search(_xml_of(capture, recorded)):
         return TOKENIZER
     if recorded.used is not None and not recorded.calls_made and not capture.damaged:
         return "the program compiled it, and never ran it"
     return ""
-
-
-def _doubts(capture: Capture, reports: list[Report]) -> list[str]:
-    has_crashed = capture.manifest.exit_status in _CRASHES and not any(report.findings for report in reports)
-    if has_crashed and any(each.used is None for each in capture.models.values()):
-        return ["The program crashed while a model was compiling, and that did not happen here."]
-    if not reports:
-        text = "The program ran no model, so nothing was judged."
-        if not capture.models:
-            text += " It may link OpenVINO statically, or clear LD_PRELOAD and PYTHONPATH for the process that uses it."
-        return [text]
-    calls = (call for each in capture.models.values() for call in each.calls)
-    if has_crashed and any(call.result is None and call.event.why != "history" for call in calls):
-        return ["The program crashed while a call was running, and the same call ran well when it was made again."]
-    return []
 
 
 def _notes(capture: Capture) -> Iterator[Note]:
@@ -146,8 +146,3 @@ def _notes(capture: Capture) -> Iterator[Note]:
             "The native recorder was not loaded, so Python's API was wrapped. Calls from C++ and GenAI were not seen."
         )
         yield Note("unchecked", text)
-    if capture.damaged:
-        entries = counted(capture.damaged, "entry", "entries")
-        yield Note("unchecked", f"The capture is cut short or damaged, so {entries} of it had to be left out.")
-    for text in dict.fromkeys(capture.problems):
-        yield Note("unchecked", f"The recorder met a problem, and may have missed calls: {text}.")

@@ -14,11 +14,14 @@ from ovbisect.capture.events import this_processor
 from ovbisect.capture.odd_inputs import notes_on_inputs
 from ovbisect.capture.reading import Capture, Recorded
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.driver import hunt
 from ovbisect.hunt.several import without_a_verdict
 from ovbisect.model import files
 from ovbisect.model.graph import Graph
 from ovbisect.original.opening import open_original
+from ovbisect.report.building import build_report
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino.settings import without_the_cache
@@ -46,20 +49,28 @@ class Replay:
     """Whether the program ran just now. A saved capture may come from anyone, so no Python that it names is run."""
 
     def report(self, name: str) -> Report:
-        notes: list[Note] = []
+        notes, gaps = list[Note](), list(self._without_room())
         try:
             self.pool.reset(self.options.timeout, self.options.new_ledger())
-            report = self._hunt(notes)
+            report = self._hunt(notes, gaps)
         except OvbisectError as error:
             report = without_a_verdict(name, str(error))
-        return replace(report, model=name, notes=(*dict.fromkeys(notes), *report.notes))
+        evidence = Evidence.in_report(report, ScopeItem("model", name)) + Evidence(gaps=tuple(gaps))
+        notes = [*dict.fromkeys(notes), *report.notes]
+        decision = decide(evidence, self.options.allow_unchecked)
+        return build_report(decision, name, report.reference, notes=notes, figures_of=report)
 
-    def _hunt(self, notes: list[Note]) -> Report:
-        """`notes` gets those that hold whether or not a verdict is reached."""
+    def _without_room(self) -> Iterator[Gap]:
+        if lost := sum(each.without_room for each in self.recorded.counts.values()):
+            text = f"At least {counted(lost, 'call')} that should have been judged did not fit the capture."
+            yield Gap(text, can_be_accepted=True, remedy="Raise --capture-limit")
+
+    def _hunt(self, notes: list[Note], gaps: list[Gap]) -> Report:
+        """`notes` and `gaps` get those that hold whether or not a verdict is reached."""
         compiled = self._frontend.read(self._path)().graph
         notes += [*notes_on_inputs(self.capture, compiled, self.recorded.calls), *self._on_the_setup()]
         chosen = replayable(self.capture, compiled, self.recorded.calls)
-        notes += chosen.notes
+        gaps += chosen.gaps
         options = self._options(compiled, chosen, notes)
         path, source = self._path, self._source
         if source is not None and _is_unchanged(compiled, self._read(source)):
@@ -68,7 +79,7 @@ class Replay:
             # The program has changed the model. With preprocessing alone, the two can still be compared.
             with contextlib.suppress(InputError):
                 trial = self._on(path, replace(options, reference_model=onnx, locate_only=True), chosen, [])
-                if not any(finding.reference.endswith(f"on {onnx.name}") for finding in trial.findings):
+                if not any(finding.reference == trial.reference for finding in trial.findings):
                     return (
                         self._on(path, replace(options, reference_model=onnx), chosen, notes)
                         if trial.findings
@@ -209,10 +220,8 @@ class Replay:
     def _on_what_was_left_out(self, judged: int) -> Note:
         made = self.recorded.calls_made
         text = f"All {counted(made, 'call')} of the program were judged." if made > 1 else "The program made one call."
-        if judged < made:
+        if judged < made or self.capture.manifest.exit_status != 0:  # the last count is written at the exit
             text = f"Of at least {made:,} calls, {judged:,} were judged: the first, new shapes and any with NaN or Inf."
-        if lost := sum(each.without_room for each in self.recorded.counts.values()):
-            return Note("unchecked", f"{text} At least {lost:,} more did not fit the capture. Raise --capture-limit.")
         return Note("scope", text)
 
 

@@ -150,10 +150,11 @@ def without_a_verdict(model: str, why: str) -> Report:
     return build_report(decide(Evidence(gaps=(Gap(why),))), model)
 
 
-def combined(name: str, reports: Sequence[Report], skipped: Sequence[Skipped], doubts: Sequence[str] = ()) -> Report:
-    """Returns one report with every model's findings and doubts."""
-    evidence = Evidence(gaps=tuple(map(Gap, doubts))) + _evidence_in(reports)
-    return _of_several(decide(evidence), name, reports, skipped)
+def combined(
+    name: str, reports: Sequence[Report], skipped: Sequence[Skipped], own: Evidence, accepts_gaps: bool = False
+) -> Report:
+    """Returns one report with every model's findings and doubts. `own` is the evidence that is of no single model."""
+    return _of_several(decide(own + _evidence_in(reports), accepts_gaps), name, reports, skipped)
 
 
 def _evidence_in(reports: Sequence[Report]) -> Evidence:

@@ -48,9 +48,10 @@ def several_headline(report: Report) -> tuple[str, str]:
 
 
 def own_doubts(report: Report) -> list[str]:
-    """Those that are of no single model."""
-    of_models = tuple(doubt for each in report.reports for doubt in each.doubts)
-    return [doubt for doubt in report.doubts if not doubt.endswith(of_models)]
+    """Returns those that are of no single model. They come first."""
+    if report.program is None:
+        return []
+    return list(report.doubts[: len(report.doubts) - sum(len(each.doubts) for each in report.reports)])
 
 
 def overview(report: Report) -> list[Block]:
@@ -81,8 +82,13 @@ def _in_short(report: Report) -> str:
 
 
 def _program(program: Program) -> str:
-    command, status = textwrap.shorten(shlex.join(program.command), 2 * _SHORT, placeholder=" ..."), program.exit_status
+    command = textwrap.shorten(shlex.join(program.command), 2 * _SHORT, placeholder=" ...")
+    return f"{command} {ending_in_words(program.exit_status)}."
+
+
+def ending_in_words(status: int | None) -> str:
+    """Completes "The program ..."."""
     if status is None:
-        return f"{command} had not ended when the capture did."
+        return "had not ended when the capture did"
     names = {-each.value: each.name for each in signal.Signals}
-    return f"{command} was ended by {names[status]}." if status in names else f"{command} exited with {status}."
+    return f"was ended by {names[status]}" if status in names else f"exited with {status}"

@@ -17,7 +17,7 @@ from ovbisect.capture.reading import read_capture
 from reference_models import healthy, stateful
 from reference_models.faults import FAULTS
 from tests.capture.programs import NEEDS_THE_LIBRARY, judged, notes, program
-from tests.helpers import build_with_openvino, command, needs_fault
+from tests.helpers import build_with_openvino, command, needs_fault, only_some
 from tests.hunt.checks import assert_repaired, assert_reproduces
 
 
@@ -30,10 +30,6 @@ def test_a_healthy_queue_passes_with_no_options():
             queue.start_async([normal(1, 3, 32, 32)])
         queue.wait_all()
         compiled("dense.xml")
-        try:
-            core.compile_model("stream.xml", "NO_SUCH_DEVICE")
-        except RuntimeError:
-            pass
         """
     )
     run = command("run", "--", *app)
@@ -74,9 +70,33 @@ def test_what_was_recorded_before_a_crash_is_judged_and_the_fallback_is_named():
         os.kill(os.getpid(), signal.SIGKILL)
     """
     report = judged(text, "python")
-    assert (report.verdict, report.program.exit_status) == ("pass", -signal.SIGKILL)
-    assert "All 6 calls of the program were judged." in notes(report, "scope")
+    assert (report.verdict, report.program.exit_status) == ("inconclusive", -signal.SIGKILL)
+    assert (report.reports[0].verdict, "was ended by SIGKILL" in report.doubts[0]) == ("pass", True)
+    assert any(text.startswith("Of at least 6 calls, 6 were judged") for text in notes(report, "scope"))
     assert "Python's API was wrapped" in notes(report, "unchecked")[0]
+
+
+UNJUDGED = {
+    "exited with 1": "raise SystemExit(1)",
+    "its compile failed": "with contextlib.suppress(RuntimeError): core.compile_model('stream.xml', 'NO_SUCH_DEVICE')",
+    "could not be made again": (
+        "request = compiled('stream.xml').create_infer_request(); request.infer([normal(1, 32)]); "
+        "request.query_state()[0].state = ov.Tensor(np.ones((1, 32), np.float32)); request.infer([normal(1, 32)])"
+    ),
+    "takes or gives text": (
+        "text, x = ov.opset13.parameter([1], ov.Type.string), ov.opset13.parameter([2, 2], np.float32); "
+        "compiled(ov.Model([ov.opset13.matmul(x, x, False, False), ov.opset13.shape_of(text)], [text, x]))"
+        "([np.array(['a']), normal(2, 2)])"
+    ),
+}
+
+
+@pytest.mark.parametrize("words", only_some(list(UNJUDGED), ["exited with 1"], pytest.mark.slow))
+def test_what_a_program_did_besides_its_good_calls_is_a_gap(words):
+    report = judged(f"import contextlib\ncompiled('dense.xml')(normal(1, 16))\n{UNJUDGED[words]}", save="capture")
+    assert (report.verdict, words in " ".join(report.doubts)) == ("inconclusive", True)
+    accepted = ovbisect.accuracy("capture", allow_unchecked=True)
+    assert (accepted.verdict, words in " ".join(notes(accepted, "unchecked"))) == ("pass", True)
 
 
 def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program():
@@ -108,7 +128,7 @@ def test_calls_after_a_write_of_state_are_not_passed_as_checked():
         """
     )
     assert report.verdict == "inconclusive"
-    assert "wrote to the state" in notes(report, "unchecked")[0]
+    assert "wrote to the state" in report.doubts[-1]
 
 
 def test_inputs_that_look_wrong_are_noted():

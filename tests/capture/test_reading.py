@@ -62,9 +62,9 @@ def test_the_verdict_on_a_cut_capture_says_so(folder, lines):
     events = (folder / "events.jsonl").read_bytes().splitlines(keepends=True)
     (folder / "events.jsonl").write_bytes(b"".join(events[:lines]) + events[lines][:20])
     report = ovbisect.accuracy(folder)
-    has_a_call = any(b'"call"' in line for line in events[:lines])
-    assert report.verdict == ("pass" if has_a_call else "inconclusive")
-    assert "cut short" in " ".join(notes(report, "unchecked"))
+    assert (report.verdict, "cut short" in " ".join(report.doubts)) == ("inconclusive", True)
+    if any(b'"call"' in line for line in events[:lines]):
+        assert ovbisect.accuracy(folder, allow_unchecked=True).verdict == "pass"
 
 
 def test_a_later_version_is_refused_and_no_file_outside_the_folder_is_read(folder):

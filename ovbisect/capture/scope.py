@@ -1,0 +1,49 @@
+"""What a verdict on a program covers besides its models' calls: its exit, its compiles and the capture itself."""
+
+import signal
+from collections.abc import Iterator, Sequence
+
+from ovbisect.capture.reading import Capture
+from ovbisect.evidence.types import Evidence, Gap, ScopeItem
+from ovbisect.report.several import ending_in_words
+from ovbisect.results import Report
+from ovbisect.words import counted
+
+_CRASHES = {-getattr(signal, name, 0) for name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")} - {0}
+# These are how a user ends a program that would run for ever. A shell reports a signal as 128 and its number.
+_ORDERLY = (0, -signal.SIGINT, 128 + signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM)
+_EXIT = frozenset([ScopeItem("program", "exit")])
+
+
+def evidence_of_the_program(capture: Capture, reports: Sequence[Report]) -> Evidence:
+    gaps = list(_of_the_capture(capture))
+    if not reports:
+        text = "The program ran no model, so nothing was judged."
+        if not capture.models:
+            text += " It may link OpenVINO statically, or clear LD_PRELOAD and PYTHONPATH for the process that uses it."
+        gaps.append(Gap(text))
+    is_explained = any(finding.cause == "crash" for report in reports for finding in report.findings)
+    if capture.manifest.exit_status in _ORDERLY or is_explained:
+        return Evidence(_EXIT, _EXIT, gaps=tuple(gaps))
+    return Evidence(_EXIT, gaps=(*gaps, _of_the_exit(capture)))
+
+
+def _of_the_exit(capture: Capture) -> Gap:
+    if capture.manifest.exit_status in _CRASHES:
+        if any(each.used is None for each in capture.models.values()):
+            return Gap("The program crashed while a model was compiling, and that did not happen here.", _EXIT)
+        calls = (call for each in capture.models.values() for call in each.calls)
+        if any(call.result is None and call.event.why != "history" for call in calls):
+            text = "The program crashed while a call was running, and the same call ran well when it was made again."
+            return Gap(text, _EXIT)
+    text = f"The program {ending_in_words(capture.manifest.exit_status)}, and nothing that was judged tells why."
+    return Gap(text, _EXIT, can_be_accepted=True)
+
+
+def _of_the_capture(capture: Capture) -> Iterator[Gap]:
+    if capture.damaged:
+        entries = counted(capture.damaged, "entry", "entries")
+        text = f"The capture is cut short or damaged, so {entries} of it had to be left out."
+        yield Gap(text, can_be_accepted=True, remedy="Copy or record it again")
+    for text in dict.fromkeys(capture.problems):
+        yield Gap(f"The recorder met a problem, and may have missed calls: {text}.", can_be_accepted=True)
