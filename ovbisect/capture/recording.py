@@ -38,6 +38,14 @@ def record(command: Sequence[str], folder: Path, limit: int, environment: dict[s
             raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
     with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
         _write_manifest(folder, manifest)
+        _close_to_others(folder)
+
+
+def _close_to_others(folder: Path) -> None:
+    """The folder is closed already. Its files stay so when they are copied out of it, or packed."""
+    for path in folder.rglob("*"):
+        if not path.is_symlink():
+            path.chmod(path.stat().st_mode & _OWNER_ONLY)
 
 
 def _prepare(folder: Path, manifest: events.Manifest) -> bool:
