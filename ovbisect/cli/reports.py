@@ -9,7 +9,7 @@ import click
 
 from ovbisect.cli import console
 from ovbisect.cli.options import OUTPUT, together
-from ovbisect.cli.outputs import STDOUT, check_outputs
+from ovbisect.cli.outputs import STDOUT, check_outputs, is_job_summary
 
 if TYPE_CHECKING:
     from ovbisect.results import Report
@@ -31,6 +31,8 @@ class ReportFiles:
         """Takes its own options out of `options`."""
         given = {name: options.pop(name) for name in _FORMATS}
         self._paths: dict[str, Path] = {name: path for name, path in given.items() if path is not None}
+        self._kept: dict[str, bytes] = {}
+        """For each file that was written: what it held at first, and goes on holding."""
 
     @property
     def takes_stdout(self) -> bool:
@@ -54,4 +56,13 @@ class ReportFiles:
                 if path == STDOUT:
                     console.print_text(text.rstrip())
                 else:
-                    write_atomically(path, text)
+                    write_atomically(path, self._to_keep(name) + text.encode())
+
+    def _to_keep(self, name: str) -> bytes:
+        """Checks the file once more, since a recorded program may have written it while the command ran."""
+        if name not in self._kept:
+            option, path = f"--{name}", self._paths[name]
+            check_outputs({option: path})
+            earlier = path.read_bytes() if is_job_summary(option, path) and path.is_file() else b""
+            self._kept[name] = earlier.rstrip() + b"\n\n" if earlier else b""
+        return self._kept[name]
