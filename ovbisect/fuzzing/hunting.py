@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbisect.fuzzing.case import Case
-from ovbisect.fuzzing.screen import Outcome, Screen, as_file, named_inputs, node_number, write_model, wrong_outputs
+from ovbisect.fuzzing.screen import Outcome, Screen, as_file, judged_in_f32, named_inputs, node_number, write_model
 from ovbisect.fuzzing.target import Target
 from ovbisect.fuzzing.triage import CLEARED, SHARED, gist
 from ovbisect.hunt.start import hunt_in
@@ -134,7 +134,9 @@ def _second_opinions(pool: Pool, target: Target, case: Case) -> Iterator[tuple[s
     for ask in (functools.partial(_by_a_reader_of_onnx, pool), functools.partial(_by_the_reference_kernels, screen)):
         answers = [(call, answer) for call in calls if (answer := ask(call)) is not None]
         if answers and len(answers) == len(calls):
-            yield answers[0][1][0], not any(wrong_outputs(call, [outputs], "f32") for call, (_, outputs) in answers)
+            kinds = {judged_in_f32(call, [outputs]).kind for call, (_, outputs) in answers}
+            if "wrong" in kinds or kinds == {"right"}:
+                yield answers[0][1][0], kinds == {"right"}
     # Other code of the plugin runs these forms. If that is wrong too, it says nothing.
     has_other_form = bool(calls) and (case.is_dynamic or bool(case.graph.writers))
     if has_other_form and all(screen.one(call).kind == "right" for call in calls):

@@ -12,14 +12,13 @@ from typing import Literal
 from ovbisect.fuzzing.case import Case, inline, side_by_side
 from ovbisect.fuzzing.ir_file import write_ir
 from ovbisect.fuzzing.onnx_file import to_onnx
-from ovbisect.interpreter.noise import Simulation
-from ovbisect.interpreter.registry import Unsupported
-from ovbisect.judge import tolerances
+from ovbisect.judge.counterpart import Counterpart
+from ovbisect.judge.segments import Judge
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Unrunnable
+from ovbisect.model.probe import Executed, Record, Unrunnable
+from ovbisect.model.segments import segment_at
 from ovbisect.model.stored import Stored
 from ovbisect.model.trace import Skip, Trace
-from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run, Screener, is_refusal
 from ovbisect.runtimes.pool import Pool
@@ -27,13 +26,14 @@ from ovbisect.runtimes.pool import Pool
 _MODELS_IN_A_COMPILE = 16
 # Passes and frontends add to a node's name, and keep its start.
 _NODE_NUMBER = re.compile(r"\b[a-z][a-z0-9]*_(\d+)")
-# An int8 kernel may round at other places than the model does, by about a quantiser's step.
-_WITH_QUANTISERS = tolerances.up_to(0.03)
+
+Kind = Literal["right", "wrong", "crash", "unchecked", "unsupported"]
+"""A model is unchecked if rounding alone could move an output so far that a gross fault would pass for it."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: Literal["right", "wrong", "crash", "unsupported"]
+    kind: Kind
     trace: Trace
     kernels: Sequence[Kernel] = ()
     wrong_outputs: tuple[Port, ...] = ()
@@ -42,7 +42,7 @@ class Outcome:
 
     @property
     def is_suspect(self) -> bool:
-        return self.kind in ("wrong", "crash")
+        return self.kind in ("wrong", "crash", "unchecked")
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ class Screen:
             result = self._run(case, skips)  # an earlier model may have corrupted the worker's memory
         if isinstance(result, Unrunnable):
             return Outcome("unsupported" if is_refusal(result) else "crash", result.trace or Trace(), failure=result)
-        wrong = wrong_outputs(case, result.outputs, result.precision)
-        return Outcome("wrong" if wrong else "right", result.trace, result.kernels, wrong, precision=result.precision)
+        return judged(case, result)
 
     def many(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
         """Several models share a compile. Any outcome but `right` is that of the model on its own."""
@@ -78,10 +77,8 @@ class Screen:
         for case in cases:
             nodes = range(first_node, first_node + len(case.graph.nodes))
             outputs = [call[first_output : first_output + len(case.graph.outputs)] for call in result.outputs]
-            if wrong_outputs(case, outputs, result.precision):
-                yield case, self.one(case)
-            else:
-                yield case, _share_of(result, nodes)
+            outcome = judged(case, _share_of(result, nodes)._replace(outputs=outputs))
+            yield case, outcome if outcome.kind == "right" else self.one(case)
             first_node, first_output = nodes.stop, first_output + len(case.graph.outputs)
 
     def _run(self, case: Case, skips: Sequence[Skip] = ()) -> Run | Unrunnable:
@@ -125,30 +122,36 @@ def named_inputs(case: Case) -> list[dict[str, Stored]]:
     return [{name: inline(call[port]) for name, port in case.graph.inputs.items()} for call in case.calls]
 
 
-def wrong_outputs(case: Case, actual: Sequence[Sequence[Array]], precision: str) -> tuple[Port, ...]:
-    """Those that differ from the interpreter's, in any call, by more than rounding explains."""
-    found = []
-    for position, port in enumerate(case.graph.outputs.values()):
-        if not all(_is_right(case, call, port, outputs[position], precision) for call, outputs in enumerate(actual)):
-            found.append(port)
-    return tuple(found)
+def judged(case: Case, run: Run) -> Outcome:
+    """Holds each output of each call against the interpreter's, as one segment that starts at the model's inputs."""
+    graph = case.graph
+    executed = tuple(Executed(each.kind, _nodes_in(each, case), None, run.precision) for each in run.kernels)
+    judge = Judge(graph, Counterpart()).for_run(Record((), executed, run.precision))
+    fed = (*graph.inputs.values(), *graph.states(graph.writers))
+    feeds = [{port: inline(values[port]) for port in fed} for values in case.values]
+    wrong = []
+    kind: Kind = "right"
+    for position, port in enumerate(graph.outputs.values()):
+        segment = segment_at(graph, port, ())
+        statuses = {
+            judge.judge(segment, given, outputs[position], values[port]).reported_status
+            for given, outputs, values in zip(feeds, run.outputs, case.values, strict=True)
+        }
+        if "faulty" in statuses:
+            wrong.append(port)
+        elif "unchecked" in statuses:
+            kind = "unchecked"
+    return Outcome("wrong" if wrong else kind, run.trace, run.kernels, tuple(wrong), precision=run.precision)
 
 
-def _is_right(case: Case, call: int, port: Port, actual: Array, precision: str) -> bool:
-    values = case.values[call]
-    error = measure(actual, values[port], precision)
-    if tolerances.floor(precision).admits(error) or (_has_quantisers(case) and _WITH_QUANTISERS.admits(error)):
-        return True
-    if not error.same_shape:
-        return False
-    # Few models get this far, so only now is it worth seeing what ties and amplified rounding can do.
-    fed = (*case.calls[call], *case.graph.states(case.graph.writers))
-    try:
-        noise = Simulation(case.graph, precision).size(port, {each: values[each].copy for each in fed})
-    except Unsupported:
-        return False
-    beyond_ties = measure(actual, values[port], precision, noise.slack, median=True)
-    return tolerances.for_noise(precision, noise.errors).admits(beyond_ties)
+def judged_in_f32(case: Case, outputs: list[list[Array]]) -> Outcome:
+    """For the outputs of another reference, by call."""
+    return judged(case, Run(outputs, "f32", (), Trace()))
+
+
+def _nodes_in(kernel: Kernel, case: Case) -> tuple[int, ...]:
+    numbers = dict.fromkeys(map(node_number, kernel.names))
+    return tuple(number for number in numbers if number is not None and number < len(case.graph.nodes))
 
 
 def _has_quantisers(case: Case) -> bool:
@@ -166,7 +169,7 @@ def node_number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _share_of(run: Run, nodes: range) -> Outcome:
+def _share_of(run: Run, nodes: range) -> Run:
     """What happened to one model of a joint compile, with its own numbers for its nodes."""
     rewrites, is_ours = [], False
     for rewrite in run.trace.rewrites:
@@ -180,4 +183,4 @@ def _share_of(run: Run, nodes: range) -> Outcome:
         numbers = [number for name in kernel.names if (number := node_number(name)) is not None and number in nodes]
         if numbers:
             kernels.append(kernel._replace(names=[f"node_{number - nodes.start}" for number in numbers]))
-    return Outcome("right", replace(run.trace, rewrites=tuple(rewrites)), kernels, precision=run.precision)
+    return run._replace(kernels=kernels, trace=replace(run.trace, rewrites=tuple(rewrites)))

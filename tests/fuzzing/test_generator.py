@@ -15,7 +15,9 @@ from ovbisect.fuzzing.generator.recipe import Ingredient, Recipe, build
 from ovbisect.fuzzing.guide import Experience, Guide
 from ovbisect.fuzzing.ir_file import write_ir
 from ovbisect.fuzzing.onnx_file import to_onnx
-from ovbisect.fuzzing.screen import wrong_outputs
+from ovbisect.fuzzing.screen import judged, judged_in_f32
+from ovbisect.model.trace import Trace
+from ovbisect.runtimes.engines.openvino.screening import Kernel, Run
 from tests.helpers import graph_of, on_onnxruntime
 
 
@@ -43,7 +45,7 @@ def test_a_step_gives_models_that_openvino_reads_and_onnxruntime_computes_alike(
             assert np.isfinite(values).all()
         if (proto := to_onnx(case)) is not None:
             onnx.checker.check_model(proto)
-            assert not wrong_outputs(case, [on_onnxruntime(proto, inputs_of(case))], "f32")
+            assert judged_in_f32(case, [on_onnxruntime(proto, inputs_of(case))]).kind == "right"
 
 
 @pytest.fixture(scope="module")
@@ -106,13 +108,40 @@ def test_one_wrong_element_makes_a_suspect():
     (right,) = outputs_of(case)
     wrong = [values.copy() for values in right]
     wrong[0].flat[0] += 0.01
-    assert (wrong_outputs(case, [right], "f32"), len(wrong_outputs(case, [wrong], "f32"))) == ((), 1)
+    assert [judged_in_f32(case, [each]).kind for each in (right, wrong)] == ["right", "wrong"]
 
 
 def test_a_tie_makes_no_suspect():
     program = Program()
-    x = program.input(np.array([1 / 3, 0.5], np.float32))
+    x = program.input(np.array([1 / 3, 0.5, 0.9], np.float32))
     (floor,) = program.add("Floor", program.add("Multiply", [x, 3.0], [""], {}), [""], {})
     case = part_of(program.nodes, [{x.port: x.array}], [floor.port], "ir")
-    assert not wrong_outputs(case, [[np.array([0, 1], np.float32)]], "f32")
-    assert wrong_outputs(case, [[np.array([1, 0], np.float32)]], "f32")
+    assert judged_in_f32(case, [[np.array([0, 1, 2], np.float32)]]).kind == "right"
+    assert judged_in_f32(case, [[np.array([1, 0, 2], np.float32)]]).kind == "wrong"
+
+
+def test_two_percent_in_a_quantised_model_makes_a_suspect():
+    for case in cases_of("quantised_matmul")[:3]:
+        (right,) = outputs_of(case)
+        assert [judged_in_f32(case, [[each * by for each in right]]).kind for by in (1, 1.02)] == ["right", "wrong"]
+
+
+def test_an_inner_quantiser_may_only_clamp_if_a_kernel_holds_both():
+    program = Program()
+    x = program.input(np.linspace(0.03, 0.97, 64, dtype=np.float32))
+    (coarse,) = program.add("FakeQuantize", [x, 0.0, 1.0, 0.0, 1.0], [""], {"levels": 16})
+    (fine,) = program.add("FakeQuantize", [coarse, 0.0, 1.0, 0.0, 1.0], [""], {"levels": 256})
+    case = part_of(program.nodes, [{x.port: x.array}], [fine.port], "ir")
+    names = [node.layer.name for node in case.graph.nodes if node.op == "FakeQuantize"]
+    fused, apart = [Kernel("Subgraph", "", names)], [Kernel("Subgraph", "", [name]) for name in names]
+    runs = [Run([[np.round(x.array * 255) / 255]], "f32", kernels, Trace()) for kernels in (fused, apart)]
+    assert [judged(case, run).kind for run in runs] == ["right", "wrong"]
+
+
+def test_a_result_that_rounding_alone_decides_is_not_called_right():
+    program = Program()
+    x = program.input(np.linspace(1, 2, 64, dtype=np.float32))
+    (large,) = program.add("Add", [x, 900.0], [""], {})
+    (back,) = program.add("Subtract", [large, 900.0], [""], {})
+    case = part_of(program.nodes, [{x.port: x.array}], [back.port], "ir")
+    assert judged(case, Run([[x.array * 1.3]], "f16", (), Trace())).kind == "unchecked"
