@@ -14,6 +14,10 @@ class WorkerBug(Exception):
     """Our own code failed in a worker. The message has that traceback, which the command shows as for any bug."""
 
 
+class DiskFullError(OvbisectError):
+    """A disk has no room. That is the fault of neither the user's options nor the device."""
+
+
 class InputError(OvbisectError):
     """A file or an option is wrong. The command exits with 2."""
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ovbisect.disks import writing
 from ovbisect.errors import InputError
 from ovbisect.words import in_units
 
@@ -72,19 +73,18 @@ def check_writable(path: Path, what: str) -> None:
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Readers see the old file or the whole new one."""
     data = content.encode() if isinstance(content, str) else content
-    if is_stream(path):
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path} can't be written: {error.strerror}. Give another place.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing("The file", path):
+        if is_stream(path):
+            path.write_bytes(data)
+            return
+        place = path.resolve()
+        partial = place.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
+            partial.replace(place)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def as_png(picture: "Image.Image") -> bytes:

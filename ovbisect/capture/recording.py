@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 
 from ovbisect.capture import events
-from ovbisect.errors import InputError
+from ovbisect.disks import writing
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.files import write_atomically
 
 DEFAULT_LIMIT = "16G"
@@ -36,7 +37,7 @@ def record(command: Sequence[str], folder: Path, limit: int, environment: dict[s
         except OSError as error:
             _remove_empty(folder, is_new)
             raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
-    with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
+    with contextlib.suppress(OSError, OvbisectError):  # the program may have removed the folder
         _write_manifest(folder, manifest)
         _close_to_others(folder)
 
@@ -51,7 +52,7 @@ def _close_to_others(folder: Path) -> None:
 def _prepare(folder: Path, manifest: events.Manifest) -> bool:
     """Whether the folder had to be made."""
     is_new = not folder.exists()
-    try:
+    with writing("The capture", folder, "give --save another folder"):
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Give --save a new one.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,8 +60,6 @@ def _prepare(folder: Path, manifest: events.Manifest) -> bool:
         (folder / events.BLOBS).mkdir()
         size = _write_manifest(folder, manifest)
         (folder / events.ROOM).write_bytes(struct.pack("<q", manifest.limit - size - 64))
-    except OSError as error:
-        raise InputError(f"The capture can't be written to {folder}: {error.strerror}. Give another folder.") from error
     return is_new
 
 

@@ -1,5 +1,6 @@
 """The `ovbisect` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -63,19 +64,28 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(arguments: Sequence[str] | None) -> int:
     try:
         return int(group.main(arguments, prog_name="ovbisect", standalone_mode=False) or 0)
-    except click.ClickException as error:
+    except (Exception, KeyboardInterrupt) as error:
+        # Python's own status for an exception is 1, which would read as "diverged". Even stderr may be on a full disk.
+        with contextlib.suppress(OSError):
+            return _tell(error)
+        return _NO_VERDICT
+
+
+def _tell(error: BaseException) -> int:
+    """Prints why the command ended, and returns its exit status."""
+    from ovbisect.disks import explained
+    from ovbisect.report.text import plain
+
+    if isinstance(error, click.ClickException):
         error.show()
         return _BAD_INPUT
-    except (click.Abort, KeyboardInterrupt):
+    if isinstance(error, click.Abort | KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         return _INTERRUPTED
-    except OvbisectError as error:
-        from ovbisect.report.text import plain
-
+    error = explained(error)
+    if isinstance(error, OvbisectError):
         click.echo("Error: " + "\n".join(map(plain, error.lines)), err=True)
         return _BAD_INPUT if isinstance(error, InputError) else _NO_VERDICT
-    except Exception:
-        # Python's own status for this is 1, which would read as "diverged".
-        traceback.print_exc()
-        click.echo("Error: ovbisect failed, so there is no verdict. Please report this with the lines above.", err=True)
-        return _NO_VERDICT
+    traceback.print_exception(error)
+    click.echo("Error: ovbisect failed, so there is no verdict. Please report this with the lines above.", err=True)
+    return _NO_VERDICT

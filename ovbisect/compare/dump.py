@@ -1,6 +1,5 @@
 """`ovbisect dump`: one run on a device or a reference, written as a folder."""
 
-import errno
 import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from ovbisect.check.tap_plan import tap_sizes
 from ovbisect.check.tap_search import TappedModel, try_taps
 from ovbisect.check.taps import Taps, written_tensors
 from ovbisect.compare.names import file_hash, graph_hash, tensors_of
+from ovbisect.disks import writing
 from ovbisect.dumps.manifest import Listed, Manifest, Writer, check_new
 from ovbisect.dumps.record import Item
 from ovbisect.errors import InputError, OvbisectError
@@ -55,13 +55,8 @@ def record(path: Path, options: Options, selection: Selection, folder: Path) -> 
         subject = open_subject(frontend, path, replace(options, reference=reference.name if reference else None))
         engine = reference.name if reference else engines.split_device(options.device)[0]
         recorder = _Recorder(subject, engine, selection, folder)
-        try:
+        with writing("The dump", folder, "give --out another place"):
             return recorder.write(recorder.on_reference() if reference else recorder.on_device())
-        except OSError as error:
-            problem = OvbisectError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
-            raise problem(
-                f"The dump can't be written to {folder}: {error.strerror}. Give --out another place."
-            ) from error
 
 
 class _Runs(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovbisect.disks import writing
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.files import write_atomically
 from ovbisect.inspection import view
@@ -104,7 +105,7 @@ def save_model(bench: Bench, shown: Staged, around: Sequence[str], steps: int, p
 
 def _move(saved: Path, path: Path) -> None:
     """The XML comes last, so that it never lies beside weights that aren't whole."""
-    try:
+    with writing("The model", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
             staging = [
@@ -112,8 +113,6 @@ def _move(saved: Path, path: Path) -> None:
             ]
             for file, place in zip(staging, (path.with_suffix(".bin"), path), strict=True):
                 file.replace(place)
-    except OSError as error:
-        raise InputError(f"{path} can't be written: {error.strerror}. Give another place.") from error
 
 
 def _extract(bench: Bench, nodes: set[int], path: Path) -> None:

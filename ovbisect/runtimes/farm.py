@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ovbisect.errors import OvbisectError
+from ovbisect.disks import using_temporary_files
+from ovbisect.errors import DiskFullError, OvbisectError
 from ovbisect.model.probe import Unrunnable
 from ovbisect.runtimes.cluster import Cluster
 from ovbisect.runtimes.process import Worker
@@ -88,13 +89,14 @@ class _Processes:
     def _perform(self, job: str, task: object) -> dict[str, Any]:
         worker = self._idle.get()
         try:
-            answer = worker.send("perform", job=job, task=task).get()
+            with using_temporary_files():
+                answer = worker.send("perform", job=job, task=task).get()
         finally:
             self._idle.put(worker)
         if isinstance(answer, Unrunnable):
             raise OvbisectError(f"The process that worked on it {answer.how}: {answer.reason}")
         if "error" in answer:
-            raise OvbisectError(answer["error"])
+            raise DiskFullError(answer["error"]) if answer["is_disk_full"] else OvbisectError(answer["error"])
         return answer["result"]
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """The worker processes, their temporary folder and the cache of probes. A Pool outlives the models that it runs."""
 
 import contextlib
-import errno
 import shutil
 import subprocess
 import tempfile
@@ -11,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ovbisect.errors import OvbisectError
+from ovbisect.disks import using_temporary_files
+from ovbisect.errors import DiskFullError
 from ovbisect.model.stored import Stored, store
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.ledger import Ledger
-from ovbisect.runtimes.process import DISK_IS_FULL, Worker, end_script, start_script
+from ovbisect.runtimes.process import Worker, end_script, start_script
 from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.words import in_units
 
@@ -96,7 +96,7 @@ class Pool:
     def check_disk(self, size: int, what: str) -> None:
         free = self.free_disk
         if size > free:
-            raise OvbisectError(
+            raise DiskFullError(
                 f"{self.folder.parent} has {in_units(free)} free, and it takes {in_units(size)} to hold {what}. "
                 "Free some space, or set TMPDIR to a larger disk."
             )
@@ -121,13 +121,11 @@ class Pool:
 @contextlib.contextmanager
 def open_pool(timeout: float, ledger: Ledger) -> Iterator[Pool]:
     """However the block ends, no process and no temporary file is left."""
-    pool = Pool(Path(tempfile.mkdtemp(prefix="ovbisect-")), timeout, ledger)
+    with using_temporary_files():
+        pool = Pool(Path(tempfile.mkdtemp(prefix="ovbisect-")), timeout, ledger)
     try:
-        yield pool
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise OvbisectError(DISK_IS_FULL) from error
+        with using_temporary_files():
+            yield pool
     finally:
         try:
             pool.close()

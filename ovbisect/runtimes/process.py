@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from ovbisect.disks import check_temporary_room, no_room_for_temporary_files
 from ovbisect.errors import OvbisectError, WorkerBug
 from ovbisect.model.probe import Stage, Unrunnable
 from ovbisect.runtimes.releases import INSTALLED, Release
@@ -28,7 +29,6 @@ _LEAST_SECONDS_TO_READ = 60.0
 _LOG_TAIL = 400
 _SIGKILL = 9
 _ABANDONED = Unrunnable("died", "read", "its worker was ended")
-DISK_IS_FULL = "The folder for temporary files is full. Free some space, set TMPDIR, or lower --memory-limit."
 _FOR_MORE_MEMORY = "Lower --memory-limit, give smaller inputs with --data-shape, or use a machine with more memory."
 _KILLED = f"The system killed a worker, as it does when memory runs out, so there is no verdict. {_FOR_MORE_MEMORY}"
 
@@ -140,7 +140,9 @@ class Worker:
         answer = self._unanswered.popleft()
         began = max(answer.sent, self._heard)
         answer.settle(_ABANDONED)  # in case this is interrupted
-        answer.settle(self._receive(progress), self._heard - began)
+        value = self._receive(progress)
+        check_temporary_room(has_failed=isinstance(value, Unrunnable))
+        answer.settle(value, self._heard - began)
 
     def _receive(self, progress: Progress | None) -> Any:
         stage: Stage = "read"
@@ -173,7 +175,7 @@ class Worker:
         if kind == "refusal":
             return Unrunnable("threw", stage, reason, lacks_memory=message["lacks_memory"], traceback=traceback)
         if kind == "no space":
-            raise OvbisectError(DISK_IS_FULL)
+            raise no_room_for_temporary_files()
         if kind == "no memory":
             raise out_of_memory(reason)
         if kind == "wrong call" and self._is_other_release:

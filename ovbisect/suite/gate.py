@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ovbisect.disks import locked
 from ovbisect.errors import InputError
 from ovbisect.evidence.types import ScopeItem
 from ovbisect.files import check_writable
@@ -69,7 +70,8 @@ class Gate:
                 self._judged[judged.result.name] = judged
                 yield judged.result
         if self._update:
-            self._write()
+            with locked(self.suite.baseline.with_name(f".{self.suite.baseline.name}.lock")):
+                self._write()
 
     def _write(self) -> None:
         """Entries that failed, and those of other shards, keep what they had."""

@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ovbisect.errors import InputError, OvbisectError
+from ovbisect.disks import writing
+from ovbisect.errors import InputError
 from ovbisect.repair.publish import check_folder
 
 MODEL, WEIGHTS, CONFIG = "tuned.xml", "tuned.bin", "config.json"
@@ -23,7 +24,7 @@ def refuse_a_used_folder(out: Path) -> None:
 def hand_over(model: Path, properties: Mapping[str, str], out: Path) -> None:
     """The XML comes last, so a model that is there is whole."""
     refuse_a_used_folder(out)
-    try:
+    with writing("The tuned model", out, "give --out another folder"):
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as partial:
             shutil.move(model, Path(partial, MODEL))
@@ -31,7 +32,3 @@ def hand_over(model: Path, properties: Mapping[str, str], out: Path) -> None:
             Path(partial, CONFIG).write_text(json.dumps(properties, indent=2) + "\n", "utf-8")
             for name in (WEIGHTS, CONFIG, MODEL):
                 Path(partial, name).rename(out / name)
-    except OSError as error:
-        raise OvbisectError(
-            f"The tuned model can't be written to {out}: {error.strerror}. Give --out another folder."
-        ) from error

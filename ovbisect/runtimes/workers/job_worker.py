@@ -4,7 +4,8 @@ import pkgutil
 import tempfile
 from typing import Any
 
-from ovbisect.errors import OvbisectError
+from ovbisect.disks import using_temporary_files
+from ovbisect.errors import DiskFullError, OvbisectError
 from ovbisect.runtimes.workers.serve import Context
 
 
@@ -16,6 +17,7 @@ class Actions:
     def perform(self, job: str, task: dict[str, Any]) -> dict[str, Any]:
         """`job` is a function, as `module:name`. An error for the user is sent back whole."""
         try:
-            return {"result": pkgutil.resolve_name(job)(task)}
+            with using_temporary_files():
+                return {"result": pkgutil.resolve_name(job)(task)}
         except OvbisectError as error:
-            return {"error": str(error)}
+            return {"error": str(error), "is_disk_full": isinstance(error, DiskFullError)}

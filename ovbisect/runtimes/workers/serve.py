@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import gc
 import importlib
 import json
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from ovbisect.disks import lacks_room
 from ovbisect.errors import InputError
 from ovbisect.model.probe import Stage
 
@@ -30,7 +30,6 @@ _REPORT_SECONDS = 0.25
 _CONVERTER = "openvino.tools.ovc"
 # How a file that is no model, or a cut that can't be built, is refused. OpenVINO's graph API raises RuntimeError.
 _REFUSALS = (RuntimeError, ValueError, OSError, InputError)
-_NO_SPACE = re.compile("No space left on device|quota exceeded")
 # A request for a terabyte or more comes from a wrong size, which no larger machine would cure.
 _NO_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate \d{1,12} bytes|Cannot allocate memory")
 
@@ -126,7 +125,7 @@ def _account_of(error: BaseException, stage: Stage, runs_the_users_code: bool) -
     if isinstance(error, RuntimeFailure) and error.__cause__ is not None:
         error = error.__cause__
     lacks_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
-    if _NO_SPACE.search(str(error)) or getattr(error, "errno", None) == errno.ENOSPC:
+    if lacks_room(error):
         kind = "no space"
     elif lacks_memory and (stage == "read" or not is_the_runtimes):
         kind = "no memory"
