@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from ovbisect.errors import InputError
 from ovbisect.fuzzing.campaign import Plan
 from ovbisect.fuzzing.target import Target
-from ovbisect.repair.publish import unused_folder
 from ovbisect.runtimes.machine import usable_cores
 from ovbisect.subject.options import Options
 
@@ -37,8 +36,8 @@ def plan_from(
         raise InputError("--unguided uses no model. Leave out one of them.")
     config = dict(options.config)
     target = Target(options.device, options.precision, config, options.reference, options.timeout, has_a_model)
-    seeds = [replay] if isinstance(replay, str) else [str(each) for each in replay]
-    return Plan(target, options.out or unused_folder(), seconds, options.seed, models, seeds, not unguided)
+    seeds = [replay.strip()] if isinstance(replay, str) else [str(each).strip() for each in replay]
+    return Plan(target, seconds, options.seed, models, seeds, not unguided)
 
 
 def jobs_from(jobs: int | None, scheduler: str | None) -> int:

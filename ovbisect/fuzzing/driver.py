@@ -1,15 +1,15 @@
 """A campaign from its options to its Report."""
 
 import contextlib
+import shlex
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ovbisect.errors import InputError
+from ovbisect.errors import DiskFullError, InputError
 from ovbisect.evidence.decide import decide
-from ovbisect.evidence.types import Evidence, Found, Gap, ScopeItem
 from ovbisect.fuzzing import coverage
 from ovbisect.fuzzing import folder as folders
 from ovbisect.fuzzing.campaign import Plan, Run
@@ -19,53 +19,74 @@ from ovbisect.fuzzing.generator.recipe import Recipe
 from ovbisect.fuzzing.hunting import FOLDER, moved
 from ovbisect.fuzzing.screen import Screen
 from ovbisect.fuzzing.target import Target
-from ovbisect.fuzzing.tasks import perform_alone, perform_warm
+from ovbisect.fuzzing.tasks import Task, perform_alone, perform_warm
 from ovbisect.fuzzing.triage import CLEARED, SHARED
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Graph
 from ovbisect.repair.publish import check_folder
 from ovbisect.report.building import build_report
-from ovbisect.results import Cost, Finding, Note, Report
+from ovbisect.results import Cost, Note, Report
 from ovbisect.results.fuzzing import Campaign
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.interpreter import Interpreter
-from ovbisect.runtimes.farm import open_farm
+from ovbisect.runtimes.farm import Farm, open_farm
 from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import DEFAULT_TIMEOUT, Options
-from ovbisect.words import counted
+from ovbisect.words import counted, listed
 
 GENERATED = "generated models"
 # So many fill the compiles that they share, and take a few seconds. A task on a cluster must start its workers too.
 _MODELS_IN_A_TASK, _MODELS_IN_A_COLD_TASK = 240, 600
+_MOST_NAMED = 3
 
 
 def fuzz(plan: Plan, model: Path | None, options: Options, jobs: int, scheduler: str | None) -> Report:
     """`options` are those for reading the user's model, and for telling of the progress."""
     began = time.perf_counter()
-    check_folder(plan.folder)
-    state = folders.read_state(plan.folder, _subject(plan.target, model))
+    check_folder(options.out)
     with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(folders.held(options.out))
+        state = folders.read_state(folder, _subject(plan.target, model))
         with open_pool(plan.target.timeout, options.new_ledger()) as pool:
             screen = _checked_screen(pool, plan.target, options)
             notes = _notes_on_the_filter(screen)
-            gone = _catch_up(state, plan, screen)
+            gone = _catch_up(state, folder, screen)
             if model is not None:
-                plan = replace(plan, pieces=stack.enter_context(_pieces(pool, model, options, plan, scheduler)))
+                # A cluster's workers see the campaign's folder, and not this machine's temporary one.
+                pieces = _pieces(pool, model, options, folder if scheduler else None)
+                plan = replace(plan, pieces=stack.enter_context(pieces))
         for seed in plan.replay:
             Recipe.parse(seed, steps_with_pieces(plan.pieces))
         job = perform_alone if scheduler else perform_warm
         farm = stack.enter_context(open_farm(job, jobs, scheduler, ONE_BLAS_THREAD))
-        plan.folder.mkdir(parents=True, exist_ok=True)
-        run, is_interrupted = Run(plan, state, gone, options.progress, options.log, began), False
+        run = Run(plan, folder, state, gone, options.progress, options.log, began)
+        run.save()  # a folder without room is refused before the work
+        is_interrupted = _work(run, farm, _MODELS_IN_A_COLD_TASK if scheduler else _MODELS_IN_A_TASK)
+    return _report(run, model, notes, is_interrupted)
+
+
+def _work(run: Run, farm: Farm[Task], models_in_a_task: int) -> bool:
+    """Returns whether Ctrl-C ended it. However it ends, the campaign is saved if there is room for that."""
+    try:
         try:
-            run.work(farm, _MODELS_IN_A_COLD_TASK if scheduler else _MODELS_IN_A_TASK)
+            run.work(farm, models_in_a_task)
         except KeyboardInterrupt:
-            is_interrupted = True
+            run.end_early("Ctrl-C ended the run")
+            return True
         finally:
             run.save()
-    return _report(run, model, notes, is_interrupted)
+    except DiskFullError as error:
+        raise DiskFullError(f"{error} {_what_is_kept(run)}") from error
+    return False
+
+
+def _what_is_kept(run: Run) -> str:
+    """It names some suspects, since there may have been no room to save even those."""
+    faults, suspects = counted(len(run.state.entries), "fault"), run.state.unhunted[:_MOST_NAMED]
+    due = f" A hunt is still due for {listed(suspects)}." if suspects else ""
+    return f"The campaign keeps {faults}.{due} Go on with -o {shlex.quote(str(run.folder))}."
 
 
 def _subject(target: Target, model: Path | None) -> str:
@@ -103,12 +124,12 @@ def _notes_on_the_filter(screen: Screen) -> list[Note]:
     return [Note("scope", text)]
 
 
-def _catch_up(state: folders.State, plan: Plan, screen: Screen) -> set[str]:
+def _catch_up(state: folders.State, folder: Path, screen: Screen) -> set[str]:
     """Bring an earlier run's state up to date. Returns the names of its faults that no longer show."""
     gone = set()
     for entry in state.entries:
         entry.fault = replace(entry.fault, is_new=False)
-        case = folders.case_of(plan.folder, entry.fault)
+        case = folders.case_of(folder, entry.fault)
         if case is not None and screen.one(case).kind == "right":
             gone.add(entry.fault.name)
     # What another build did with a kind of suspect says nothing of this one.
@@ -119,13 +140,11 @@ def _catch_up(state: folders.State, plan: Plan, screen: Screen) -> set[str]:
 
 
 @contextlib.contextmanager
-def _pieces(pool: Pool, model: Path, options: Options, plan: Plan, scheduler: str | None) -> Iterator[Path]:
+def _pieces(pool: Pool, model: Path, options: Options, inside: Path | None) -> Iterator[Path]:
     options.progress("Cutting the model into pieces", 0, 0)
     pool.reset(DEFAULT_TIMEOUT, options.new_ledger())
     subject = open_subject(engines.open_frontend(pool), model, replace(options, devices=()))
-    if scheduler:  # a cluster's workers see the campaign's folder, and not this machine's temporary one
-        plan.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".pieces-", dir=plan.folder if scheduler else None) as folder:
+    with tempfile.TemporaryDirectory(prefix=".pieces-", dir=inside) as folder:
         options.log(f"{short_name(model)} gives {counted(write_pieces(subject, Path(folder)), 'piece')}.")
         yield Path(folder).absolute()
 
@@ -138,26 +157,16 @@ def _on_the_variations(model: Path) -> Note:
     return Note("scope", text)
 
 
-def _evidence(run: Run, findings: list[Finding]) -> Evidence:
-    gaps = [Gap(text) for text in run.doubts]
-    gaps += [Gap(f"The model {each.seed} looks wrong, and was not hunted.") for each in run.unhunted]
-    scope = frozenset([ScopeItem("model", GENERATED)])
-    has_compared = run.models_tried > run.outcomes["unsupported"]
-    if not has_compared:
-        gaps.append(Gap(f"No model ran on {run.plan.target.device}, so nothing was compared.", scope))
-    return Evidence(scope, scope if has_compared else frozenset(), tuple(map(Found, findings)), gaps=tuple(gaps))
-
-
 def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: bool) -> Report:
     plan, state, experience = run.plan, run.state, run.state.experience
     showing = [entry for entry in state.entries if entry.fault.name not in run.gone]
-    findings = [moved(entry.finding, FOLDER, str(plan.folder / entry.fault.folder)) for entry in showing]
+    findings = [moved(entry.finding, FOLDER, str(run.folder / entry.fault.folder)) for entry in showing]
     if model is not None:
         notes = [*notes, _on_the_variations(model)]
     campaign = Campaign(
         plan.target.device,
         run.precision,
-        str(plan.folder),
+        str(run.folder),
         tuple(entry.fault for entry in showing),
         tuple(sorted(run.gone)),
         state.models,
@@ -171,7 +180,7 @@ def _report(run: Run, model: Path | None, notes: list[Note], is_interrupted: boo
         is_interrupted,
     )
     name, reference = GENERATED if model is None else str(model), plan.target.reference or Interpreter.name
-    report = build_report(decide(_evidence(run, findings)), name, reference, notes=notes)
+    report = build_report(decide(run.accounts.evidence(findings, plan.target.device)), name, reference, notes=notes)
     environment = {"releases": {plan.target.device: state.release}, "properties": plan.target.options().properties}
     return replace(
         report,

@@ -1,26 +1,32 @@
 """A campaign's folder: `campaign.json`, and a `finding-N` for each fault."""
 
 import base64
+import contextlib
 import itertools
 import json
 import os
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
+from ovbisect.disks import locked, writing
 from ovbisect.errors import InputError
 from ovbisect.files import read_json, write_atomically
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.guide import Experience
 from ovbisect.fuzzing.hunting import CASE_FILE
+from ovbisect.repair.publish import own_folder
 from ovbisect.report.findings import BUG_REPORT
 from ovbisect.results import Finding, strict_json
 from ovbisect.results.fuzzing import Fault
 
 VERSION = 1
 _STATE_FILE = "campaign.json"
+_ENTRY_FILE = "fault.json"
+_LOCK_FILE = ".lock"
 _MOST_BYTES = 2**28
 _START_AFRESH = "Give --out another folder."
 
@@ -44,13 +50,28 @@ class State:
     entries: list[Entry] = field(default_factory=list)
     signatures: dict[str, str] = field(default_factory=dict)
     experience: Experience = field(default_factory=Experience)
+    unhunted: list[str] = field(default_factory=list)
+    """The seeds of the suspects whose hunts are still due. The next run begins with them."""
+
+
+@contextlib.contextmanager
+def held(out: Path | None) -> Iterator[Path]:
+    """Gives the campaign's folder, to which no other run may write meanwhile. By default that is a new one."""
+    with own_folder(out) as folder:
+        refusal = f"Another `ovbisect fuzz` is working in {folder}. Wait until it ends, or give --out another folder."
+        with locked(folder / _LOCK_FILE, refusal):
+            yield folder
 
 
 def read_state(folder: Path, subject: str) -> State:
     """A new one if the folder holds no campaign."""
     path = folder / _STATE_FILE
-    if not os.path.lexists(path):
-        return State(subject)
+    state = _read(path, subject) if os.path.lexists(path) else State(subject)
+    _add_unlisted(folder, state)
+    return state
+
+
+def _read(path: Path, subject: str) -> State:
     fields = read_json(path, _MOST_BYTES, _START_AFRESH)
     version = fields.get("campaign_version") if isinstance(fields, dict) else None
     if version is None:
@@ -64,8 +85,21 @@ def read_state(folder: Path, subject: str) -> State:
     if any(Path(entry.fault.folder).name != entry.fault.folder for entry in state.entries):
         raise InputError(f"{path} is damaged: it names a folder outside its own. {_START_AFRESH}")
     if state.subject != subject:
-        raise InputError(f"{folder} holds a campaign on {state.subject}, and this one is on {subject}. {_START_AFRESH}")
+        raise InputError(
+            f"{path.parent} holds a campaign on {state.subject}, and this one is on {subject}. {_START_AFRESH}"
+        )
     return state
+
+
+def _add_unlisted(folder: Path, state: State) -> None:
+    """Adds the faults whose folders were written just before the disk was full, or the run was killed."""
+    for path in sorted(folder.glob(f"finding-*/{_ENTRY_FILE}")):
+        with contextlib.suppress(InputError, msgspec.ValidationError):
+            subject, entry = msgspec.convert(read_json(path, _MOST_BYTES, ""), tuple[str, Entry], strict=False)
+            is_listed = any(each.fault.name == entry.fault.name for each in state.entries)
+            if subject == state.subject and not is_listed:
+                entry.fault = replace(entry.fault, folder=path.parent.name, times_met=1)
+                state.entries.append(entry)
 
 
 def write_state(folder: Path, state: State) -> None:
@@ -73,19 +107,30 @@ def write_state(folder: Path, state: State) -> None:
     write_atomically(folder / _STATE_FILE, json.dumps(fields, indent=1))
 
 
-def write_finding(folder: Path, files: dict[str, str], taken: set[str]) -> str:
-    """Returns the name of its folder, which appears complete or not at all."""
+def unused_name(folder: Path, state: State) -> str:
+    """Returns the name for the next fault's folder."""
+    taken = {entry.fault.folder for entry in state.entries}
     names = (f"finding-{number}" for number in itertools.count(1))
-    name = next(each for each in names if each not in taken and not os.path.lexists(folder / each))
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+    return next(each for each in names if each not in taken and not os.path.lexists(folder / each))
+
+
+def write_finding(folder: Path, subject: str, entry: Entry, files: dict[str, str]) -> None:
+    """Its folder appears complete or not at all."""
+    name = entry.fault.folder
+    with (
+        writing(f"The fault that the model {entry.fault.seed} shows", folder, "move the folder to a larger disk"),
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
+    ):
         (partial := Path(scratch, name)).mkdir()
+        (partial / _ENTRY_FILE).write_text(
+            json.dumps(strict_json(msgspec.to_builtins([subject, entry])), indent=1), "utf-8"
+        )
         for file, content in files.items():
             is_to_post = Path(file).parent == Path(BUG_REPORT)
             path = partial / (file if is_to_post else Path(file).name)
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(base64.b64decode(content))
         partial.rename(folder / name)
-    return name
 
 
 def case_of(folder: Path, fault: Fault) -> Case | None:

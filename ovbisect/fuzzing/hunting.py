@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ovbisect.disks import check_temporary_room, using_temporary_files
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.screen import Outcome, Screen, as_file, judged_in_f32, named_inputs, node_number, write_model
 from ovbisect.fuzzing.target import Target
@@ -17,7 +18,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.probe import Probe, Record
 from ovbisect.numerics.rounding import Array
 from ovbisect.report.findings import BUG_REPORT
-from ovbisect.results import Finding
+from ovbisect.results import Finding, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino.screening import REFERENCE_KERNELS
 from ovbisect.runtimes.pool import Pool
@@ -42,20 +43,25 @@ class Hunted:
     doubt: str = ""
 
 
-def hunt_suspect(pool: Pool, target: Target, case: Case) -> Hunted:
-    outcome = target.screen(pool).one(case)
-    right_on = dict(_right_elsewhere(pool, target, case))
-    if target.reference and target.reference not in right_on:
+def hunt_suspect(pool: Pool, target: Target, case: Case, outcome: Outcome) -> Hunted:
+    """`outcome` is that of a run just before."""
+    elsewhere = dict(_outcomes_elsewhere(pool, target, case))
+    if target.reference and elsewhere[target.reference].kind not in ("right", "unchecked"):
         return Hunted(SHARED)
+    right_on = {
+        device: target.screen(pool, device).screener.version
+        for device, there in elsewhere.items()
+        if there.kind == "right"
+    }
 
-    with tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch, using_temporary_files():
         path = write_model(case, Path(scratch, "generated"))
         inputs = [{name: call[port] for name, port in case.graph.inputs.items()} for call in case.calls]
         options = replace(target.options(Path(scratch, "out"), len(inputs) > 1), inputs=inputs)
         report = hunt_in(pool, path, options).report
         finding = next((each for each in report.findings if not each.is_loss), None)
         if finding is None:
-            return Hunted("", doubt=report.doubts[0]) if report.verdict == "inconclusive" else Hunted(CLEARED)
+            return _without_a_fault(report, outcome)
 
         second = ""
         if finding.cause != "crash":
@@ -66,12 +72,24 @@ def hunt_suspect(pool: Pool, target: Target, case: Case) -> Hunted:
                 second = "OpenVINO with the remedy"
             if not second and opinions:
                 return Hunted("", doubt=f"The interpreter and {next(iter(opinions))} disagree on the right answer.")
+        check_temporary_room(has_failed=not finding.reproducer)  # a full disk costs a hunt its files
         folder = Path(finding.reproducer or Path(finding.repaired or scratch).parent)
         files = _contents(folder) if finding.reproducer or finding.repaired else {}
         if not finding.reproducer:
             files |= _contents(Path(scratch))  # the generated model itself
     files[CASE_FILE] = base64.b64encode(json.dumps(case.to_json()).encode()).decode()
     return Hunted(name_of(finding, case, outcome), moved(finding, str(folder), FOLDER), files, second, right_on)
+
+
+def _without_a_fault(report: Report, outcome: Outcome) -> Hunted:
+    """A hunt explains a difference. It doesn't explain a crash, nor a failure that comes and goes."""
+    if report.doubts:
+        return Hunted("", doubt=report.doubts[0])
+    if outcome.failure is not None:
+        return Hunted("", doubt=f"It failed when it was screened, and not in the hunt: {outcome.failure.reason}")
+    if outcome.kind == "right":
+        return Hunted("", doubt="It was right when it was run again, so its results vary from run to run.")
+    return Hunted(CLEARED)
 
 
 def name_of(finding: Finding, case: Case, outcome: Outcome) -> str:
@@ -119,13 +137,11 @@ def _contents(folder: Path) -> dict[str, str]:
     return {each.relative_to(folder).as_posix(): base64.b64encode(each.read_bytes()).decode() for each in files}
 
 
-def _right_elsewhere(pool: Pool, target: Target, case: Case) -> Iterator[tuple[str, str]]:
+def _outcomes_elsewhere(pool: Pool, target: Target, case: Case) -> Iterator[tuple[str, Outcome]]:
     """Tries the device of `-r`; and for a target in another release, the same device in the installed one."""
     engine, release = engines.split_device(target.device)
     for device in dict.fromkeys(filter(None, (target.reference, release and engine))):
-        screen = target.screen(pool, device)
-        if screen.one(case).kind == "right":
-            yield device, screen.screener.version
+        yield device, target.screen(pool, device).one(case)
 
 
 def _second_opinions(pool: Pool, target: Target, case: Case) -> Iterator[tuple[str, bool]]:

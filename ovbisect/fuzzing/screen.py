@@ -41,8 +41,8 @@ class Outcome:
     precision: str = ""
 
     @property
-    def is_suspect(self) -> bool:
-        return self.kind in ("wrong", "crash", "unchecked")
+    def has_failed(self) -> bool:
+        return self.kind in ("wrong", "crash")
 
 
 @dataclass(frozen=True)

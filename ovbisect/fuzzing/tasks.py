@@ -15,6 +15,7 @@ from ovbisect.fuzzing.generator.pieces import steps_with_pieces
 from ovbisect.fuzzing.generator.recipe import Recipe, build
 from ovbisect.fuzzing.hunting import Hunted, hunt_suspect
 from ovbisect.fuzzing.onnx_file import to_onnx
+from ovbisect.fuzzing.screen import Kind
 from ovbisect.fuzzing.target import Target
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import Pool, open_pool
@@ -24,18 +25,19 @@ from ovbisect.runtimes.pool import Pool, open_pool
 class Suspect:
     seed: str
     signature: str
-    case: dict[str, Any]
-    """Shrunken."""
+    shrunken: dict[str, Any]
+    whole: dict[str, Any]
 
 
 @dataclass
 class Screened:
-    outcomes: dict[str, int] = field(default_factory=dict)
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    """By each seed that gave a model."""
     features: dict[str, list[str]] = field(default_factory=dict)
     """By the seed of each model that was right."""
     features_of_others: list[str] = field(default_factory=list)
     met: list[tuple[str, str]] = field(default_factory=list)
-    """The seed of each suspect of a known kind, with what came of that kind."""
+    """The seed of each model that shows a known fault, with that fault's name."""
     suspects: list[Suspect] = field(default_factory=list)
     precision: str = ""
 
@@ -51,23 +53,23 @@ class ScreenTask(msgspec.Struct, tag=True):
         screen, result = self.target.screen(pool), Screened()
         seeds = dict(self._cases())
         for case, outcome in screen.many(list(seeds)):
-            result.outcomes[outcome.kind] = result.outcomes.get(outcome.kind, 0) + 1
+            result.kinds[seeds[case]] = outcome.kind
             result.precision = result.precision or outcome.precision
             if outcome.kind == "right":
                 result.features[seeds[case]] = features_of(case, outcome)
             else:
                 result.features_of_others += features_of(case, outcome)
-            if not outcome.is_suspect:
+            if outcome.kind in ("right", "unsupported"):
                 continue
             if name := triage.healed_by_known_pass(screen, case, outcome, self.known):
                 result.met.append((seeds[case], name))
                 continue
             small, outcome = triage.shrink(screen, case, outcome)
             signature = triage.signature(small, outcome)
-            if signature in self.known.signatures:
-                result.met.append((seeds[case], self.known.signatures[signature]))
+            if name := self.known.fault_with(signature):
+                result.met.append((seeds[case], name))
             else:
-                result.suspects.append(Suspect(seeds[case], signature, small.to_json()))
+                result.suspects.append(Suspect(seeds[case], signature, small.to_json(), case.to_json()))
         return result
 
     def _cases(self) -> list[tuple[Case, str]]:
@@ -85,11 +87,22 @@ class HuntTask(msgspec.Struct, tag=True):
     known: triage.Known
 
     def perform(self, pool: Pool) -> Hunted:
-        case, screen = Case.from_json(self.suspect.case), self.target.screen(pool)
+        """The shrunken model is quicker to hunt. But it may have kept a harmless difference and lost a fault."""
+        suspect = self.suspect
+        if suspect.shrunken != suspect.whole and suspect.signature not in self.known.signatures:
+            hunted = self._hunt(pool, Case.from_json(suspect.shrunken))
+            if hunted.name not in (triage.CLEARED, triage.SHARED):
+                return hunted
+            pool.reset(pool.timeout, self.target.options().new_ledger())
+        return self._hunt(pool, Case.from_json(suspect.whole))
+
+    def _hunt(self, pool: Pool, case: Case) -> Hunted:
+        screen = self.target.screen(pool)
+        outcome = screen.one(case)
         # Its fault may have been found since it was screened.
-        if name := triage.healed_by_known_pass(screen, case, screen.one(case), self.known):
+        if name := triage.healed_by_known_pass(screen, case, outcome, self.known):
             return Hunted(name)
-        return hunt_suspect(pool, self.target, case)
+        return hunt_suspect(pool, self.target, case, outcome)
 
 
 Task = ScreenTask | HuntTask

@@ -31,9 +31,16 @@ class Known:
     signatures: dict[str, str] = field(default_factory=dict)
     """What came of each kind of suspect that was hunted: a fault's name, CLEARED or SHARED."""
 
+    def fault_with(self, signature: str) -> str | None:
+        """A fault stands for all suspects of its kind. A hunt that found none clears only its own model."""
+        name = self.signatures.get(signature)
+        return None if name in (CLEARED, SHARED) else name
+
 
 def healed_by_known_pass(screen: Screen, case: Case, outcome: Outcome, known: Known) -> str | None:
     """The name of the fault whose passes rewrote this model, if its failure goes away without them."""
+    if not outcome.has_failed:
+        return None
     fired = set(outcome.trace.suspects())
     for name, passes in known.passes.items():
         if fired.intersection(passes):
@@ -46,7 +53,7 @@ def healed_by_known_pass(screen: Screen, case: Case, outcome: Outcome, known: Kn
 
 def shrink(screen: Screen, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
     """A part of the model that fails in the same way, so that suspects with one cause come to look alike."""
-    if outcome.failure is not None and outcome.failure.how == "hung":
+    if not outcome.has_failed or (outcome.failure is not None and outcome.failure.how == "hung"):
         return case, outcome
 
     def attempt(smaller: Case | None) -> tuple[Case, Outcome] | None:
@@ -84,5 +91,5 @@ def signature(case: Case, outcome: Outcome) -> str:
     # The execution graph says too little where it is missing, or where one kind of kernel runs any op.
     is_vague = not kernels or not kernels.isdisjoint(("Eltwise", "Subgraph", "Reference", "Math"))
     ops = set(case.ops) if is_vague else set()
-    how = gist(outcome.failure) if outcome.failure else "wrong"
+    how = gist(outcome.failure) if outcome.failure else outcome.kind
     return " | ".join((how, *(" ".join(sorted(each)) for each in (kernels, ops, matchers_of(outcome)))))

@@ -5,10 +5,11 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ovbisect.disks import writing
 from ovbisect.errors import InputError
 from ovbisect.model.files import short_name
 from ovbisect.repair.repair import Repair
@@ -126,6 +127,20 @@ def _root(out: Path | None) -> Path:
         with contextlib.suppress(FileExistsError):  # another run took the name first
             (folder := unused_folder()).mkdir()
             return folder
+
+
+@contextlib.contextmanager
+def own_folder(out: Path | None) -> Iterator[Path]:
+    """Makes the folder of --out at once, or else takes a new default one. What it made goes again if it stays empty."""
+    missing = [place for place in (out, *out.parents) if not os.path.lexists(place)] if out else []
+    with writing("Files", out or Path(DEFAULT_FOLDER), "give --out another folder"):
+        folder = _root(out)
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            for place in missing if out else [folder]:
+                place.rmdir()
 
 
 def unused_folder() -> Path:
