@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -48,8 +47,8 @@ def publish(report: Report, repairs: Sequence[Repair], subject: Subject) -> Repo
     try:
         root = _root(subject.options.out)
         for at in with_files:
-            folder = _unused(root, at + 1)
-            findings[at] = _publish_one(report, subject, findings[at], repairs[at], folder, published)
+            with _reserved(root, at + 1) as folder:
+                findings[at] = _publish_one(report, subject, findings[at], repairs[at], folder, published)
     except OSError as error:
         notes += (Note("scope", f"Reproducers and repairs can't be written: {error}. Give --out another folder."),)
     for at in with_files:
@@ -113,10 +112,25 @@ def _private_names(subject: Subject) -> set[str]:
     return names
 
 
-def _unused(root: Path, number: int) -> Path:
-    while os.path.lexists(folder := root / f"finding-{number}"):
-        number += 1
-    return folder
+@contextlib.contextmanager
+def _reserved(root: Path, first: int) -> Iterator[Path]:
+    """Gives an unused name for a finding's folder. While its partial folder is there, no other run takes that name."""
+    for number in itertools.count(first):
+        folder = root / f"finding-{number}"
+        try:
+            _partial(folder).mkdir()
+        except FileExistsError:
+            continue
+        try:
+            if not os.path.lexists(folder):
+                yield folder
+                return
+        finally:
+            shutil.rmtree(_partial(folder), ignore_errors=True)
+
+
+def _partial(folder: Path) -> Path:
+    return folder.with_name(f".partial-{folder.name}")
 
 
 def _root(out: Path | None) -> Path:
@@ -152,10 +166,7 @@ def _write_whole(folder: Path, sources: Sequence[Path]) -> None:
     """The folder appears complete or not at all."""
     if not sources:
         return
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        partial = Path(scratch, "files")
-        partial.mkdir()
-        for source in sources:
-            for file in source.iterdir():
-                shutil.move(file, partial)
-        partial.rename(folder)
+    for source in sources:
+        for file in source.iterdir():
+            shutil.move(file, _partial(folder))
+    _partial(folder).rename(folder)

@@ -21,7 +21,7 @@ from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import of_calls
 from ovbisect.model.probe import Record
 from ovbisect.numerics.metrics import is_blank
-from ovbisect.repair.publish import unused_folder
+from ovbisect.repair.publish import check_folder, own_folder
 from ovbisect.repair.saved import run_saved
 from ovbisect.report.building import build_report
 from ovbisect.results import Configuration, Cost, LossSource, Note, Report, Share, Tuning
@@ -46,9 +46,10 @@ _SCALE = "ACTIVATIONS_SCALE_FACTOR"
 
 
 def tune(path: Path, options: Options, seconds: float) -> Report:
-    clock, out = Clock(options, seconds, time.perf_counter()), options.out or unused_folder()
-    files.refuse_a_used_folder(out)
-    with open_pool(options.timeout, options.new_ledger()) as pool:
+    clock = Clock(options, seconds, time.perf_counter())
+    check_folder(options.out)
+    with own_folder(options.out) as out, open_pool(options.timeout, options.new_ledger()) as pool:
+        files.refuse_a_used_folder(out)
         options.progress("Reading the model", 0, 0)
         frontend = engines.open_frontend(pool, options.device, options.announce)
         subject = open_subject(frontend, path, options)
