@@ -17,7 +17,7 @@ from tests.helpers import COMMAND, command, save
 
 SLOW = pytest.mark.slow
 NEEDS_A_LIMIT = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of a file")
-SUITE = '[[model]]\npath = "*.onnx"\nprecision = "f32"\n'
+SUITE = '[[model]]\npath = "*.onnx"\nprecisions = ["f32"]\n'
 
 
 def with_room_for(size):
