@@ -73,7 +73,7 @@ def test_a_pass_and_a_mere_location_write_nothing(case):
 
 def test_names_stay_text_in_the_script_the_issue_and_the_paths(case, tmp_path):
     model, inputs = case
-    odd = '../../up"""\n<script>a|b`$device'
+    odd = '../../up"""\n\x1b<script>a|b`$device'
     model.graph.node[2].name = odd
     for node in model.graph.node:
         node.input[:] = [odd if name == "x" else name for name in node.input]
@@ -82,6 +82,7 @@ def test_names_stay_text_in_the_script_the_issue_and_the_paths(case, tmp_path):
     folder = Path(finding.reproducer)
     assert (odd in finding.nodes, reproduce(finding).returncode, os.listdir(tmp_path)) == (True, 1, ["finding-1"])
     assert_repaired(finding, model, {odd: inputs["x"]})
+    assert_private(finding, *private_values(model, inputs))
     issue = (folder / "bug-report/issue.md").read_text()
     assert "&lt;script>a\\|b\\`" in issue
     assert [part for part in ("MatMulMultiplyFusion", ov.get_version()) if part not in issue] == []

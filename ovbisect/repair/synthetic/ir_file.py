@@ -1,5 +1,6 @@
 """The synthetic copy of a saved IR."""
 
+import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,11 +12,12 @@ from ovbisect.repair.synthetic.rule import NoSyntheticCopy, Wiring, structural_t
 from ovbisect.repair.synthetic.values import Draw
 from ovbisect.runtimes.variation import holds_a_path
 
+_FORBIDDEN_CHARACTER = re.compile(r"&#0*([0-8]|1[124-9]|2\d|3[01]);")
+
 
 def write_copy(source: Path, copy: Path, draw: Draw) -> list[bool]:
     """Writes the copy with its weights, and returns for each input whether it is read only as structure."""
-    tree = ElementTree.parse(source)
-    net = tree.getroot()
+    net = _parse(source)
     _drop_metadata(net)
     graphs = [each for each in net.iter() if each.find("layers") is not None]
     structural = structural_tensors(wiring for graph in graphs for wiring in _wirings(graph))
@@ -27,8 +29,17 @@ def write_copy(source: Path, copy: Path, draw: Draw) -> list[bool]:
             weights.write(drawn)
         if not weights.tell():
             weights.write(b"\0")  # OpenVINO can't read empty constants from an empty file
-    tree.write(copy, "utf-8", xml_declaration=True)
+    ElementTree.ElementTree(net).write(copy, "utf-8", xml_declaration=True)
     return [_only_output(layer) in structural for layer in net.iterfind("layers/layer[@type='Parameter']")]
+
+
+def _parse(path: Path) -> Element:
+    """OpenVINO writes any character of a name, though XML forbids some."""
+    text = _FORBIDDEN_CHARACTER.sub(r"_\1", path.read_text("utf-8", errors="replace"))
+    try:
+        return ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise NoSyntheticCopy(f"its XML is not well formed: {error}") from error
 
 
 def _drop_metadata(net: Element) -> None:
