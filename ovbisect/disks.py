@@ -20,10 +20,14 @@ _NEARLY_NO_BYTES = 2**20
 
 
 def lacks_room(error: BaseException) -> bool:
-    """Native code gives no error number, only its text."""
+    return _why_no_room(error) is not None
+
+
+def _why_no_room(error: BaseException) -> str | None:
+    """Native code and `shutil` give no error number, only its text."""
     if isinstance(error, OSError) and error.errno is not None:
-        return error.errno in _NO_ROOM
-    return any(os.strerror(number) in str(error) for number in _NO_ROOM)
+        return os.strerror(error.errno) if error.errno in _NO_ROOM else None
+    return next((text for text in map(os.strerror, _NO_ROOM) if text in str(error)), None)
 
 
 @contextlib.contextmanager
@@ -32,7 +36,7 @@ def writing(what: str, path: Path, remedy: str = "give another place") -> Iterat
     try:
         yield
     except OSError as error:
-        cause = f"{what} can't be written to {path}: {error.strerror or error}."
+        cause = f"{what} can't be written to {path}: {_why_no_room(error) or error.strerror or error}."
         if lacks_room(error):
             raise DiskFullError(f"{cause} Free some space, or {remedy}.") from error
         raise InputError(f"{cause} {remedy[0].upper()}{remedy[1:]}.") from error

@@ -15,7 +15,7 @@ import msgspec
 
 from ovbisect.capture import events
 from ovbisect.disks import writing
-from ovbisect.errors import InputError, OvbisectError
+from ovbisect.errors import DiskFullError, InputError
 from ovbisect.files import write_atomically
 
 DEFAULT_LIMIT = "16G"
@@ -37,9 +37,15 @@ def record(command: Sequence[str], folder: Path, limit: int, environment: dict[s
         except OSError as error:
             _remove_empty(folder, is_new)
             raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
-    with contextlib.suppress(OSError, OvbisectError):  # the program may have removed the folder
-        _write_manifest(folder, manifest)
-        _close_to_others(folder)
+    try:
+        with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
+            _write_manifest(folder, manifest)
+            _close_to_others(folder)
+    except DiskFullError as error:
+        raise DiskFullError(
+            f"The disk of {folder} filled up while the program ran, so the capture is not whole. "
+            "Free some space, or give --save a folder on a larger disk."
+        ) from error
 
 
 def _close_to_others(folder: Path) -> None:

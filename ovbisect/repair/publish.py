@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.disks import writing
-from ovbisect.errors import InputError
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.files import short_name
 from ovbisect.repair.repair import Repair
 from ovbisect.repair.reproducer import may_be_posted
@@ -44,13 +44,15 @@ def publish(report: Report, repairs: Sequence[Repair], subject: Subject) -> Repo
     if not with_files:
         return report
     published: dict[Path, Path] = {}
+    out = subject.options.out
     try:
-        root = _root(subject.options.out)
-        for at in with_files:
-            with _reserved(root, at + 1) as folder:
-                findings[at] = _publish_one(report, subject, findings[at], repairs[at], folder, published)
-    except OSError as error:
-        notes += (Note("scope", f"Reproducers and repairs can't be written: {error}. Give --out another folder."),)
+        with writing("Reproducers and repairs", out or Path(DEFAULT_FOLDER), "give --out another folder"):
+            root = _root(out)
+            for at in with_files:
+                with _reserved(root, at + 1) as folder:
+                    findings[at] = _publish_one(report, subject, findings[at], repairs[at], folder, published)
+    except OvbisectError as error:
+        notes += (Note("scope", str(error)),)
     for at in with_files:
         if repairs[at].model and not findings[at].repaired:
             findings[at] = replace(findings[at], workaround=None)

@@ -78,7 +78,7 @@ def _facts(report: Report, campaign: Campaign, everything: bool) -> list[Row]:
     if campaign.unsupported:
         models.append(f"{campaign.device} doesn't support {campaign.unsupported:,} of them.")
     if campaign.cleared:
-        models.append(f"{campaign.cleared:,} differed in a way in which a hunt found no fault.")
+        models.append(f"{campaign.cleared:,} looked wrong, and a hunt in each found no fault.")
     if campaign.shared:
         models.append(f"{campaign.shared:,} fail on {report.reference} too, and are left out.")
     reached = (

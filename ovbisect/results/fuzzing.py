@@ -37,7 +37,7 @@ class Campaign:
     unsupported: int
     """The models of this run that the device says it can't run."""
     cleared: int
-    """Those that looked wrong, and in whose kind a hunt found no fault."""
+    """The suspects in which a hunt found no fault."""
     shared: int
     """Those that the device of `-r` gets wrong too."""
     matchers: int

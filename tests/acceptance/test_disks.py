@@ -83,3 +83,11 @@ def test_a_shard_waits_for_another_that_is_writing_the_baseline():
     finishing.join()
     assert len(read_baseline(baseline).entries) == 2
     assert not list(Path().glob(".*"))
+
+
+@SLOW
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a process that is running")
+def test_a_disk_that_fills_up_while_a_program_runs_is_named_as_the_cause():
+    fills_it = "import os, resource; resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (0, 0))"
+    run = command("run", "--save", "capture", "--", sys.executable, "-c", fills_it)
+    assert (run.status, "filled up while the program ran" in run.err) == (3, True), run
