@@ -163,19 +163,22 @@ class _Writer:
         """The run's calls, with every input."""
         graph, first_step = self._graph, len(run) - steps
         seed, generator = self._subject.options.seed, self._subject.options.generator
+        companions = self._subject.companions
         # Each step draws its values from a stream that no sample has.
         streams = [call.sample_number + MOST_SAMPLES * max(at - first_step + 1, 0) for at, call in enumerate(run)]
         given = [call.given for call in run]
         if not self._is_decoder:
             pairs = zip(given, streams, strict=True)
-            return [complete(graph, sample, shapes, sizes, seed, stream, generator) for sample, stream in pairs]
+            return [
+                complete(graph, sample, shapes, sizes, seed, stream, generator, companions) for sample, stream in pairs
+            ]
 
         # The user's own tokens are continued as the model would. Random ones are followed by random ones.
         is_text = decoder.IDS in given[first_step - 1].arrays
         reordered = None if is_text else first_step + _REORDERED_STEP - 1
 
         def converse(turns: Sequence[Sample]) -> list[Sample]:
-            conversation = decoder.Conversation(graph, shapes, sizes, seed, generator)
+            conversation = decoder.Conversation(graph, shapes, sizes, seed, generator, companions)
             return [conversation.next(sample, streams[at], at == reordered) for at, sample in enumerate(turns)]
 
         samples = converse(given)

@@ -8,6 +8,7 @@ from ovbisect.errors import InputError
 from ovbisect.model import elements, paging
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs import decoder
+from ovbisect.model.inputs.generate import draw_ids
 from ovbisect.model.inputs.uses import uses
 from ovbisect.model.probe import Greedy, Probe, Record
 from ovbisect.numerics.rounding import Array
@@ -31,10 +32,11 @@ def paged_workload(subject: Subject) -> Workload:
         )
     steps, random = _STEPS if options.steps is None else options.steps, np.random.default_rng(options.seed)
     rows = uses(graph, graph.inputs[decoder.IDS]).rows or _SMALLEST_VOCABULARY
-    prompts, origin = [random.integers(0, rows, length) for length in _LENGTHS], f"generated: ids below {rows}"
+    texts = [draw_ids(rows, (length,), 0, options.generator, subject.companions, random) for length in _LENGTHS]
+    prompts, origin = [values for values, _ in texts], f"generated: {texts[0][1]}"
     if options.prompt is not None:
         prompts = [decoder.token_ids(graph, subject.model.path, options.prompt)]
-    later = random.integers(0, rows, (steps, len(prompts)))
+    later, _ = draw_ids(rows, (steps, len(prompts)), 0, options.generator, subject.companions, random)
     arrays = _conversation(prompts, later, random)
     if missing := [name for name in graph.inputs if name not in arrays[0]]:
         raise InputError(f"No values can be made up for the input {missing[0]} of a paged model. Record its program.")

@@ -16,7 +16,7 @@ from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.inputs.generate import SIZE_CHOICES, complete
+from ovbisect.model.inputs.generate import SIZE_CHOICES, WHITE_NOISE, complete
 from ovbisect.model.inputs.given import Sample
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.naming import layer_names
@@ -124,7 +124,7 @@ def _completed(subject: Subject, source: Reference, adapter: Adapter) -> tuple[A
 
 def _generated(subject: Subject) -> Tensors | None:
     try:
-        arrays = complete(subject.graph, Sample(), {}, SIZE_CHOICES[0], seed=0).arrays
+        arrays = complete(subject.graph, Sample(), {}, SIZE_CHOICES[0], seed=0, generator=WHITE_NOISE).arrays
     except InputError:  # the user gives the shapes
         return None
     return {subject.graph.inputs[name]: subject.pool.store(values) for name, values in arrays.items()}

@@ -108,7 +108,9 @@ class BranchSearch:
         return None
 
     def _sample(self, steering: _Steering) -> Sample:
-        return complete(self.graph, steering.chosen, steering.shapes, steering.sizes, self.subject.options.seed)
+        options, companions = self.subject.options, self.subject.companions
+        shapes, sizes = steering.shapes, steering.sizes
+        return complete(self.graph, steering.chosen, shapes, sizes, options.seed, 0, options.generator, companions)
 
     def _stored(self, arrays: Mapping[str, Array]) -> Tensors:
         return {self.graph.inputs[name]: self.subject.pool.store(values) for name, values in arrays.items()}

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ovbisect.judge.draws import Law
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
+from ovbisect.model.inputs.companions import Companions
 from ovbisect.model.pairing import identity
 from ovbisect.model.probe import Changes
 from ovbisect.model.trace import Skip
@@ -48,6 +50,10 @@ class Subject:
     @property
     def graph(self) -> Graph:
         return self.model.graph
+
+    @cached_property
+    def companions(self) -> Companions:
+        return Companions(self.model.path)
 
     @property
     def declared_inputs(self) -> list[str]:

@@ -1,6 +1,5 @@
 """A language model with a KV cache, as optimum-intel exports it: its inputs for prefill and for decoding."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph
+from ovbisect.model.inputs.companions import TOKENIZER, Companions, Tokenizer
 from ovbisect.model.inputs.generate import GENERATOR, Sizes, complete
 from ovbisect.model.inputs.given import Sample
 from ovbisect.model.inputs.uses import uses
@@ -18,7 +18,6 @@ from ovbisect.numerics.rounding import Array
 IDS, LOGITS = "input_ids", "logits"
 _EMBEDDINGS, _MASK, _BEAMS = "inputs_embeds", "attention_mask", "beam_idx"
 _POSITIONS, _CACHE_POSITIONS, _TYPES = "position_ids", "cache_position", "token_type_ids"
-_TOKENIZER = "tokenizer.json"
 # With rotary positions for images, each token has one for time, height and width.
 _POSITION_AXES = 3
 
@@ -41,10 +40,10 @@ def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
 
 def token_ids(graph: Graph, model: Path, prompt: str) -> Array:
     """With the tokenizer that lies beside the model."""
-    path = model.with_name(_TOKENIZER)
+    path = model.with_name(TOKENIZER)
     if not path.is_file():
         raise InputError(f"--prompt needs {path}. Copy it there from the original model, or give {IDS} with -i.")
-    ids, rows = _token_ids(path, prompt), uses(graph, graph.inputs[IDS]).rows
+    ids, rows = Tokenizer(path).encode(prompt).ids, uses(graph, graph.inputs[IDS]).rows
     if not ids:
         raise InputError("The prompt has no tokens. Give --prompt some text.")
     if rows is not None and max(ids) >= rows:
@@ -52,22 +51,6 @@ def token_ids(graph: Graph, model: Path, prompt: str) -> Array:
             f"{path} gives the token {max(ids)}, and the model knows {rows}. Use the model's own tokenizer."
         )
     return np.array(ids, elements.CARRIED[graph.tensor(graph.inputs[IDS]).element])
-
-
-def _token_ids(path: Path, text: str) -> list[int]:
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_str(
-            json.dumps({**json.loads(path.read_bytes()), "padding": None, "truncation": None})
-        )
-        # From version 1.0, a tokenizer is compiled before it encodes.
-        encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        return list(encoder.encode(text.encode(errors="replace").decode()).ids)
-    except Exception as error:  # older versions raise nothing more specific
-        raise InputError(
-            f"{path} is not a usable tokenizer: {error}. Copy it again from the original model."
-        ) from error
 
 
 @dataclass
@@ -79,6 +62,7 @@ class Conversation:
     sizes: Sizes
     seed: int
     generator: int = GENERATOR
+    companions: Companions | None = None
     _before: Sample = field(default_factory=Sample)
     _mask: Array | None = None
 
@@ -114,7 +98,9 @@ class Conversation:
                 sample.origins[name] = f"generated: {meaning}"
         sample = Sample({**sample.arrays, **given.arrays}, {**sample.origins, **given.origins})
         shapes = self._token_shapes(batch, length)
-        self._before = complete(self.graph, sample, shapes, self.sizes, self.seed, number, self.generator)
+        self._before = complete(
+            self.graph, sample, shapes, self.sizes, self.seed, number, self.generator, self.companions
+        )
         return self._before
 
     def _extent(self, given: Sample) -> tuple[int, int]:

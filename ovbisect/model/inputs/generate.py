@@ -11,17 +11,21 @@ import numpy as np
 from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.graph import Dimension, Graph, Port
+from ovbisect.model.inputs.companions import Companions
 from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.lifelike import choosing
 from ovbisect.model.inputs.ranges import comparisons, dividend_limit, raw_range
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.inputs.uses import Uses, required_sizes, uses
 from ovbisect.numerics.rounding import Array
 
-GENERATOR = 2
+GENERATOR = 3
 """The version of these rules. A gate's baseline keeps the one that it was made with, so that its inputs stay the same.
 
 Version 1 doesn't look into bodies, or at the constants that an input meets.
+Up to version 2, pictures, sound and text are white noise.
 """
+WHITE_NOISE = 2
 BATCH = "the batch"
 
 _CONTROL_VECTOR = 4
@@ -58,10 +62,12 @@ def complete(
     seed: int,
     number: int = 0,
     generator: int = GENERATOR,
+    companions: Companions | None = None,
 ) -> Sample:
     """`sample`, with every input that it lacks generated. `number` tells samples of one seed apart."""
     shapes = choose_shapes(graph, {**data_shapes, **{name: a.shape for name, a in sample.arrays.items()}}, sizes)
     arrays, origins = dict(sample.arrays), dict(sample.origins)
+    companions = companions or Companions()
     for name, port in graph.inputs.items():
         if name not in arrays:
             if math.prod(shapes[name]) > _MOST_ELEMENTS:
@@ -73,6 +79,13 @@ def complete(
             random = np.random.default_rng([seed, number, zlib.crc32(name.encode())])
             element, used = graph.tensor(port).element, uses(graph, port, in_bodies=generator > 1)
             drawn = _by_its_role(name, element, shapes[name], used, _length(shapes, sizes), random)
+            if drawn is None and used.rows is not None:
+                rows = used.rows if elements.is_float(element) else min(used.rows, _most_held(element) + 1)
+                masks = [each for each in shapes if "mask" in each.lower() and each not in sample.arrays]
+                padding = _padding(shapes[name]) if any(shapes[each] == shapes[name] for each in masks) else 0
+                drawn = draw_ids(rows, shapes[name], padding, generator, companions, random)
+            if drawn is None and generator > WHITE_NOISE:
+                drawn = choosing.picture_or_sound(graph, name, shapes[name], used, companions, random)
             if drawn is None and generator > 1:
                 drawn = _by_constants(graph, port, shapes[name], used, random)
             values, meaning = drawn or _by_its_type(element, shapes[name], used, random)
@@ -162,7 +175,7 @@ def _length(shapes: Mapping[str, tuple[int, ...]], sizes: Sizes) -> int:
 def _by_its_role(
     name: str, element: str, shape: tuple[int, ...], used: Uses, length: int, random: np.random.Generator
 ) -> tuple[Array, str] | None:
-    """For masks, positions, lengths and indices."""
+    """For masks, positions, lengths, segments and indices into a tensor of dynamic size."""
     words, is_float = name.lower(), elements.is_float(element)
     steps = np.arange(shape[-1]) if shape else np.array(0)
     if "mask" in words and used.rows is None:
@@ -174,13 +187,24 @@ def _by_its_role(
     if not is_float and len(shape) <= 1 and used.rows is None and (used.is_length or "len" in words):
         return np.array(length), f"the sequence's length, {length}"
     if used.rows is not None:
-        rows = used.rows if is_float else min(used.rows, np.iinfo(elements.NATIVE[element]).max + 1)
         if re.search("token_type|segment", words) and shape:
-            return np.minimum(2 * steps // max(shape[-1], 1), rows - 1), "two segments"
-        return random.integers(0, rows, shape), f"ids below {rows}"
+            return np.minimum(2 * steps // max(shape[-1], 1), used.rows - 1), "two segments"
+        return None
     if not is_float and (used.indexed is not None or re.search("token_type|segment", words)):
         return np.array(0), "zeros, the one index that always fits"
     return None
+
+
+def draw_ids(
+    rows: int, shape: tuple[int, ...], padding: int, generator: int, companions: Companions, random: np.random.Generator
+) -> tuple[Array, str]:
+    """Returns indices into a table of so many rows. A mask hides `padding` of them, at the very end."""
+    drawn = choosing.token_ids(rows, shape, padding, companions, random) if generator > WHITE_NOISE else None
+    return drawn or (random.integers(0, rows, shape), f"ids below {rows}")
+
+
+def _most_held(element: str) -> int:
+    return int(np.iinfo(elements.NATIVE[element]).max)
 
 
 def _by_constants(
@@ -230,10 +254,14 @@ def _by_its_type(element: str, shape: tuple[int, ...], used: Uses, random: np.ra
     return random.integers(1, _DIGITS, shape), "uniform from 1 to 9"
 
 
+def _padding(shape: tuple[int, ...]) -> int:
+    return shape[-1] // 8 if shape else 0
+
+
 def _mask(shape: tuple[int, ...], inverted: bool) -> tuple[Array, str]:
     """Some padding exercises the masking, and every row keeps most of its tokens."""
     keep = np.ones(shape, bool)
-    padding = shape[-1] // 8 if shape else 0
+    padding = _padding(shape)
     if padding and keep.size:
         (keep[-1] if len(shape) > 1 else keep)[..., -padding:] = False
     meaning = "zeros" if inverted else "ones"

@@ -40,6 +40,23 @@ def comparisons(graph: Graph, port: Port) -> Iterator[Comparison]:
 
 def raw_range(graph: Graph, port: Port) -> tuple[int, int] | None:
     """The least and the greatest value, if the model starts by normalising bytes or 16-bit samples."""
+    # The mean may be subtracted before the scale or after it, so each step is looked at.
+    for mean, factor in _normalising_steps(graph, port):
+        if _BYTE_MEANS[0] <= mean <= _BYTE_MEANS[1]:
+            return _RAW_RANGES[255.0]
+        for divisor, bounds in _RAW_RANGES.items():
+            if abs(factor * divisor - 1) < _NEARLY:
+                return bounds
+    return None
+
+
+def subtracts_a_unit_mean(graph: Graph, port: Port) -> bool:
+    """Whether the model starts by centring pixels that go from 0 to 1."""
+    return any(_BYTE_MEANS[0] <= 255 * mean <= _BYTE_MEANS[1] for mean, _ in _normalising_steps(graph, port))
+
+
+def _normalising_steps(graph: Graph, port: Port) -> Iterator[tuple[float, float]]:
+    """Yields the mean and the factor of `(input - mean) * factor`, after each of the model's first steps."""
     factor, mean = 1.0, 0.0
     while len(readers := graph.consumers[port]) == 1:
         node = graph.nodes[readers[0]]
@@ -55,14 +72,8 @@ def raw_range(graph: Graph, port: Port) -> tuple[int, int] | None:
                 factor *= typical if node.op == "Multiply" else 1 / typical
         elif node.op not in _BEFORE_SCALING or position:
             break
-        # The mean may be subtracted before the scale or after it, so each step is looked at.
-        if _BYTE_MEANS[0] <= mean <= _BYTE_MEANS[1]:
-            return _RAW_RANGES[255.0]
-        for divisor, bounds in _RAW_RANGES.items():
-            if abs(factor * divisor - 1) < _NEARLY:
-                return bounds
+        yield mean, factor
         port = Port(readers[0])
-    return None
 
 
 def dividend_limit(graph: Graph, port: Port) -> int | None:

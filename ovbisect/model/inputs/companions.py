@@ -1,0 +1,94 @@
+"""The files beside an exported model that tell what its inputs look like."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.files import read_json
+
+TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
+_MOST_BYTES = 2**22
+_PADDING_TOKENS = ("[PAD]", "<pad>")
+
+
+class Tokenizer:
+    """A tokenizer.json, without its own padding and truncation. Raises InputError if it is of no use."""
+
+    def __init__(self, path: Path) -> None:
+        import tokenizers
+
+        self.path = path
+        try:
+            fields = {**json.loads(path.read_bytes()), "padding": None, "truncation": None}
+            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            # From version 1.0, a tokenizer is compiled before it encodes.
+            self._encoder = self._tokenizer.compile() if hasattr(self._tokenizer, "compile") else self._tokenizer
+        except Exception as error:  # older versions raise nothing more specific
+            raise self._unusable(error) from error
+
+    def encode(self, text: str) -> Any:
+        try:
+            return self._encoder.encode(text.encode(errors="replace").decode())
+        except Exception as error:
+            raise self._unusable(error) from error
+
+    def padding_id(self, default: int) -> int:
+        ids = map(self._tokenizer.token_to_id, _PADDING_TOKENS)
+        return next((each for each in ids if each is not None), default)
+
+    def _unusable(self, error: Exception) -> InputError:
+        return InputError(f"{self.path} is not a usable tokenizer: {error}. Copy it again from the original model.")
+
+
+@dataclass
+class Companions:
+    """Each is only a hint, so one that is missing or damaged is passed over."""
+
+    model: Path | None = None
+
+    def _find(self, name: str) -> Path | None:
+        if self.model is None:
+            return None
+        folders = [self.model.parent]
+        if self.model.parent.name in ("onnx", "openvino"):  # as in a repository of Hugging Face
+            folders.append(self.model.parent.parent)
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        path = self._find(TOKENIZER)
+        try:
+            return Tokenizer(path) if path else None
+        except InputError:
+            return None
+
+    @cached_property
+    def preprocessor(self) -> Mapping[str, Any]:
+        path = self._find(_PREPROCESSOR)
+        try:
+            fields = read_json(path, _MOST_BYTES, "") if path else None
+        except InputError:
+            return {}
+        return fields if isinstance(fields, dict) else {}
+
+    def normalisation(self, channels: int) -> tuple[Sequence[float], Sequence[float]] | None:
+        """Returns the mean and the deviation of each channel, for pixels from 0 to 1."""
+        fields = self.preprocessor
+        mean, deviation = fields.get("image_mean", np.nan), fields.get("image_std", np.nan)
+        if fields.get("do_normalize") is False:
+            mean, deviation = 0, 1
+        try:
+            values = np.array([np.broadcast_to(each, channels) for each in (mean, deviation)], np.float64)
+        except (TypeError, ValueError):
+            return None
+        if not (np.isfinite(values).all() and values[1].all()):
+            return None
+        if fields.get("do_rescale") is False:  # the figures are for pixels from 0 to 255
+            values /= 255
+        return values[0].tolist(), values[1].tolist()
