@@ -45,7 +45,7 @@ def writing(what: str, path: Path, remedy: str = "give another place") -> Iterat
 def no_room_for_temporary_files() -> DiskFullError:
     folder = tempfile.tempdir or os.environ.get("TMPDIR", "TMPDIR")
     return DiskFullError(
-        f"The folder for temporary files, {folder}, is full. Free some space, or set TMPDIR to a larger disk."
+        f"The folder for temporary files is full: {folder}. Free some space, or set TMPDIR to a larger disk."
     )
 
 

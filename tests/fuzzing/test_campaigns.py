@@ -198,7 +198,8 @@ def test_ctrl_c_keeps_what_was_found_and_leaves_no_process(with_the_fault):
     line = [*COMMAND, "fuzz", "--precision", "f32", "-o", "campaign", "--time", "600", "--json", "-"]
     process = psutil.Popen(line, stdout=subprocess.PIPE, text=True, preexec_fn=allow_ctrl_c)
     try:
-        assert wait_for(Path("campaign/campaign.json").exists, 120)
+        state = Path("campaign/campaign.json")
+        assert wait_for(lambda: state.exists() and json.loads(state.read_text())["entries"], 120)
         children = process.children(recursive=True)
         process.send_signal(signal.SIGINT)
         report = json.loads(process.communicate(timeout=60)[0])
