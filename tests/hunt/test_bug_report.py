@@ -204,7 +204,7 @@ def test_only_round_numbers_stay(element):
     assert all(map(stays, (1e-5, 2, 0.5, -np.inf, 0.044715, 2**0.5, 8**-0.5, 1 / 6)))
     assert not any(map(stays, (0.7362456, 0.0123457, -3.1752)))
     assert (stays(1, 1, 0.5, 0.5, is_structural=True), stays(1, 1, 0.5, 0.5)) == (True, False)
-    assert (stays(1, 0.7362456, is_structural=True), stays(37, is_constant=False)) == (False, False)
+    assert (stays(1, 0.7362456, is_structural=True), stays(2, is_constant=False, is_structural=True)) == (False, False)
     learned = np.random.default_rng(0).standard_normal(1000)
     assert sum(map(stays, learned)) < {"f32": 2, "f16": 150}[element]
 

@@ -3,7 +3,7 @@
 Two kinds stay, and only if each of their numbers is a round one, which no training or calibration gives:
 
 - a constant that is one number, such as an epsilon or an exponent;
-- a short constant or input that is read only as a shape, axes, pads or a count.
+- a short constant, or a short input of integers, that is read only as a shape, axes, pads or a count.
 
 An op that the table below doesn't know is taken to read data, so an omission can cost a reproducer and never leaks.
 """
@@ -27,15 +27,15 @@ _MOST_CHANCE = 0.02
 
 # The ops whose inputs are structure from some position on, by that position. OpenVINO's names and ONNX's are mixed.
 _OPS_BY_POSITION = {
-    0: "ConstantOfShape Eye RandomUniform Range",
+    0: "ConstantOfShape Eye PriorBox PriorBoxClustered RandomUniform Range",
     1: (
-        "AdaptiveAvgPool AdaptiveMaxPool BatchToSpace Broadcast CenterCropPad Col2Im CumSum DFT Expand IDFT "
+        "AdaptiveAvgPool AdaptiveMaxPool AffineGrid BatchToSpace Broadcast CenterCropPad Col2Im CumSum DFT Expand IDFT "
         "Interpolate IRDFT LRN MVN NormalizeL2 OneHot Pad RDFT Reshape Resize Reverse ReverseSequence Roll Slice "
         "SpaceToBatch Split Squeeze StridedSlice Tile TopK Transpose Trilu Unsqueeze Upsample VariadicSplit "
         "ReduceL1 ReduceL2 ReduceLogicalAnd ReduceLogicalOr ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean "
         "ReduceMin ReduceProd ReduceSum ReduceSumSquare"
     ),
-    2: "Gather GroupConvolutionBackpropData ConvolutionBackpropData NonMaxSuppression SliceScatter STFT",
+    2: "Gather GroupConvolutionBackpropData ConvolutionBackpropData MaxUnpool NonMaxSuppression SliceScatter STFT",
     3: "ScatterElementsUpdate ScatterUpdate",
     5: "PagedAttentionExtension",
 }
@@ -85,6 +85,8 @@ def stays(values: Array, element: str, is_constant: bool, is_structural: bool) -
         return True
     if is_constant and is_one_number(values):
         return _is_round(values.flat[0].item(), element)
+    if not is_constant and elements.is_float(element):
+        return False  # such as the value that a Pad fills with
     if is_structural and values.size <= _LONGEST_STRUCTURE:
         return all(_is_round(number, element) for number in values.reshape(-1).tolist())
     return False
