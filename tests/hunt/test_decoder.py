@@ -55,7 +55,7 @@ def test_a_coarse_cache_is_a_setting_at_the_first_decode_step(export):
 @pytest.mark.slow
 def test_a_fault_of_fused_attention_is_shrunk_with_its_cache(monkeypatch):
     """With nothing allowed for it, the cache's real error stands for a fault that only decoding shows."""
-    monkeypatch.setattr("ovbisect.check.allowances.lossy._CACHE_STEPS", 0)
+    monkeypatch.setattr("ovbisect.judge.thresholds.CACHE_STEPS", 0)
     (finding,) = hunt(stateful.decoder(1), config=COARSE, steps=2).findings
     assert (finding.cause, finding.when, finding.reproducer_calls) == ("setting", "decode step 1", 2)
     assert (finding.nodes[-1], finding.reproduced, finding.confirmed) == (ATTENTION.format(0), True, True)
