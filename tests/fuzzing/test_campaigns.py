@@ -25,7 +25,7 @@ from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import open_pool
 from reference_models import healthy
 from tests.helpers import COMMAND, F32, allow_ctrl_c, command, save
-from tests.hunt.checks import assert_reproduces
+from tests.hunt.checks import assert_private, assert_reproduces
 from tests.suite.test_cluster import cluster  # noqa: F401
 from tests.suite.test_gate import wait_for
 
@@ -243,3 +243,9 @@ def test_other_releases_tell_fixed_faults_and_regressions(with_the_fault):
     }
     regressions = fuzz(reference="CPU@2025.4.1", replay=[FAULTY])
     assert (regressions.verdict, regressions.campaign.shared) == ("pass", 1)
+
+
+@pytest.mark.slow
+def test_the_fault_of_a_campaign_on_a_model_is_posted_with_other_values(with_the_fault, tmp_path):
+    (finding,) = fuzz(save(healthy.cnn(), tmp_path / "secret.onnx"), replay=[FAULTY]).findings
+    assert_private(finding, "secret")
