@@ -122,7 +122,7 @@ def _item(path: Path | str) -> ScopeItem:
 
 def _gap(member: Member, error: OvbisectError) -> Gap:
     """The user may accept a file that can't be used, but not a run that broke down."""
-    text = str(error) if str(member.path) in str(error) else f"{member.path} was not judged. {error}"
+    text = str(error) if str(member.path) in str(error) else f"{member.path}: {error}"
     return Gap(text, frozenset([_item(member.path)]), can_be_accepted=isinstance(error, InputError))
 
 

@@ -44,7 +44,10 @@ def several_headline(report: Report) -> tuple[str, str]:
     counts = Counter(each.verdict for each in report.reports)
     words = {"diverged": "diverged", "inconclusive": "inconclusive", "pass": "passed"}
     told = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])  # type: ignore[index]
-    return report.verdict.upper(), plain(f"Of {counted(len(report.reports), 'model')} of {name}, {told}.")
+    text = f"Of {counted(len(report.reports), 'model')} of {name}, {told}."
+    if report.skipped and report.program is None:
+        text += f" Skipped: {len(report.skipped)} more."
+    return report.verdict.upper(), plain(text)
 
 
 def own_doubts(report: Report) -> list[str]:

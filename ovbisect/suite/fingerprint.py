@@ -26,7 +26,6 @@ from ovbisect.suite.baseline import BASELINE_VERSION, Fingerprint, LayerPrint, O
 from ovbisect.suite.edits import changed_ports
 
 _HASH_DIGITS = 12
-_NUDGED_RUNS = 3
 # Integers in a list no longer than this are a shape or axes, and so a part of the op.
 _MOST_AXES = 8
 _ALWAYS_ROUND = (Rounds.SUM, Rounds.NEAR_ONE, Rounds.ARGUMENT)
@@ -165,7 +164,7 @@ class Survey:
         found = self._sketches(ports, calls)
         if not with_noise:
             return found
-        noisy = [self._sketches(ports, calls, self._nudges(seed)) for seed in range(_NUDGED_RUNS)]
+        noisy = [self._sketches(ports, calls, self._nudges(seed)) for seed in tolerances.seeds_of_noisy_runs()]
         return {port: each.widened(run[port] for run in noisy if port in run).rounded() for port, each in found.items()}
 
     @cached_property

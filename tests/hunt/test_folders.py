@@ -56,7 +56,7 @@ def test_a_file_that_is_no_whole_model_is_a_gap_until_it_is_accepted():
     report = hunt("f", allow_unchecked=True)
     assert (report.exit_code, [each.model for each in report.skipped]) == (0, ["cut.xml", "decoder.xml", "short.xml"])
     assert "cut.xml" in note(report, "unchecked").text
-    assert "decoder.xml is empty" in render(report, width=200)
+    assert all(words in render(report, width=200) for words in ("Skipped: 3 more.", "decoder.xml is empty"))
 
     Path("f/encoder.xml").write_text("")
     with pytest.raises(InputError, match=r"decoder\.xml is empty.*encoder\.xml is empty"):
