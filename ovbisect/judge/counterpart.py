@@ -13,19 +13,24 @@ class Counterpart:
     compressed: frozenset[int] = frozenset()
     """The judged graph's 16-bit constants whose rounding it doesn't share."""
 
+    is_the_original: bool = False
+    """Whether it is the framework that the graph came from. The judged tensors are then the interpreter's own."""
+    is_one_op: bool = False
+    """For an original: whether it computes the whole segment in a single op."""
+
     @property
     def is_another_model(self) -> bool:
         """Whether it runs another file, or the original that the judged graph was converted from."""
-        return False
+        return self.is_the_original
 
     @property
     def is_the_interpreter(self) -> bool:
-        return True
+        return not self.is_the_original
 
     @property
     def leaves_results_open(self) -> bool:
         """Whether what OpenVINO's specification leaves open is open for it too. Another standard may define that."""
-        return True
+        return not self.is_the_original
 
     def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
         """For another model: whether its own way from these feeds to this tensor is quantised."""

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ovbisect.interpreter.registry import known_op
+from ovbisect.interpreter.quantising import coded_weights, unquantised
+from ovbisect.interpreter.registry import Unsupported, known_op
 from ovbisect.interpreter.run import run
-from ovbisect.judge import tolerances
+from ovbisect.judge import thresholds, tolerances
 from ovbisect.judge.allowances import Bound
 from ovbisect.judge.sides import SegmentSides
+from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.graph import Port
 from ovbisect.model.quantisation import is_quantised
 from ovbisect.numerics.metrics import Error, measure
@@ -27,9 +29,43 @@ def adds_quantisers(sides: SegmentSides) -> bool:
 
 
 def quantising(sides: SegmentSides) -> Bound:
-    """Quantising may change an integer, such as a label. It never makes a NaN."""
-    error = sides.error if sides.error.lost else replace(sides.error, mismatches=0)
-    return Bound(tolerances.OF_QUANTISING, error, sides.segment.nodes)
+    """The bound is a few times what the segment's own steps cost in a simulation, and never over a flat one.
+
+    Quantising may change an integer, such as a label. It never makes a NaN.
+    """
+    is_whole = sides.reference.is_the_original and sides.segment.output in sides.graph.outputs.values()
+    error, nodes = _without_labels(sides.error), sides.segment.nodes
+    most = tolerances.OF_QUANTISING_IN_ALL if is_whole else tolerances.OF_QUANTISING
+    flat, weights = Bound(tolerances.OF_QUANTISING, error, nodes), coded_weights(sides.graph, nodes)
+    # A few runs may all miss the one flip of a label. Where a later output's limit sees that, it is left to that limit.
+    if weights is None or not most.admits(error) or not (is_whole or sides.actual.dtype.kind == "f"):
+        return flat
+    try:
+        return _by_its_steps(sides, weights, most)
+    except Unsupported:
+        return flat
+
+
+def _without_labels(error: Error) -> Error:
+    return error if error.lost else replace(error, mismatches=0)
+
+
+def _by_its_steps(sides: SegmentSides, weights: frozenset[int], most: Tolerance) -> Bound:
+    """Each run can only widen the bound, so the runs end as soon as it holds."""
+    graph, output, pins = sides.graph, sides.segment.output, sides.simulation.pins
+    as_written, error = sides.actual, sides.error
+    if not sides.reference.is_the_original:
+        # What a device adds to the file's own result is judged against that file.
+        ((_, as_written),) = run(graph, [output], sides.loaders, pins)
+        error = min(error, measure(as_written, sides.expected), key=lambda each: each.size)
+    cost = 0.0
+    for seed in range(thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL):
+        cost = max(cost, measure(as_written, unquantised(graph, output, sides.loaders, pins, weights, seed)).size)
+        tolerance = replace(most, rel_l2=min(most.rel_l2, sides.floor.rel_l2 + thresholds.SCATTER * cost))
+        bound = Bound(tolerance, _without_labels(error), sides.segment.nodes)
+        if bound.holds:
+            break
+    return bound
 
 
 def has_fused_quantisers(sides: SegmentSides) -> bool:

@@ -149,7 +149,7 @@ def _capped(judgement: Judgement, bound: Bound, sides: SegmentSides) -> Judgemen
     judgement = replace(judgement, reach=reach).capped(bound.error)
     if judgement.status == "unchecked" and sides.rounds_as_declared:
         return replace(judgement, status="healthy", gap=None, tolerance=sides.floor)
-    if judgement.status == "unchecked" and sides.omits_a_rounding:
+    if judgement.status == "unchecked" and (sides.omits_a_rounding or sides.is_one_steady_op):
         return Judgement("faulty", sides.error, sides.floor, graph_agrees=False)
     return judgement
 

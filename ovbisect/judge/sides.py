@@ -9,7 +9,7 @@ import numpy as np
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
-from ovbisect.judge import thresholds, tolerances
+from ovbisect.judge import likeness, thresholds, tolerances
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.calls import Tensors
@@ -60,7 +60,11 @@ class SegmentSides:
     def simulation(self) -> Simulation:
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
         compressed, opens = self.reference.compressed, self.reference.leaves_results_open
-        return Simulation(self.graph, self.precision, pins, compressed=compressed, opens_undefined=opens)
+        simulation = Simulation(self.graph, self.precision, pins, compressed=compressed, opens_undefined=opens)
+        if not self.reference.is_the_original:
+            return simulation
+        # An original defines what OpenVINO's specification leaves open, but for an Inf or the like cast to an integer.
+        return replace(simulation, open_in_any_standard=("Convert", "ReduceProd"), has_wide_inputs=True)
 
     @cached_property
     def noise(self) -> Noise | None:
@@ -155,7 +159,18 @@ class SegmentSides:
     def rounds_as_declared(self) -> bool:
         """Whether the target gives just what the model's own types do. However noisy that is, it is then no chance."""
         declared = None if self.noise is None else self.in_declared_types
-        return declared is not None and tolerances.floor("f32").admits(measure(self.actual, declared))
+        rounding_side = self.expected if self.reference.is_the_original else self.actual
+        return declared is not None and tolerances.floor("f32").admits(measure(rounding_side, declared))
+
+    @property
+    def is_one_steady_op(self) -> bool:
+        """Whether an original's single op differs, though the model's own types move nothing in it.
+
+        An op that iterates, such as an SVD, is full of ties that change nothing in the end.
+        """
+        if not self.reference.is_one_op or self.noise is None or (declared := self.in_declared_types) is None:
+            return False
+        return likeness.is_removed(measure(declared, self.noise.exact).size, self.error.size)
 
     @property
     def omits_a_rounding(self) -> bool:

@@ -54,7 +54,9 @@ MOST_ALLOWED = 0.1
 MOSTLY_ROUNDING = 0.5**0.5
 """From this error on, a result holds more rounding than signal, and no model relies on that."""
 MOST_QUANTISED = 0.6
-"""What quantising may do to one tensor against its float original. Weights of two bits reach about half."""
+"""The most that quantising may do to one tensor, whatever its simulation says. Weights of two bits reach half."""
+MOST_QUANTISED_IN_ALL = 1.5
+"""The same for a whole model, whose layers add up. Two unrelated outputs lie about 1.4 apart, and a negated one 2."""
 INT8_STEP = 2.0**-8
 """The step of an 8-bit quantiser. Saturation that costs less is a loss like the quantiser's own."""
 MOST_DYNAMIC_QUANTISATION = 16 * INT8_STEP
@@ -87,6 +89,27 @@ QUIET = 16
 """An f32 error so many times below the floor shows that nothing amplifies. A matrix product's is smaller still."""
 LARGE_VALUE = 10
 """Exponentials, periodic functions and differences amplify the rounding of values by about their size."""
+
+# Pairing an IR's tensors and weights with those of its original
+
+RELATED = 0.7
+"""Two unrelated tensors are about 1.4 apart. Within half of that, one is worth measuring against the other."""
+NEAR = 0.3
+"""Coarse weights or a small fault leave a tensor this near its counterpart."""
+LEAST_TO_RESEMBLE = 8
+"""Fewer values than this can resemble a tensor by chance."""
+SAME_WITHIN = 1.01
+"""An error that grows by less than this factor in an experiment was not touched by it."""
+FOLDED_WITHIN = 1e-6
+"""What folding a constant in f32 may do to it."""
+MOST_LEVELS_OFF = 12
+"""Rounding to the nearest of 2^bits levels costs about 2^(1 - bits), and up to this times 2^-bits with outliers."""
+BEYOND_CHANCE = 6
+"""In standard deviations. Chance goes this far about once in a billion tries."""
+MOSTLY_A_FACTOR = 0.9
+"""A weight is told as a multiple of the original's if that factor makes this share of their difference."""
+LEAST_TO_TELL_DIGITS = 16
+"""So many different fractions, all of which fit 16 bits, were computed in 16 bits."""
 
 # Mask values, which no norm counts
 

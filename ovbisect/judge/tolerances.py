@@ -99,6 +99,7 @@ def _in_l2_alone(rel_l2: float) -> Tolerance:
 
 
 OF_QUANTISING = _in_l2_alone(thresholds.MOST_QUANTISED)
+OF_QUANTISING_IN_ALL = _in_l2_alone(thresholds.MOST_QUANTISED_IN_ALL)
 OF_SATURATION = _in_l2_alone(thresholds.INT8_STEP)
 OF_DYNAMIC_QUANTISATION = _in_l2_alone(thresholds.MOST_DYNAMIC_QUANTISATION)
 

@@ -5,17 +5,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ovbisect.judge.thresholds import (
+    BEYOND_CHANCE,
+    CLEARLY,
+    FOLDED_WITHIN,
+    MOST_LEVELS_OFF,
+    MOST_QUANTISED,
+    MOSTLY_A_FACTOR,
+)
 from ovbisect.numerics.rounding import FORMATS, Array, round_to
 
 Status = Literal["equal", "rounded", "quantised", "differs"]
-# What folding a constant in f32 may do.
-_EQUAL_WITHIN = 1e-6
-# Rounding to the nearest of 2^bits levels costs about 2^(1 - bits), and more where a group has outliers.
-_MOST_LEVELS_OFF = 12
-_MOST_QUANTISED = 0.6
-_SIGMAS = 6
 _SAMPLED = 2**18
-_MOSTLY = 0.9
 
 
 class Change(NamedTuple):
@@ -31,14 +32,14 @@ def change_of(original: Array, stored: Array, element: str, bits: int | None) ->
     if np.any(np.isfinite(original) != np.isfinite(stored)) and element not in ("f16", "bf16"):
         return Change("differs", math.inf)
     error, gain = _error_and_gain(original, stored)
-    if error <= _EQUAL_WITHIN:
+    if error <= FOLDED_WITHIN:
         return Change("equal", error)
     if not _is_scaled(original, stored, error, gain):
-        if bits is not None and error <= min(_MOST_LEVELS_OFF * 2.0**-bits, _MOST_QUANTISED):
+        if bits is not None and error <= min(MOST_LEVELS_OFF * 2.0**-bits, MOST_QUANTISED):
             return Change("quantised", error)
         if element in ("f16", "bf16") and _is_rounded(original, stored, element):
             return Change("rounded", error)
-    return Change("differs", error, 1 + gain if abs(gain) >= _MOSTLY * error else None)
+    return Change("differs", error, 1 + gain if abs(gain) >= MOSTLY_A_FACTOR * error else None)
 
 
 def _blocks(original: Array, stored: Array) -> list[tuple[Array, Array]]:
@@ -64,7 +65,7 @@ def _is_scaled(original: Array, stored: Array, error: float, gain: float) -> boo
         return False
     independent = min(squares.sum() ** 2 / (squares @ squares), np.unique(stored[::stride]).size)
     # A coarse quantiser does shrink or grow a weight, by about the square of its error.
-    return abs(gain) > _SIGMAS * error / math.sqrt(independent) + 2 * error**2
+    return abs(gain) > BEYOND_CHANCE * error / math.sqrt(independent) + CLEARLY * error**2
 
 
 def _is_rounded(original: Array, stored: Array, element: str) -> bool:

@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 
-from ovbisect.judge import tolerances
+from ovbisect.judge import likeness, ratios, tolerances
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.lookalikes import Lookalikes
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array
 
-# Two unrelated tensors are about 1.4 apart.
-_UNRELATED = 0.7
 _MOST_MEASURED = 4
-# How far off an estimate from a few elements can be.
-_ESTIMATE_WITHIN = 3
 
 
 class IrTensors:
@@ -37,10 +33,13 @@ class IrTensors:
 
     def nearest(self, call: int, values: Array, op: str, taken: set[tuple[int, Port]]) -> tuple[Port, Error] | None:
         """Among equal tensors, one that no step has `taken` comes first; then one that is named after the op."""
-        found = self._lookalikes.nearest((call, values.shape or (1,)), values, _UNRELATED)
+        found = self._lookalikes.nearest(
+            (call, values.shape or (1,)), values, likeness.reach_of_a_search(for_weights=False)
+        )
         if not found:
             return None
-        plausible = [(port, estimate) for port, estimate in found if estimate <= _ESTIMATE_WITHIN * found[0][1]]
+        # An estimate comes from a few elements, so it scatters.
+        plausible = [(port, estimate) for port, estimate in found if ratios.is_within_scatter(estimate, found[0][1])]
 
         def preference(entry: tuple[Port, float]) -> tuple[object, ...]:
             port, estimate = entry

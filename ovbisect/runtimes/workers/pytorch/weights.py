@@ -7,6 +7,7 @@ import torch
 
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.judge import likeness
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.module_run import Setup, WeightPair
 from ovbisect.model.weights import stored_type, weight_ports
@@ -14,11 +15,6 @@ from ovbisect.numerics.lookalikes import Lookalikes
 from ovbisect.numerics.rounding import Array
 from ovbisect.numerics.weight_changes import change_of
 from ovbisect.runtimes.workers.pytorch.tensors import is_plain, to_array, to_tensor
-
-_NEAR = 0.3
-# Fewer values than this can resemble a weight by chance.
-_LEAST_FOR_A_GUESS = 8
-_SAME_WITHIN = 1e-6
 
 
 def values_of(graph: Graph, port: Port) -> Array:
@@ -52,7 +48,7 @@ def pair_weights(graph: Graph, weights: Mapping[str, torch.Tensor], named: Mappi
             change = change_of(arrays[name].reshape(-1), stored, *stored_type(graph, port))
             pair = WeightPair(name, port, change.status, change.error, is_by_name, change.factor)
             is_a_guess = not is_by_name and change.status in ("differs", "quantised")
-            if is_a_guess and (size < _LEAST_FOR_A_GUESS or change.error > _NEAR):
+            if is_a_guess and not likeness.is_near(change.error, size):
                 continue
             found[name] = min(found.get(name, pair), pair, key=lambda each: (not each.is_by_name, each.error))
     return list(found.values())
@@ -60,8 +56,8 @@ def pair_weights(graph: Graph, weights: Mapping[str, torch.Tensor], named: Mappi
 
 def _nearest(lookalikes: Lookalikes[str], stored: Array) -> list[str]:
     """Several, if they are alike: an IR holds equal constants once."""
-    found = lookalikes.nearest(stored.size, stored, _NEAR)
-    return [name for name, estimate in found if estimate <= found[0][1] + _SAME_WITHIN]
+    found = lookalikes.nearest(stored.size, stored, likeness.reach_of_a_search(for_weights=True))
+    return [name for name, estimate in found if likeness.is_as_near(estimate, found[0][1])]
 
 
 class SharedWeights:
