@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from ovbisect.diagnose.diagnosis import Explanation
 from ovbisect.diagnose.experiments import Experiments
 from ovbisect.results import Cause
 from ovbisect.runtimes.variation import Setting
 
+_Case = TypeVar("_Case")
+_Cause = TypeVar("_Cause")
 Rule = Callable[[Experiments], Explanation | None]
 
 
@@ -160,7 +163,8 @@ BY_VARIATION: Sequence[Rule] = (
 )
 
 
-def first_cause(rules: Sequence[Rule], case: Experiments) -> Explanation | None:
+def first_cause(rules: Sequence[Callable[[_Case], _Cause | None]], case: _Case) -> _Cause | None:
+    """Returns the answer of the first rule that fits. A rule's experiments run only if no earlier one fits."""
     for rule in rules:
         if explanation := rule(case):
             return explanation

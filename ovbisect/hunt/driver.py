@@ -42,7 +42,7 @@ def hunt(subject: Subject, workload: Workload, original: Original | None = None)
 def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> Hunt:
     """All that follows from the checks, whether they are of a device or of a dump."""
     options = checks[0].subject.options
-    evidence = comparison.evidence + evidence_of(checks)
+    evidence = comparison.all_evidence + evidence_of(checks)
     decision = decide(evidence, options.allow_unchecked)
     ranking = rank_losses(checks)
     diagnoses = diagnose(comparison.without_consequences(problems_to_diagnose(checks, decision)), ranking)

@@ -92,10 +92,13 @@ class Judge:
         )
 
     def _weigh(self, sides: SegmentSides) -> Judgement:
+        of_a_loss = None
         for allowance in table.ALLOWANCES:
             if (self.strict and allowance.excuse) or not allowance.applies(sides):
                 continue
             bound = allowance.bound(sides)
+            if bound is not None and allowance.is_a_loss:
+                of_a_loss = bound.tolerance
             if bound is None or not bound.holds:
                 continue
             if allowance.excuse is None:
@@ -106,10 +109,11 @@ class Judge:
             return judgement if allowance.is_a_loss else _capped(judgement, bound, sides)
         if self.strict:
             return Judgement("faulty", sides.error, sides.floor)
+        widest = of_a_loss if of_a_loss and of_a_loss.rel_l2 > sides.tolerance.rel_l2 else sides.tolerance
         return Judgement(
             "faulty",
             sides.error,
-            sides.tolerance,
+            widest,
             unexplained=sides.unexplained,
             graph_agrees=sides.graph_agrees,
         )

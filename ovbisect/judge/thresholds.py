@@ -108,6 +108,8 @@ BEYOND_CHANCE = 6
 """In standard deviations. Chance goes this far about once in a billion tries."""
 MOSTLY_A_FACTOR = 0.9
 """A weight is told as a multiple of the original's if that factor makes this share of their difference."""
+USUAL_DEPTH = 25
+"""A new conversion runs in f32 and as a whole, so it is allowed the floors of so many segments."""
 LEAST_TO_TELL_DIGITS = 16
 """So many different fractions, all of which fit 16 bits, were computed in 16 bits."""
 

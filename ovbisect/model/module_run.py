@@ -62,7 +62,7 @@ class Step:
     value: Stored | None = None
     """PyTorch's own result, for a paired step that disagrees."""
     kept: Stored | None = None
-    """The same, if the Setup asked for it."""
+    """PyTorch's own result for any step, if the Setup asked for it."""
 
     @property
     def size(self) -> float:
@@ -92,6 +92,8 @@ class ModuleOutput:
     name: str
     """Its key, if the module returns a dict."""
     value: Stored
+    is_extra: bool = False
+    """Whether it is one that `transformers` adds to a model's results, and that exports drop on purpose."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ovbisect.diagnose.causes import first_cause
+from ovbisect.judge import likeness
 from ovbisect.model.module_run import OUTPUT, ConvertedOps, Line, Step, TracerWarning
 from ovbisect.original.following import FLOOR, Followed
 from ovbisect.original.reconverting import Reconversions
@@ -16,7 +18,6 @@ from ovbisect.results import Cause
 from ovbisect.words import counted, listed, percent
 
 _MOST_OPS, _MOST_WEIGHTS = 24, 6
-_HEALED = 10
 # A weight's effect is measured by scaling it so much.
 _NUDGE = 1.001
 _OPEN_SIGNS = ("aten::svd", "aten::linalg_svd", "aten::linalg_eigh", "aten::linalg_qr")
@@ -75,7 +76,7 @@ class Suspects:
         after = trial.step(self.last.key)
         if after is None or after.error is None or not after.error.same_shape:
             return False
-        return trial.agrees_at(self.last.key) or _HEALED * after.size < min(self.last.size, 1) / _HEALED
+        return trial.agrees_at(self.last.key) or likeness.is_removed(after.size, self.last.size)
 
     def converted(self, groups: Sequence[Sequence[Step]]) -> Iterator[ConvertedOps | None]:
         """For each group, how it comes out when it is converted alone; None if that is right, or can't be done."""
@@ -90,10 +91,10 @@ class Suspects:
 
 
 def explain(suspects: Suspects) -> Explanation:
-    for rule in _RULES:
-        if explanation := rule(suspects):
-            return explanation
-    return Explanation("unknown", "the IR computes something else here than the module, and no experiment showed why")
+    unknown = Explanation(
+        "unknown", "the IR computes something else here than the module, and no experiment showed why"
+    )
+    return first_cause(_RULES, suspects) or unknown
 
 
 def _ops(steps: Sequence[Step]) -> str:
@@ -163,7 +164,9 @@ def _wrong_op(suspects: Suspects) -> Explanation | None:
     for step, converted in zip(steps, suspects.converted([[step] for step in steps]), strict=True):
         if converted is not None:
             wrong.append((step, converted))
-            for group in ([wrong[-1]], wrong)[: len(wrong)]:
+            # One op is the simpler explanation, so it is tried before all the wrong ones together.
+            groups = [wrong[-1:], wrong] if len(wrong) > 1 else [wrong]
+            for group in groups:
                 results = tuple(result for _, each in group for result in each.results)
                 if suspects.is_healed_in(suspects.followed.again(results=results)):
                     text = f"convert_model translates {group[0][1].code} wrongly"

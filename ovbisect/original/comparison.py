@@ -9,8 +9,8 @@ from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
 from ovbisect.check.problems import BrokenLimit, CheckProblem, Crash
 from ovbisect.check.samples import describe_outputs
-from ovbisect.evidence.types import Evidence, Found, Gap
-from ovbisect.model.outputs import Errors, errors_in_parts, worst
+from ovbisect.evidence.types import Evidence, Found
+from ovbisect.original.losses import with_total_loss
 from ovbisect.repair.repair import Repair
 from ovbisect.results import Coverage, Layer, Note
 from ovbisect.subject.subject import Subject
@@ -25,42 +25,42 @@ class FoundInTheIr(Found):
 class Comparison:
     """No device has a part in it: the IR's values are the interpreter's."""
 
+    evidence: Evidence = field(default_factory=Evidence)
+    """The scope, what of it was compared, and the gaps. The findings are apart, since they hold their files."""
     original: OriginalOutputs | None = None
-    """None if its outputs can't be compared with a device's, as when they are random."""
+    """With the IR's own values for any output that is a gap. None if no output can be held against a device's."""
     found: tuple[FoundInTheIr, ...] = ()
     loss: OutputLoss | None = None
-    """What the IR loses since it holds the weights in fewer bits."""
+    """What lies between the IR and the original since one of them has fewer bits."""
     notes: tuple[Note, ...] = ()
-    doubts: tuple[str, ...] = ()
     coverage: tuple[Coverage, ...] = ()
     layers: tuple[Layer, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
 
-    def added_to(self, checks: Sequence[Check]) -> list[Check]:
-        """The checks, with their outputs and the user's limits held against the original."""
-        return [self._against_the_original(check) for check in checks]
-
     @property
-    def evidence(self) -> Evidence:
-        return Evidence(problems=self.found, gaps=tuple(map(Gap, self.doubts)))
+    def all_evidence(self) -> Evidence:
+        """Once the IR is known to be wrong, it doesn't matter what else the search would have compared."""
+        rest = self.evidence.scope - self.evidence.compared
+        return self.evidence + Evidence(problems=tuple(replace(each, items=rest) for each in self.found))
 
-    def _against_the_original(self, check: Check) -> Check:
+    def added_to(self, checks: Sequence[Check]) -> list[Check]:
+        """Returns the checks, with their outputs, their losses and the user's limits held against the original."""
+        checks = [self._with_the_original(check, checks[0]) for check in checks]
+        if self.found:
+            return checks
+        return [with_total_loss(check, self.loss, checks) for check in checks]
+
+    def _with_the_original(self, check: Check, first: Check) -> Check:
         whole, samples = check.whole_baseline, check.samples
         if self.original is None or samples is None or whole.failure:
             return check
-        if whole.actual.keys() != self.original.outputs.keys():  # another release names the outputs otherwise
+        if check.graph is not first.graph and check.subject.pins:  # each release has its own random values
             return check
-        whole = replace(whole, of_the_original=self.original)
-        outputs = describe_outputs(whole, self.original.outputs)
-        check = replace(check, samples=replace(samples, baseline=whole, outputs=outputs))
-        if self.found:
-            return check
-        if self.loss is not None:
-            total = errors_in_parts(whole.actual, self.original.outputs, whole.output_precision)
-            loss = replace(self.loss, errors=_with_the_devices_share(self.loss.errors, total))
-            return replace(check, accounts=(*check.accounts, loss)) if check.role == "as asked" else check
-        # Only if the IR is the original can a remedy on the device reach the original's outputs.
-        return replace(check, baseline=replace(check.baseline, of_the_original=self.original.pick(samples.checked)))
+        # Another release may name the outputs otherwise.
+        names = dict(zip(first.graph.outputs, check.graph.outputs, strict=True))
+        outputs = {(call, names[name]): tensor for (call, name), tensor in self.original.outputs.items()}
+        whole = replace(whole, of_the_original=replace(self.original, outputs=outputs))
+        return replace(check, samples=replace(samples, baseline=whole, outputs=describe_outputs(whole, outputs)))
 
     def without_consequences(self, problems: Sequence[CheckProblem]) -> list[CheckProblem]:
         """A device is not to blame for what follows from a wrong IR."""
@@ -69,11 +69,6 @@ class Comparison:
 
 def _follows_from_the_ir(problem: CheckProblem) -> bool:
     return isinstance(problem, BrokenLimit) or (isinstance(problem, Crash) and problem.check.baseline.both_refuse)
-
-
-def _with_the_devices_share(of_the_weights: Errors, total: Errors) -> Errors:
-    """The user gets the total. It goes to the weights' account where they make at least half of it."""
-    return total if worst(of_the_weights) < worst(total) <= 2 * worst(of_the_weights) else of_the_weights
 
 
 class Original(Protocol):

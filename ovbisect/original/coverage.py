@@ -1,15 +1,18 @@
 """How much of an IR was compared with its module, and what was accepted on the way."""
 
-import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ovbisect.evidence.types import Evidence, Gap, Scope
+from ovbisect.judge.judgement import Judgement, Unchecked
 from ovbisect.model.graph import Port
-from ovbisect.model.module_run import OUTPUT, Step
+from ovbisect.model.module_run import OUTPUT, Key, Step
 from ovbisect.model.naming import layer_names
-from ovbisect.original.judging import Agreement
+from ovbisect.original.following import OTHER_RANDOM_VALUES
+from ovbisect.original.scope import OriginalScope
 from ovbisect.original.search import Differences
+from ovbisect.report.building import build_coverage
 from ovbisect.results import Coverage, Layer, Note
 from ovbisect.words import counted, percent
 
@@ -27,17 +30,21 @@ class Account:
     differences: Differences
     device: str
     precision: str
-    label: str
+    scope: OriginalScope
+
+    @property
+    def label(self) -> str:
+        return self.scope.label
 
     @cached_property
-    def _pairs(self) -> dict[Port, tuple[Step, Agreement]]:
+    def _pairs(self) -> dict[Port, tuple[Step, Judgement]]:
         """For each tensor, the call in which it is furthest off. Those after the search stopped are left out."""
-        followed, found = self.differences.followed, dict[Port, tuple[Step, Agreement]]()
+        followed, found = self.differences.followed, dict[Port, tuple[Step, Judgement]]()
         for step in followed.paired:
             assert step.port is not None
             is_an_input = followed.graph.nodes[step.port.node].op == "Parameter" and step.key.op != OUTPUT
             if not is_an_input and (step.port not in found or step.size > found[step.port][0].size):
-                found[step.port] = step, followed.agreement(step)
+                found[step.port] = step, followed.judgement(step)
             if not self.differences.is_complete and step in self.differences.steps[-1:]:
                 break
         return found
@@ -48,7 +55,7 @@ class Account:
 
     @cached_property
     def excuses(self) -> set[str]:
-        return {agreement.excuse for _, agreement in self._pairs.values() if agreement.excuse}
+        return {judgement.excuse for _, judgement in self._pairs.values() if judgement.excuse}
 
     @cached_property
     def _unpaired_modules(self) -> list[str]:
@@ -60,29 +67,16 @@ class Account:
 
     @cached_property
     def coverage(self) -> Coverage:
-        graph, statuses = self.differences.followed.graph, [each.status for _, each in self._pairs.values()]
-        compared = [(step, each) for step, each in self._pairs.values() if each.status in ("healthy", "faulty")]
-        # A quantised layer is limited only at the outputs, so nothing is promised.
-        limits = [] if "quantised" in self.excuses else [each.tolerance.rel_l2 for _, each in compared]
-        return Coverage(
-            self.device,
-            self.precision,
-            self.label,
-            segments=len(statuses),
-            not_exercised=statuses.count("not exercised"),
-            unchecked=statuses.count("unchecked"),
-            nodes=len(graph.layers(set(range(len(graph.nodes))) - graph.constant_nodes)),
-            nodes_checked=len(graph.layers(self._nodes([step for step, _ in compared]))),
-            smallest_fault=statistics.median(limits) if limits else None,
-            smallest_fault_everywhere=max(limits, default=None),
-            taps=len(statuses),
-            taps_dropped=0,
-            unpaired=len(self._unpaired_modules),
-        )
+        graph, judgements = self.differences.followed.graph, [each for _, each in self._pairs.values()]
+        nodes = graph.layers(set(range(len(graph.nodes))) - graph.constant_nodes)
+        checked = graph.layers(self._nodes([step for step, each in self._pairs.values() if each.was_exercised]))
+        coverage = build_coverage(self.device, "f32", self.label, judgements, len(nodes), len(checked))
+        # No device has a part in the comparison, so the promise is that of f32 whatever the run's precision.
+        return replace(coverage, precision=self.precision, unpaired=len(self._unpaired_modules))
 
     def layers(self) -> Iterator[Layer]:
         graph = self.differences.followed.graph
-        for port, (step, agreement) in sorted(self._pairs.items()):
+        for port, (step, judgement) in sorted(self._pairs.items()):
             layer = graph.nodes[port.node].layer
             yield Layer(
                 self.device,
@@ -90,20 +84,20 @@ class Account:
                 layer.name,
                 layer.op,
                 layer_names(graph, self._nodes([step])),
-                agreement.status,
-                agreement.error.size,
-                agreement.tolerance.rel_l2,
+                judgement.reported_status,
+                judgement.size,
+                judgement.limit,
                 layer.position,
                 call=step.key.call + 1,
-                excuse=agreement.excuse,
+                excuse=judgement.excuse,
             )
 
-    def _with(self, status: str, excuse: str | None = None) -> list[tuple[Step, Agreement]]:
+    def _with(self, status: str, excuse: str | None = None) -> list[tuple[Step, Judgement]]:
         return [
             (s, each) for s, each in self._pairs.values() if each.status == status and excuse in (None, each.excuse)
         ]
 
-    def _names(self, pairs: Sequence[tuple[Step, Agreement]]) -> tuple[str, ...]:
+    def _names(self, pairs: Sequence[tuple[Step, Judgement]]) -> tuple[str, ...]:
         return layer_names(self.differences.followed.graph, self._nodes([step for step, _ in pairs]))
 
     def notes(self) -> Iterator[Note]:
@@ -111,17 +105,28 @@ class Account:
             yield from self._on_pairs()
         if not self.differences.is_complete:
             yield Note("unchecked", f"Later layers were not compared with {self.label}: the search ends after a few.")
-        if random := self._with("not exercised"):
-            text = f"These layers hold random ops, so they were not compared with {self.label}."
-            yield Note("random", text, self._names(random))
+        if drawn := [pair for pair in self._with("not exercised") if pair[0].key in self._draws]:
+            text = f"{self.label} was given the IR's random values, whose mean and spread fit its own."
+            yield Note("random", text, self._names(drawn))
         for excuse, (kind, template) in _EXCUSES.items():
             if excused := self._with("healthy", excuse):
-                error = percent(max(each.error.size for _, each in excused))
+                error = percent(max(each.size for _, each in excused))
                 text = template.format(count=counted(len(excused), "segment"), label=self.label, error=error)
                 yield Note(kind, text, self._names(excused))  # type: ignore[arg-type]
-        if unchecked := self._with("unchecked"):
-            text = f"Not checked against {self.label}: rounding alone can move these layers by more than a tenth."
-            yield Note("unchecked", text, self._names(unchecked))
+        for reason, unchecked in self._unchecked.items():
+            yield Note("unchecked", f"Not checked against {self.label}: {reason.reason}.", self._names(unchecked))
+
+    @property
+    def _draws(self) -> Collection[Key]:
+        return self.differences.followed.follower.draws
+
+    @cached_property
+    def _unchecked(self) -> dict[Unchecked, list[tuple[Step, Judgement]]]:
+        found: dict[Unchecked, list[tuple[Step, Judgement]]] = {}
+        for step, judgement in self._with("unchecked"):
+            assert judgement.gap is not None
+            found.setdefault(judgement.gap, []).append((step, judgement))
+        return found
 
     def _on_pairs(self) -> Iterator[Note]:
         text = f"{counted(self.coverage.segments, 'tensor')} of the IR were paired with PyTorch's."
@@ -132,9 +137,22 @@ class Account:
             text += f" {counted(len(modules), 'module has', 'modules have')} none, and counted with the next layer."
         yield Note("scope", text, tuple(modules))
 
-    def doubts(self) -> Iterator[str]:
-        if unchecked := self._with("unchecked"):
-            yield (
-                f"{counted(len(self._names(unchecked)), 'node')} could not be compared with {self.label}, since "
-                "rounding alone can move them too far. Try other inputs with -i, or accept that with --allow-unchecked."
-            )
+    @property
+    def evidence(self) -> Evidence:
+        """The layers that were compared, and a gap for the others."""
+        followed, gaps = self.differences.followed, []
+        for reason, unchecked in self._unchecked.items():
+            count, items = counted(len(self._names(unchecked)), "node"), self._layers(unchecked)
+            text = f"{count} could not be compared with {self.label}: {reason.reason}."
+            remedy = "Make the random values an input" if reason is OTHER_RANDOM_VALUES else "Try other inputs with -i"
+            gaps.append(Gap(text, items, True, remedy, has_its_own_note=True))
+        if failure := followed.run.failure:
+            text = f"{self.label} raised {failure} once it had the IR's tensors, so not all were compared."
+            gaps.append(Gap(text, self.scope.layers_behind(followed.graph.outputs)))
+        compared = self._layers([pair for pair in self._pairs.values() if pair[1].status != "unchecked"])
+        return Evidence(compared=compared, gaps=tuple(gaps))
+
+    def _layers(self, pairs: Sequence[tuple[Step, Judgement]]) -> Scope:
+        """The module computes through a tensor that the interpreter only borrows, so what leads to it counts too."""
+        graph, ends = self.differences.followed.graph, [step.port for step, _ in pairs if step.port is not None]
+        return self.scope.layers(graph.cone(ends, self._pairs, updates=False).nodes)

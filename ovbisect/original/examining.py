@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ovbisect.model.calls import Calls
-from ovbisect.model.module_run import Step, WeightPair
+from ovbisect.model.module_run import Setup, Step, WeightPair
 from ovbisect.model.outputs import Outputs
 from ovbisect.model.stored import Stored
 from ovbisect.original import causes
 from ovbisect.original.causes import Explanation, Suspects
 from ovbisect.original.comparison import FoundInTheIr
+from ovbisect.original.counterpart import OriginalSide
+from ovbisect.original.draws import Draws, pair_draws
 from ovbisect.original.findings import Writer, with_reproducer
 from ovbisect.original.following import Follower
 from ovbisect.original.ir_side import IrSide
@@ -20,7 +22,7 @@ from ovbisect.original.scopes import Scopes
 from ovbisect.original.search import Differences, find_differences
 from ovbisect.original.storage import Storage
 from ovbisect.original.warnings import likeliest_warning
-from ovbisect.original.weights import SharedWeights, first_reader, share_weights
+from ovbisect.original.weights import SharedWeights, first_reader, foldable_weights, share_weights
 from ovbisect.results import Finding
 from ovbisect.runtimes.engines.pytorch import Module
 
@@ -65,13 +67,19 @@ class Examiner:
     def _weight_pairs(self) -> list[WeightPair]:
         if self.storage.is_calibrated:
             return []
-        return self.module.pair_weights(self._used_weights, self._scopes.weight_names())
+        pairs = self.module.pair_weights(self._used_weights, self._scopes.weight_names())
+        foldable = foldable_weights(self.runs.first.steps)
+        return [pair for pair in pairs if pair.is_by_name or pair.status == "equal" or pair.name not in foldable]
 
     @cached_property
     def _writer(self) -> Writer:
         return Writer(self.ir.graph, self.ir.device, self.module.label)
 
     # Where
+
+    def draws(self, sample: Sample) -> Draws:
+        """Returns the IR's tensor for each of the module's random steps."""
+        return pair_draws(self._follower(sample).follow(Setup(self.runs.in_float64)))
 
     def examine(self, sample: Sample) -> Examined:
         follower = self._follower(sample)
@@ -93,17 +101,13 @@ class Examiner:
 
     def _search(self, follower: Follower, in_float64: bool) -> Examined:
         weights = share_weights(follower, self._weight_pairs, in_float64)
-        if self.storage.is_calibrated:
-            outputs = weights.followed.paired
-            differing = tuple(step for step in outputs if weights.followed.agreement(step).differs)
-            return Examined(Differences(weights.followed, differing, is_complete=True), weights)
         return Examined(find_differences(weights.followed), weights)
 
     def _follower(self, sample: Sample) -> Follower:
         ir, graph, calls = self.ir, self.ir.graph, sample.calls
         ir.subject.options.progress(f"Pairing the layers with {self.module.label}", 0, 0)
         given = frozenset({*calls.last, *graph.states(range(len(graph.nodes)))})
-        tensors = None if self.storage.is_calibrated else ir.tensors(calls)
+        tensors = ir.tensors(calls)
         if tensors is None:
             assert sample.of_the_ir is not None
             outputs = sample.of_the_ir
@@ -114,8 +118,9 @@ class Examiner:
         beside = self.module.beside(
             tensors.feeds, {at: graph.outputs[name] for name, at in self.runs.positions.items()}
         )
-        inputs, pinned = calls.only(graph.inputs.values()), frozenset(ir.subject.pins)
-        return Follower(self.module, self._scopes, self.storage, inputs, tensors, given, beside, pinned)
+        inputs, original = calls.only(graph.inputs.values()), OriginalSide(graph, self.storage, ir.subject.pins)
+        draws, unsure = self.runs.draws.pairs(len(calls)), self.runs.draws.unsure
+        return Follower(self.module, self._scopes, original, inputs, tensors, given, beside, draws, unsure)
 
     # Why
 

@@ -3,39 +3,40 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
+from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
 from ovbisect.errors import InputError
-from ovbisect.judge import tolerances
-from ovbisect.judge.symptoms import symptom_of
+from ovbisect.evidence.types import Evidence, Gap
+from ovbisect.judge import likeness, ratios, tolerances
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model import arrays
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.inputs import formats
 from ovbisect.model.inputs.given import natural_order
 from ovbisect.model.inputs.shapes import show
-from ovbisect.model.outputs import Outputs, errors_between, errors_in_parts, of_calls
+from ovbisect.model.outputs import Key, Outputs, errors_between, errors_in_parts, of_calls
 from ovbisect.model.stored import Stored
-from ovbisect.numerics.rounding import Array, lossiest, round_to
+from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.numerics.statistics import describe_output
 from ovbisect.original.comparison import Comparison, FoundInTheIr
+from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.ir_side import IrSide
-from ovbisect.original.judging import Agreement, judge
 from ovbisect.original.outputs import pair_outputs
+from ovbisect.original.scope import OriginalScope, lost_outputs
 from ovbisect.original.storage import Storage, loss_of_storage
-from ovbisect.results import THE_INPUTS, Finding, Note
+from ovbisect.report.building import build_finding
+from ovbisect.results import Cause, Finding, Note
 from ovbisect.subject.options import Expected
 from ovbisect.subject.subject import Subject
 from ovbisect.words import choices, counted, listed, percent
 
 _ONNX_OUTPUT = re.compile(r"output_\d+\.pb")
 _FORMATS = "Give an .npz, an .npy, or ONNX test data with output_N.pb."
-# So many values, all of which fit 16 bits, were computed in 16 bits.
-_LEAST_TO_TELL = 16
 
 Named = list[tuple[str, Array]]
 """One call's outputs in order. Their names may be empty."""
@@ -97,18 +98,16 @@ class SavedOriginal:
 
     def compare(self, checks: Sequence[Check]) -> Comparison:
         ir = IrSide.of(checks)
+        scope = OriginalScope(ir, self.label)
         if ir.outputs is None:
-            return Comparison(doubts=(f"Nothing ran the model, so it was not compared with {self.label}.",))
-        expected = self._paired(ir, ir.outputs)
-        comparison = _Comparer(ir, ir.outputs, expected, self.label).compare()
-        if missing := [name for name in ir.graph.outputs if (0, name) not in expected]:
-            text = f"{self.label} has no values for {listed(missing[:4])}, so that was not compared with it."
-            if not ir.subject.options.allow_unchecked:
-                return replace(comparison, doubts=(*comparison.doubts, f"{text} Accept that with --allow-unchecked."))
-            return replace(comparison, notes=(Note("unchecked", text), *comparison.notes))
-        return replace(comparison, original=OriginalOutputs(self.label, expected))
+            return Comparison(scope.never_ran())
+        expected, lost = self._paired(ir, ir.outputs)
+        comparison = _Comparer(ir, ir.outputs, expected, scope).compare()
+        unpaired = scope.of_unpaired_outputs({name for _, name in expected}, lost)
+        return replace(comparison, evidence=Evidence(scope.results) + unpaired + comparison.evidence)
 
-    def _paired(self, ir: IrSide, of_the_ir: Outputs) -> Outputs:
+    def _paired(self, ir: IrSide, of_the_ir: Outputs) -> tuple[Outputs, list[str]]:
+        """Returns the saved values under the model's names, and the names of those that it has no output for."""
         graph, labels, calls = ir.graph, ir.baseline.workload.labels, self.calls
         generated = [each.name for label in labels for each in label.inputs if each.origin.startswith("generated")]
         if generated and not graph.writers:  # a decoder's mask and positions follow from its tokens
@@ -121,6 +120,7 @@ class SavedOriginal:
                 "Give one set of outputs for each, in the same order."
             )
         found: dict[tuple[int, str], Stored] = {}
+        lost: list[str] = []
         for number, call in enumerate(calls):
             stored = [
                 (name, ir.subject.pool.store(values.astype(values.dtype.newbyteorder("=")))) for name, values in call
@@ -134,7 +134,8 @@ class SavedOriginal:
                     f"Save each under its name. {choices(stored[0][0] if stored else '', graph.outputs)}"
                 )
             found.update({(number, name): stored[at][1] for name, at in positions.items()})
-        return found
+            lost = max(lost, lost_outputs(graph, stored, positions.values()), key=len)
+        return found, lost
 
 
 @dataclass(frozen=True)
@@ -142,49 +143,81 @@ class _Comparer:
     ir: IrSide
     of_the_ir: Outputs
     expected: Outputs
-    label: str
-
-    def compare(self) -> Comparison:
-        storage, excused = Storage.of(self.ir.graph, self.ir.subject.model.path), dict[str, Agreement]()
-        for key, agreement in self._agreements(storage):
-            if agreement.differs:
-                return Comparison(found=(FoundInTheIr(self._finding(key, agreement)),))
-            if agreement.status == "unchecked" and not self.ir.subject.options.allow_unchecked:
-                doubt = (
-                    f"{key[1]} differs from {self.label} by {percent(agreement.error.size)}, and rounding alone can "
-                    "move it that far. Try other inputs, or accept that with --allow-unchecked."
-                )
-                return Comparison(doubts=(doubt,))
-            if agreement.excuse:
-                excused.setdefault(agreement.excuse, agreement)
-        if excused.keys() & {"compressed", "quantised"}:
-            errors = errors_in_parts(self._ours, self.expected, "f32")
-            remark = "A fault of the conversion that is smaller than that can't be told from it."
-            return Comparison(loss=replace(loss_of_storage(self.ir.graph, storage, self.label, errors), remark=remark))
-        sizes = [percent(each.error.size) for each in excused.values()]
-        texts = [
-            f"The outputs differ from {self.label} by {size}, which the model's rounding explains." for size in sizes
-        ]
-        return Comparison(notes=tuple(Note("sensitive", text) for text in texts[:1]))
+    scope: OriginalScope
 
     @property
-    def _ours(self) -> Mapping[tuple[int, str], Stored]:
-        return {key: self.of_the_ir[key] for key in self.expected}
+    def label(self) -> str:
+        return self.scope.label
 
-    def _agreements(self, storage: Storage) -> Iterator[tuple[tuple[int, str], Agreement]]:
-        """For the outputs that need a reason, the worst first. A limit that the user set is reason enough."""
+    @cached_property
+    def _storage(self) -> Storage:
+        return Storage.of(self.ir.graph, self.ir.subject.model.path)
+
+    def compare(self) -> Comparison:
+        gaps, excused = dict[str, Gap](), list[Judgement]()
+        compared = dict(self.expected)
+        for key, judgement in self._judgements():
+            if gap := self._gap(key[1], judgement):
+                gaps.setdefault(key[1], gap)
+                del compared[key]
+            elif judgement.status == "faulty":
+                original = OriginalOutputs(self.label, {**self.of_the_ir, **self.expected})
+                return Comparison(original=original, found=(FoundInTheIr(self._finding(key, judgement)),))
+            else:
+                excused.append(judgement)
+        samples = self.scope.samples(number for number, _ in self.expected)
+        outputs = self.scope.outputs(name for _, name in self.expected if name not in gaps)
+        evidence = Evidence(compared=samples | outputs, gaps=tuple(gaps.values()))
+        original = OriginalOutputs(self.label, {**self.of_the_ir, **compared})
+        if loss := self._loss(excused, original.outputs):
+            return Comparison(evidence, original, loss=loss)
+        notes = []
+        if sizes := [each.size for each in excused if each.excuse]:
+            text = (
+                f"The outputs differ from {self.label} by {percent(max(sizes))}, which the model's rounding explains."
+            )
+            notes.append(Note("sensitive", text))
+        return Comparison(evidence, original, notes=tuple(notes))
+
+    def _judgements(self) -> Iterator[tuple[Key, Judgement]]:
+        """Yields those of the outputs that need a reason, the worst first. A limit that the user set is one."""
         ir, options = self.ir, self.ir.subject.options
-        errors = errors_between(self._ours, self.expected, "f32")
+        errors = errors_between({key: self.of_the_ir[key] for key in self.expected}, self.expected, "f32")
         for key in sorted(errors, key=lambda each: errors[each].size, reverse=True):
-            (number, name), sides = key, (self.of_the_ir[key].load(), self.expected[key].load())
-            precision, limits = _precision_of(sides[1]), options.limits(name)
-            if tolerances.floor(precision).admits(errors[key]):
+            if tolerances.floor("f32").admits(errors[key]):
                 continue
+            (number, name), sides = key, (self.of_the_ir[key].load(), self.expected[key].load())
+            precision, limits = likeness.precision_of_digits(sides[1]), options.limits(name)
             if limits != (None, None, None):
                 statistics = describe_output(*sides, precision, limits.rtol, limits.atol)
                 if errors[key].same_shape and not errors[key].lost and not options.breach(name, statistics):
                     continue
-            yield key, judge(ir.graph, storage, ir.graph.outputs[name], self._fed(number), sides, precision)
+            original = OriginalSide(ir.graph, self._storage, ir.subject.pins, precision)
+            yield key, original.judge(ir.graph.outputs[name], self._fed(number), *sides)
+
+    def _gap(self, name: str, judgement: Judgement) -> Gap | None:
+        """Returns one if this output's difference shows nothing either way."""
+        graph, items = self.ir.graph, self.scope.outputs([name])
+        differs = f"{name} differs from {self.label} by {percent(judgement.size)}"
+        behind = graph.cone([graph.outputs[name]]).nodes
+        if any(pin.node in behind for pin in self.ir.subject.pins):
+            return Gap(f"{differs}, and it depends on random values that were not saved.", items, True)
+        is_gross = judgement.is_too_sensitive and ratios.is_gross(judgement.size)
+        if judgement.status == "unchecked" or is_gross:
+            return Gap(f"{differs}, and rounding alone can move it that far.", items, True, "Try other inputs")
+        return None
+
+    def _loss(self, excused: Sequence[Judgement], expected: Outputs) -> OutputLoss | None:
+        """Returns one if either side has fewer bits than the other, and that shows."""
+        precision = lossiest(["f32", *(each.precision for each in excused)])
+        excuses = {each.excuse for each in excused}
+        if precision == "f32" and excuses.isdisjoint(("compressed", "quantised")):
+            return None
+        errors = errors_in_parts(self.of_the_ir, expected, "f32")
+        loss = OutputLoss(self.label, "tolerance", f"rounding to {precision}", errors)
+        if not excuses.isdisjoint(("compressed", "quantised")):
+            loss = loss_of_storage(self.ir.graph, self._storage, self.label, errors)
+        return replace(loss, remark="A fault of the conversion that is smaller than that can't be told from it.")
 
     def _fed(self, number: int) -> Mapping[Port, Stored]:
         """One call's inputs, with the state that it finds."""
@@ -195,31 +228,18 @@ class _Comparer:
                 return {**calls[number], **answer.last}
         return calls[number]
 
-    def _finding(self, key: tuple[int, str], agreement: Agreement) -> Finding:
+    def _finding(self, key: Key, judgement: Judgement) -> Finding:
         ir, (number, name), labels = self.ir, key, self.ir.baseline.workload.labels
         own = ir.baseline.references[0]
-        text = f"{name} differs from {self.label} on {own.label} too, which runs the same file with no device"
         # An independent reader of the file clears OpenVINO's conversion of it.
-        where = f"the conversion or {THE_INPUTS}" if own.backend.shares_frontend else f"the export or {THE_INPUTS}"
-        return Finding(
-            ir.device,
-            "conversion" if own.backend.shares_frontend else "model",
-            (),
-            (),
-            f"{text}, so the fault lies in {where}",
-            self.label,
-            own_error=agreement.error.size,
-            tolerance=agreement.tolerance.rel_l2,
-            symptom=symptom_of(agreement.error, agreement.tolerance),
-            when=labels[number].words if len(labels) > 1 else "",
+        where = "the conversion" if own.backend.shares_frontend else "the export"
+        text = (
+            f"{name} differs from {self.label} on {own.label} too, which runs the same file with no device, "
+            f"so the fault lies in {where} or the inputs"
         )
-
-
-def _precision_of(values: Array) -> str:
-    """The type that saved outputs were computed in, as far as their digits tell."""
-    if values.dtype == np.float16:
-        return "f16"
-    if values.dtype.kind != "f" or len(np.unique(values[values != np.round(values)][:4096])) < _LEAST_TO_TELL:
-        return "f32"
-    fitting = [each for each in ("f16", "bf16") if np.array_equal(round_to(values, each), values, equal_nan=True)]
-    return lossiest(["f32", *fitting])
+        cause: Cause = "conversion" if own.backend.shares_frontend else "model"
+        return replace(
+            build_finding(ir.device, cause, text, self.label, measured=judgement),
+            when=labels[number].words if len(labels) > 1 else "",
+            against_saved_outputs=True,
+        )

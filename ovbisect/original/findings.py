@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ovbisect.judge.symptoms import symptom_of
+from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph
 from ovbisect.model.module_run import OUTPUT, Line, Step
-from ovbisect.model.naming import named_layers, names_of
+from ovbisect.model.naming import named_layers
 from ovbisect.original.causes import Explanation
 from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.following import Followed
 from ovbisect.repair.reproducer import SCRIPT, start_check
 from ovbisect.repair.synthetic.pytorch_script import synthetic_script
+from ovbisect.report.building import build_finding
 from ovbisect.results import Finding, Source
 from ovbisect.runtimes.pool import Pool
 
@@ -25,15 +26,12 @@ class Writer:
     device: str
     label: str
 
-    def finding(self, explanation: Explanation, nodes: Sequence[int], step: Step | None) -> Finding:
+    def finding(
+        self, explanation: Explanation, nodes: Sequence[int], step: Step | None, measured: Judgement | None = None
+    ) -> Finding:
         layers = named_layers(self.graph, nodes)
-        return Finding(
-            self.device,
-            explanation.cause,
-            names_of(layers),
-            tuple(layer.op for layer in layers),
-            explanation.text,
-            self.label,
+        return replace(
+            build_finding(self.device, explanation.cause, explanation.text, self.label, layers, measured),
             segment=1,
             confirmed=bool(explanation.confirmation),
             confirmation=explanation.confirmation,
@@ -46,14 +44,8 @@ class Writer:
         with_weights = [step for step in own if step.weights and not step.is_view]
         culprits = explanation.culprits or (with_weights[:1] if len(own) > 1 else []) or own[-1:]
         nodes = _nodes_of(followed, last, explanation.culprits if explanation.cause == "conversion" else ())
-        agreement = followed.agreement(last)
-        return replace(
-            self.finding(explanation, nodes, culprits[-1] if culprits else None),
-            segment=followed.paired.index(last) + 1,
-            own_error=agreement.error.size,
-            tolerance=agreement.tolerance.rel_l2,
-            symptom=symptom_of(agreement.error, agreement.tolerance),
-        )
+        finding = self.finding(explanation, nodes, culprits[-1] if culprits else None, followed.judgement(last))
+        return replace(finding, segment=followed.paired.index(last) + 1)
 
     def of_a_weight(self, followed: Followed, readers: Sequence[int], step: Step, explanation: Explanation) -> Finding:
         earlier = [each for each in followed.paired if followed.places[each.key] < followed.places[step.key]]

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ovbisect.judge import tolerances
+from ovbisect.judge.judgement import Judgement, Unchecked
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.module_run import Key, ModuleRun, Setup, Step
-from ovbisect.original.judging import Agreement, judge
+from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.scopes import Scopes
-from ovbisect.original.storage import Storage
 from ovbisect.runtimes.engines.pytorch import Beside, Module
 
 FLOOR = tolerances.floor("f32")
+OTHER_RANDOM_VALUES = Unchecked("no reference", "the module could not be given the IR's random values there")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Follower:
 
     module: Module
     scopes: Scopes
-    storage: Storage
+    original: OriginalSide
     calls: Calls
     """The model's inputs."""
     tensors: Calls
@@ -30,26 +31,29 @@ class Follower:
     given: frozenset[Port]
     """Those of them that the interpreter didn't compute: inputs, states and borrowed values."""
     beside: Beside
-    pinned: frozenset[Port] = frozenset()
-    _judged: dict[object, Agreement] = field(default_factory=dict)
+    draws: Mapping[Key, Port] = field(default_factory=dict)
+    """The module's random steps, which always go on with these tensors of the IR."""
+    unsure_draws: frozenset[Port] = frozenset()
+    _judged: dict[object, Judgement] = field(default_factory=dict)
 
     @property
     def graph(self) -> Graph:
         return self.scopes.graph
 
     def follow(self, setup: Setup) -> "Followed":
+        setup = replace(setup, pairs=tuple({**dict(setup.pairs), **self.draws}.items()))
         return Followed(self, setup, self.module.run(self.calls, setup, self.beside))
 
-    def judge(self, step: Step, cuts: Tensors) -> Agreement:
+    def judge(self, step: Step, cuts: Tensors, is_one_op: bool) -> Judgement:
         """Sizing a segment's noise is slow, and most segments stay the same from run to run."""
         assert step.port is not None
         assert step.value is not None
-        known = step.key, step.port, step.error, frozenset(cuts), self.storage
+        known = step.key, step.port, step.error, frozenset(cuts), self.original.storage, is_one_op
         if known not in self._judged:
             theirs, ours = step.value.load(), self.tensors[step.key.call][step.port].load()
             if {ours.shape, theirs.shape} == {(), (1,)}:
                 ours = ours.reshape(theirs.shape)
-            self._judged[known] = judge(self.graph, self.storage, step.port, cuts, (ours, theirs))
+            self._judged[known] = replace(self.original, is_one_op=is_one_op).judge(step.port, cuts, ours, theirs)
         return self._judged[known]
 
 
@@ -116,23 +120,34 @@ class Followed:
 
     # Judgements
 
-    def agreement(self, step: Step) -> Agreement:
+    def judgement(self, step: Step) -> Judgement:
         """For a paired step."""
-        assert step.error is not None
+        follower, unchecked = self.follower, Judgement("unchecked", step.error, gap=OTHER_RANDOM_VALUES)
+        if step.key in follower.draws:
+            # Its values are the IR's own. That hides what it does with the values that it reads, if it reads any.
+            return unchecked if self._reads_values(step) else Judgement("not exercised", step.error, FLOOR)
         if step.value is None:
-            return Agreement("healthy", step.error, FLOOR)
-        if self.is_random_on_both_sides(step):
-            return Agreement("not exercised", step.error, FLOOR)
-        agreement = self.follower.judge(step, self.cuts_behind(step))
-        # An op that iterates, such as an SVD, is full of ties that change nothing in the end.
-        if agreement.is_steady and len({each.key.of_the_op for each in self.steps_behind(step)}) == 1:
-            return Agreement("faulty", step.error, FLOOR)
-        return agreement
+            return Judgement("healthy", step.error, FLOOR)
+        behind, cuts = self.steps_behind(step), self.cuts_behind(step)
+        if follower.original.pins and any(each.is_random for each in behind):
+            pinned = {port.node for port in follower.original.pins}
+            if not pinned.isdisjoint(self.nodes_behind(step)):
+                return unchecked
+        judgement = follower.judge(step, cuts, is_one_op=len({each.key.of_the_op for each in behind}) == 1)
+        if judgement.status == "faulty" and not follower.unsure_draws.isdisjoint(cuts):
+            return unchecked
+        return judgement
 
-    def is_random_on_both_sides(self, step: Step) -> bool:
-        pinned = {port.node for port in self.follower.pinned}
-        return not pinned.isdisjoint(self.nodes_behind(step)) and any(s.is_random for s in self.steps_behind(step))
+    def _reads_values(self, step: Step) -> bool:
+        """Whether the IR's side of a random step needs more of the model's tensors than their shapes."""
+        assert step.port is not None
+        graph, cuts = self.graph, self._cuts[step.key.call]
+        shapes = {Port(index) for index in self.nodes_behind(step) if graph.nodes[index].op == "ShapeOf"}
+        return not shapes.issuperset(graph.cone([step.port], cuts | shapes, updates=False).inputs)
+
+    def differs_at(self, step: Step) -> bool:
+        return self.judgement(step).status == "faulty"
 
     def agrees_at(self, key: Key) -> bool:
         step = self.step(key)
-        return step is not None and step.is_paired and self.agreement(step).status == "healthy"
+        return step is not None and step.is_paired and self.judgement(step).status in ("healthy", "not exercised")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ovbisect.errors import InputError
-from ovbisect.judge import tolerances
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs.shapes import show
@@ -12,30 +12,33 @@ from ovbisect.model.module_run import ModuleOutput, ModuleRun, Setup
 from ovbisect.model.outputs import Outputs, errors_between, of_calls, worst
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
+from ovbisect.original.draws import Draws
 from ovbisect.original.ir_side import IrSide
+from ovbisect.original.scope import lost_outputs
 from ovbisect.runtimes.engines.pytorch import Module
-
-_NEARER = 10
 
 
 @dataclass(frozen=True)
 class OwnRuns:
-    """The module with its own weights and no tensor of the IR's, on every sample."""
+    """The module with its own weights, and no tensor of the IR's but its random values, on every sample."""
 
     first: ModuleRun
     in_float64: bool
     positions: Mapping[str, int]
     """For each output of the IR that the module has, its place among the module's."""
     outputs: Outputs
+    lost: Sequence[str]
+    """The module's outputs that the IR lacks."""
+    draws: Draws
     allows_float64: bool = True
 
 
-def run_alone(module: Module, ir: IrSide) -> OwnRuns:
+def run_alone(module: Module, ir: IrSide, draws: Draws) -> OwnRuns:
     """In float64 if the module allows that. It may depend on its own type's rounding, as the IR then does."""
-    wide = _on_every_sample(module, ir, in_float64=True)
+    wide = _on_every_sample(module, ir, draws, in_float64=True)
     if isinstance(wide, OwnRuns) and (ir.baseline.failure or _error(ir, wide) <= tolerances.floor("f32").rel_l2):
         return wide
-    own = _on_every_sample(module, ir, in_float64=False)
+    own = _on_every_sample(module, ir, draws, in_float64=False)
     if isinstance(own, str):
         shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in ir.baseline.workload.labels[0].inputs)
         raise InputError(
@@ -44,7 +47,7 @@ def run_alone(module: Module, ir: IrSide) -> OwnRuns:
         )
     if isinstance(wide, str):
         return replace(own, allows_float64=False)
-    return wide if _error(ir, wide) <= _NEARER * _error(ir, own) else own
+    return own if ratios.is_far_below(_error(ir, own), _error(ir, wide)) else wide
 
 
 def _error(ir: IrSide, runs: OwnRuns) -> float:
@@ -52,13 +55,15 @@ def _error(ir: IrSide, runs: OwnRuns) -> float:
     return min(worst(errors_between(actual, runs.outputs, "f32")), 1.0)
 
 
-def _on_every_sample(module: Module, ir: IrSide, in_float64: bool) -> OwnRuns | str:
+def _on_every_sample(module: Module, ir: IrSide, draws: Draws, in_float64: bool) -> OwnRuns | str:
     """Or what the module raised."""
     workload, first, positions = ir.baseline.workload, None, dict[str, int]()
     outputs: dict[tuple[int, str], Stored] = {}
+    lost: list[str] = []
     for numbers in workload.runs:
         ir.subject.options.progress(f"Running {module.label}", numbers.start, len(workload.calls))
-        run = module.run(workload.calls.pick(numbers), Setup(in_float64))
+        drawn = draws.values(ir, ir.calls.pick(numbers))
+        run = module.run(workload.calls.pick(numbers), Setup(in_float64, results=drawn))
         if run.failure:
             return run.failure
         if first is None:
@@ -67,13 +72,15 @@ def _on_every_sample(module: Module, ir: IrSide, in_float64: bool) -> OwnRuns | 
             if len(own) <= max(positions.values()):
                 raise InputError(f"{module.label} returns fewer tensors for some inputs. An IR can't follow that.")
             outputs.update({(number, name): own[at].value for name, at in positions.items()})
+            accounted_for = {*positions.values(), *(at for at, each in enumerate(own) if each.is_extra)}
+            lost = max(lost, lost_outputs(ir.graph, [(each.name, each.value) for each in own], accounted_for), key=len)
     assert first is not None
-    return OwnRuns(first, in_float64, positions, outputs)
+    return OwnRuns(first, in_float64, positions, outputs, lost, draws)
 
 
-def outputs_on(module: Module, calls: Calls, runs: OwnRuns, setup: Setup) -> Outputs | None:
+def outputs_on(module: Module, ir: IrSide, calls: Calls, runs: OwnRuns, setup: Setup) -> Outputs | None:
     """For other calls, or in another setup; None if the module refuses that."""
-    run = module.run(calls, setup)
+    run = module.run(calls, replace(setup, results=runs.draws.values(ir, calls)))
     if run.failure or any(len(own) <= max(runs.positions.values()) for own in run.outputs):
         return None
     return {(call, name): own[at].value for call, own in enumerate(run.outputs) for name, at in runs.positions.items()}

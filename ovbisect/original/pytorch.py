@@ -7,17 +7,21 @@ from functools import cached_property
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
-from ovbisect.judge import tolerances
+from ovbisect.evidence.types import Evidence, Gap
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs.given import Labelled
 from ovbisect.model.module_run import Setup
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, of_calls, worst
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.original.comparison import Comparison, FoundInTheIr
+from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.coverage import Account
+from ovbisect.original.draws import Draws
 from ovbisect.original.examining import Examined, Examiner, Sample
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.outputs import OwnRuns, outputs_on, run_alone
+from ovbisect.original.scope import OriginalScope
 from ovbisect.original.storage import loss_of_storage
 from ovbisect.original.variants import variants_of
 from ovbisect.original.warnings import place_words
@@ -26,9 +30,8 @@ from ovbisect.runtimes.engines.pytorch import Module
 from ovbisect.subject.subject import Subject
 from ovbisect.words import listed, percent
 
-_FLOOR = tolerances.floor("f32").rel_l2
-_MOST_SAMPLES, _MOST_LINES = 4, 3
-_GROSSLY = 10
+_FLOOR = tolerances.floor("f32")
+_MOST_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,8 @@ class ModuleOriginal:
         ir = IrSide.of(checks)
         ir.subject.options.progress(f"Loading {self.module.label}", 0, 0)
         module = self.module.for_ir(ir.subject.model)
-        comparer = _Comparer(module, ir, run_alone(module, ir), checks[0], explores=not self.has_users_inputs)
-        return replace(comparer.compare(), versions=module.facts.versions)
+        comparer = _Comparer(module, ir, run_alone(module, ir, Draws()), checks[0], not self.has_users_inputs)
+        return replace(comparer.with_the_irs_random_values().compare(), versions=module.facts.versions)
 
 
 @dataclass(frozen=True)
@@ -67,41 +70,78 @@ class _Comparer:
     def _examiner(self) -> Examiner:
         return Examiner(self.module, self.ir, self.runs)
 
+    @cached_property
+    def _scope(self) -> OriginalScope:
+        return OriginalScope(self.ir, self.module.label)
+
+    @property
+    def _is_random(self) -> bool:
+        return any(step.is_random for step in self.runs.first.steps)
+
+    def with_the_irs_random_values(self) -> "_Comparer":
+        if not self._is_random or self.ir.outputs is None:
+            return self
+        draws = self._examiner.draws(self._sample(self.ir.baseline.workload.runs[0][:1]))
+        if not draws.ports:
+            return replace(self, runs=replace(self.runs, draws=draws))
+        return replace(self, runs=run_alone(self.module, self.ir, draws))
+
     def compare(self) -> Comparison:
         if self.ir.outputs is None:
             return self._without_the_irs_outputs()
-        first: Comparison | None = None
-        # What excuses the worst sample, such as a tie, needn't excuse the next.
-        for numbers in sorted(self.ir.baseline.workload.runs, key=self._error_in, reverse=True)[:_MOST_SAMPLES]:
-            if first is not None and (first.loss is not None or self._error_in(numbers) <= _FLOOR):
+        scope, paired = self._scope, self.runs.positions
+        evidence = Evidence(scope.results | scope.layers_behind(paired))
+        evidence += scope.of_unpaired_outputs(paired, self.runs.lost)
+        evidence += Evidence(compared=scope.outputs(paired) | scope.samples(number for number, _ in self._errors))
+        comparison = self._of_the_samples()
+        if comparison.original is None and not (comparison.found or comparison.evidence.gaps):
+            text = f"{self.module.label} draws random values that the IR lacks, so the outputs were not compared."
+            evidence += Evidence(gaps=(Gap(text, scope.outputs(paired), can_be_accepted=True),))
+        return replace(comparison, evidence=evidence + comparison.evidence)
+
+    def _of_the_samples(self) -> Comparison:
+        """The layers are followed on the worst sample, and on every other whose outputs need a reason."""
+        worst_run, *others = sorted(self.ir.baseline.workload.runs, key=self._badness, reverse=True)
+        first = self._of_one_sample(worst_run)
+        evidence = first.evidence
+        # What excuses the worst sample, such as a tie, needn't excuse the next. A loss is limited on every sample.
+        for numbers in others:
+            if first.found or first.loss is not None or self._original() is None or self._agrees_in(numbers):
                 break
-            comparison = self._of_one_sample(numbers)
-            if comparison.found or comparison.doubts:
-                return comparison
-            first = first or comparison
-        assert first is not None
-        return self._with_what_tracing_fixed(first)
+            further = self._of_one_sample(numbers)
+            evidence += further.evidence
+            if further.found or further.loss or (further.evidence.gaps and not first.evidence.gaps):
+                first = further
+        first = replace(first, evidence=evidence)
+        return first if first.found else self._with_what_tracing_fixed(first)
 
     def _without_the_irs_outputs(self) -> Comparison:
         baseline = self.ir.baseline
         if not baseline.both_refuse:
-            return Comparison(doubts=(f"Nothing ran the model, so it was not compared with {self.module.label}.",))
+            return Comparison(self._scope.never_ran())
         failure = baseline.reference_results[0]
         assert isinstance(failure, Unrunnable)
         numbers = next(
             run for run in baseline.workload.runs if self.check.samples and self.check.samples.checked[0] in run
         )
-        return Comparison(found=(FoundInTheIr(self._examiner.of_a_refusal(self._sample(numbers), failure.reason)),))
+        finding = self._examiner.of_a_refusal(self._sample(numbers), failure.reason)
+        return Comparison(Evidence(self._scope.results), found=(FoundInTheIr(finding),))
 
     # The workload's samples
 
     @cached_property
     def _errors(self) -> Errors:
         assert self.ir.outputs is not None
-        return errors_between({key: self.ir.outputs[key] for key in self.runs.outputs}, self.runs.outputs, "f32")
+        return _errors_of(self.ir.outputs, self.runs.outputs)
 
     def _error_in(self, numbers: Sequence[int]) -> float:
         return max(self._errors[number, name].size for number in numbers for name in self.runs.positions)
+
+    def _agrees_in(self, numbers: Sequence[int]) -> bool:
+        return _FLOOR.admits_all(self._errors[number, name] for number in numbers for name in self.runs.positions)
+
+    def _badness(self, numbers: Sequence[int]) -> tuple[bool, float]:
+        return not self._agrees_in(numbers), self._error_in(numbers)
 
     def _sample(self, numbers: Sequence[int]) -> Sample:
         labels = self.ir.baseline.workload.labels
@@ -111,65 +151,79 @@ class _Comparer:
 
     def _calls_to_follow(self, numbers: range) -> range:
         """The first two show the layers with and without state. A later one is needed only if it is far worse."""
-        usual = max(self._error_in(numbers[:2]), _FLOOR)
-        worse = [at for at, number in enumerate(numbers) if self._error_in([number]) > _GROSSLY * usual]
+        usual = max(self._error_in(numbers[:2]), _FLOOR.rel_l2)
+        worse = [at for at, number in enumerate(numbers) if ratios.is_far_below(usual, self._error_in([number]))]
         return numbers[: worse[0] + 1 if worse else 2]
 
     def _of_one_sample(self, numbers: range) -> Comparison:
-        sample, options = self._sample(self._calls_to_follow(numbers)), self.ir.subject.options
+        sample = self._sample(self._calls_to_follow(numbers))
         examined = self._examiner.examine(sample)
         if examined.differences.steps and self._device_sides_with_the_module(numbers):
-            text = (
-                f"{self.ir.baseline.target.name} gives the outputs of {self.module.label}, and the interpreter doesn't."
-            )
-            return Comparison(
-                self._original(), notes=(Note("reference", f"{text} So no layer was held against the IR."),)
-            )
+            return self._by_the_devices_outputs()
         precision = "f32" if self.check.baseline.failure else self.check.baseline.record.precision
-        account = Account(examined.differences, self.check.device, precision, self.module.label)
+        account = Account(examined.differences, self.check.device, precision, self._scope)
+        if examined.differences.steps and self._may_be_calibration(sample):
+            return self._at_the_outputs_alone(examined)
         found = tuple(self._examiner.found_in(sample, examined))
-        doubts = () if options.allow_unchecked else (*account.doubts(), *self._on_unpaired_outputs())
-        if failure := examined.differences.followed.run.failure:
-            doubts += (f"{self.module.label} raised {failure} once it had the IR's tensors, so not all were compared.",)
-        comparison = Comparison(self._original(), found, None, tuple(account.notes()), doubts)
+        comparison = Comparison(account.evidence, self._original(), found, notes=tuple(account.notes()))
         if not self.check.baseline.failure:
             comparison = replace(comparison, coverage=(account.coverage,), layers=tuple(account.layers()))
-        if self._examiner.storage.is_calibrated:
-            text = f"The model was quantised with data, so only its outputs were compared with {self.module.label}."
-            comparison = replace(comparison, notes=(Note("scope", text),), coverage=(), layers=())
-        if found or doubts:
+        if found:
             return comparison
-        loss = self._loss(examined, account)
-        notes = (*comparison.notes, *(() if loss else self._on_amplification(numbers)), *self._on_training_mode(sample))
-        return replace(comparison, loss=loss, notes=notes)
+        is_lossy = examined.weights.lossy or not account.excuses.isdisjoint(("compressed", "quantised"))
+        loss, notes = self._loss() if is_lossy else None, list(comparison.notes)
+        if loss is None and not comparison.evidence.gaps:
+            notes += self._on_amplification(numbers)
+        return replace(comparison, loss=loss, notes=(*notes, *self._on_training_mode(sample)))
 
     def _device_sides_with_the_module(self, numbers: range) -> bool:
         """Then it is in dispute what the IR means, and that is for the check of the device to settle."""
         baseline, own = self.ir.baseline, of_calls(self.runs.outputs, numbers)
-        if baseline.failure or self._error_in(numbers) <= _GROSSLY * _FLOOR:
+        if baseline.failure or not ratios.is_far_below(_FLOOR.rel_l2, self._error_in(numbers)):
             return False
-        return not _differ(of_calls(baseline.actual, numbers), own, _FLOOR)
+        return _FLOOR.admits_all(_errors_of(of_calls(baseline.actual, numbers), own).values())
+
+    def _by_the_devices_outputs(self) -> Comparison:
+        """The whole model is then one segment, in which the device agrees with the module to the floor."""
+        text = (
+            f"{self.ir.baseline.target.name} gives the outputs of {self.module.label}, and the interpreter doesn't. "
+            "So the layers were compared as one segment, on that device."
+        )
+        evidence = Evidence(compared=self._scope.layers_behind(self.runs.positions))
+        return Comparison(evidence, self._original(), notes=(Note("reference", text),))
+
+    def _may_be_calibration(self, sample: Sample) -> bool:
+        """Quantising with data may move a scale past a layer on purpose. Only the outputs tell that from a fault."""
+        ir, storage = self.ir, self._examiner.storage
+        if not storage.is_calibrated or sample.of_the_ir is None:
+            return False
+        original = OriginalSide(ir.graph, storage, ir.subject.pins)
+        for name in self.runs.positions:
+            sides = sample.of_the_ir[0, name].load(), sample.own[0, name].load()
+            if original.judge(ir.graph.outputs[name], sample.calls[0], *sides).status == "faulty":
+                return False
+        return True
+
+    def _at_the_outputs_alone(self, examined: Examined) -> Comparison:
+        first = examined.differences.steps[0].key.module or "the root"
+        text = (
+            f"From {first} on, the layers differ from {self.module.label} by more than their quantisers explain. "
+            "Quantising with data may do that on purpose, so only the outputs were judged."
+        )
+        gap = Gap(text, self._scope.layers_behind(self.runs.positions), True, "Check the float model's IR too")
+        return Comparison(Evidence(gaps=(gap,)), self._original(), loss=self._loss())
 
     def _original(self) -> OriginalOutputs | None:
-        """A report's outputs are against the original only if it has them all, and draws no random numbers."""
-        has_all = self.runs.positions.keys() == self.ir.graph.outputs.keys()
-        if not has_all or any(step.is_random for step in self.runs.first.steps):
+        """Returns None if the module has random values of its own, and they show."""
+        if self.ir.outputs is None or not (self.runs.draws.is_complete or _FLOOR.admits_all(self._errors.values())):
             return None
-        return OriginalOutputs(self.module.label, self.runs.outputs)
+        return OriginalOutputs(self.module.label, {**self.ir.outputs, **self.runs.outputs})
 
-    def _on_unpaired_outputs(self) -> Iterator[str]:
-        if unpaired := [name for name in self.ir.graph.outputs if name not in self.runs.positions]:
-            yield (
-                f"{self.module.label} has no output for {listed(unpaired[:4])}, so that was not compared with it. "
-                "Give a module that returns it, or accept that with --allow-unchecked."
-            )
-
-    def _loss(self, examined: Examined, account: Account) -> OutputLoss | None:
-        is_lossy = examined.weights.lossy or not account.excuses.isdisjoint(("compressed", "quantised"))
-        if not is_lossy or self._original() is None or worst(self._errors) <= _FLOOR:
+    def _loss(self) -> OutputLoss | None:
+        original = self._original()
+        if original is None or self.ir.outputs is None or _FLOOR.admits_all(self._errors.values()):
             return None
-        assert self.ir.outputs is not None
-        errors = errors_in_parts(self.ir.outputs, self.runs.outputs, "f32")
+        errors = errors_in_parts(self.ir.outputs, original.outputs, "f32")
         return loss_of_storage(self.ir.graph, self._examiner.storage, self.module.label, errors)
 
     def _on_amplification(self, numbers: range) -> Iterator[Note]:
@@ -185,9 +239,9 @@ class _Comparer:
         if not (training := self.module.facts.training):
             return
         outputs = outputs_on(
-            self.module, sample.calls, self.runs, Setup(self.runs.in_float64, training=tuple(training))
+            self.module, self.ir, sample.calls, self.runs, Setup(self.runs.in_float64, training=tuple(training))
         )
-        if outputs is not None and (error := worst(errors_between(outputs, sample.own, "f32"))) > _FLOOR:
+        if outputs is not None and (error := worst(errors_between(outputs, sample.own, "f32"))) > _FLOOR.rel_l2:
             text = (
                 f"The module came in training mode, in which its outputs differ by {percent(error)}. It was compared "
                 "in evaluation mode, as convert_model converts it. Call eval() before you compare it yourself."
@@ -212,10 +266,10 @@ class _Comparer:
         return replace(comparison, notes=(Note("unchecked", text), *comparison.notes))
 
     def _in_other_inputs(self, usual: Sample) -> tuple[FoundInTheIr, ...]:
-        ir, least = self.ir, _GROSSLY * max(self._error_in([0]), _FLOOR)
+        ir, so_far = self.ir, max(self._error_in([0]), _FLOOR.rel_l2)
         for words, call in variants_of(ir.subject.pool, ir.graph, usual.calls[0]):
             ir.subject.options.progress("Trying other inputs, since the tracer warns", 0, 0)
-            own = outputs_on(self.module, Calls.of(call), self.runs, Setup(self.runs.in_float64))
+            own = outputs_on(self.module, ir, Calls.of(call), self.runs, Setup(self.runs.in_float64))
             if own is None:
                 continue
             answer = ir.interpreter.start_whole(Calls.of(call), words)()
@@ -223,7 +277,7 @@ class _Comparer:
                 finding = self._examiner.of_a_refusal(Sample(Calls.of(call), [words], own, None), answer.reason)
                 if finding.confirmed and self._device_refuses(Calls.of(call)):
                     return (FoundInTheIr(finding),)
-            elif _differ(answer, own, least):
+            elif ratios.is_far_below(so_far, worst(_errors_of(answer, own))):
                 sample = Sample(Calls.of(call), [words], own, answer)
                 if found := self._examiner.found_in(sample, self._examiner.examine(sample), only_baked_in=True):
                     return tuple(found)
@@ -233,5 +287,6 @@ class _Comparer:
         return isinstance(self.ir.baseline.target.run(Probe((), calls, whole=True), "other inputs"), Unrunnable)
 
 
-def _differ(of_the_ir: Outputs, own: Outputs, least: float) -> bool:
-    return worst(errors_between({key: of_the_ir[key] for key in own}, own, "f32")) > least
+def _errors_of(actual: Outputs, own: Outputs) -> Errors:
+    """Returns those of the outputs that the module has."""
+    return errors_between({key: actual[key] for key in own}, own, "f32")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from ovbisect.judge import tolerances
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Tensors
 from ovbisect.model.module_run import TracerWarning
 from ovbisect.model.stored import Stored
@@ -13,9 +13,6 @@ from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.engines.pytorch import Module
 
 Outcome = Literal["right", "as the IR", "unclear"]
-_NEARER = 10
-# A new conversion runs in f32, through a model of any depth.
-_ROUNDING = tolerances.accumulated("f32", 25)
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,10 @@ class Reconversions:
         if outputs is None or len(outputs) <= max(self.own):
             return "unclear"
         new = dict(enumerate(outputs))
-        if _distance(new, self.own) <= min(gap / _NEARER, _ROUNDING.rel_l2):
+        left = _distance(new, self.own)
+        if ratios.is_far_below(left, gap) and left <= tolerances.OF_A_NEW_CONVERSION.rel_l2:
             return "right"
-        if self.of_the_ir is not None and _distance(new, self.of_the_ir) <= gap / _NEARER:
+        if self.of_the_ir is not None and ratios.is_far_below(_distance(new, self.of_the_ir), gap):
             return "as the IR"
         return "unclear"
 

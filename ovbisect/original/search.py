@@ -5,20 +5,18 @@ Names and likeness only suggest such a pair. It stands if the module, going on w
 with the IR where it didn't before.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ovbisect.interpreter.registry import Flow, traits_of
+from ovbisect.judge import likeness
 from ovbisect.model import elements
 from ovbisect.model.graph import Port
 from ovbisect.model.module_run import OUTPUT, Key, Step
 from ovbisect.original.following import FLOOR, Followed
 
 MOST_DIFFERENCES = 5
-_NEAR = 0.3
-# Fewer values than this can resemble a tensor by chance.
-_LEAST_TO_RESEMBLE = 8
-_HEALED, _HEALED_BELOW = 10, 0.03
 # A longer segment is narrowed before it is judged: its noise would be slow to size, and could hide a fault.
 _SHORT = 12
 _FOR_EACH_STEP = 3
@@ -26,9 +24,6 @@ _FOR_EACH_STEP = 3
 _UNNAMED_WAITS = 4
 # Each trial runs the module, so a large one gets few.
 _LEAST_TRIALS, _MOST_TRIALS, _BYTES_IN_TRIALS = 16, 200, 2**32
-# How far two runs differ by the order of their sums, in float64 and otherwise.
-_JITTER = {True: 1e-10, False: 1e-6}
-_SAME_WITHIN = 1.01
 
 
 @dataclass(frozen=True)
@@ -58,9 +53,9 @@ class _Search:
         self._pair_the_near()
         while (step := self._next()) is not None and sum(self._settled.values()) < MOST_DIFFERENCES:
             if not self._improve(step):
-                self._settled[step.key] = self.followed.agreement(step).differs
+                self._settled[step.key] = self.followed.differs_at(step)
         steps = [step for step in self.followed.paired if self._settled.get(step.key)]
-        differing = tuple(each for each in steps if self.followed.agreement(each).differs)
+        differing = tuple(each for each in steps if self.followed.differs_at(each))
         return Differences(self.followed, differing, is_complete=step is None)
 
     def _next(self) -> Step | None:
@@ -68,8 +63,10 @@ class _Search:
 
     def _improve(self, step: Step) -> bool:
         """Whether the pairs were changed for the better."""
+        if step.key in self.followed.follower.draws:
+            return False
         computing = [index for index in self.followed.nodes_behind(step) if self._computes(index)]
-        if len(computing) <= _SHORT and self.followed.agreement(step).status == "healthy":
+        if len(computing) <= _SHORT and self.followed.agrees_at(step.key):
             return False
         return self._release(step) or self._narrow(step)
 
@@ -87,10 +84,10 @@ class _Search:
         nearest: dict[tuple[int, Port], Step] = {}
         unpaired = {step.key._replace(call=0, repeat=0) for step in followed.run.steps if not step.is_paired}
         for step in followed.run.steps:
-            if step.is_paired or step.is_view or step.port is None or step.size > _NEAR:
+            if step.is_paired or step.is_view or step.port is None or step.is_random:
                 continue
             place, tensor = (step.key.call, step.port), followed.follower.tensors[step.key.call][step.port]
-            is_telling = elements.is_float(tensor.element) and tensor.nbytes >= 8 * _LEAST_TO_RESEMBLE
+            is_telling = elements.is_float(tensor.element) and likeness.is_near(step.size, math.prod(tensor.shape))
             # The frontend names just the tensors that PyTorch has too.
             is_free = graph.tensor(step.port).names and place not in taken
             if (
@@ -114,11 +111,12 @@ class _Search:
         trial = followed.without_pairs([step.key, *(each.key for each in later if each.value is None)])
         if trial.run.failure:
             return False
-        jitter = _JITTER[followed.setup.in_float64]
         for before in later:
+            if before.key in followed.follower.draws:  # its error is chance
+                continue
             after = trial.step(before.key)
             if before.is_paired and (
-                after is None or (after.is_paired and after.size > _SAME_WITHIN * before.size + jitter)
+                after is None or (after.is_paired and not likeness.is_no_worse(after.size, before.size))
             ):
                 return False
         self.followed = trial
@@ -181,7 +179,7 @@ class _Search:
             if before is None or after.port is None or after.is_view or after.is_blank:
                 continue
             was_off = before.error is None or not FLOOR.admits(before.error)
-            is_healed = after.size < _HEALED_BELOW and _HEALED * after.size < before.size
+            is_healed = likeness.comes_to_agree(after.size, before.size)
             if (
                 was_off
                 and is_healed

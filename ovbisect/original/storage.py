@@ -24,7 +24,7 @@ class Storage:
     quantised: frozenset[int]
     """The constants that hold a weight as small integers."""
     is_calibrated: bool
-    """Whether the model was quantised with data. Then only its outputs can be compared with the original's."""
+    """Whether the model was quantised with data. That may change its weights and its inner tensors on purpose."""
 
     @staticmethod
     def of(graph: Graph, path: Path) -> "Storage":
@@ -53,7 +53,7 @@ def _is_dequantised(graph: Graph, port: Port) -> bool:
 
 def loss_of_storage(graph: Graph, storage: Storage, label: str, errors: Errors) -> OutputLoss:
     if storage.is_calibrated:
-        return OutputLoss(label, "tolerance", "the model's own quantisation, with any fault of its conversion,", errors)
+        return OutputLoss(label, "tolerance", "the model's own quantisation", errors)
     if storage.quantised:
         advice = "compress the weights to more bits or in smaller groups, or not at all (not checked)"
         return OutputLoss(label, "tolerance", "compressing the weights", errors, advice=advice)

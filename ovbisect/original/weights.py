@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ovbisect.judge import likeness, ratios
 from ovbisect.model.module_run import Setup, Step, WeightPair
 from ovbisect.original.following import Followed, Follower
 
-_BETTER = 2
+_SCALINGS = ("batch_norm", "::mul", "::div")
 
 
 class SharedWeights(NamedTuple):
@@ -24,7 +25,8 @@ def share_weights(follower: Follower, pairs: Sequence[WeightPair], in_float64: b
 
     def follow(differing: Sequence[WeightPair]) -> Followed:
         known = [pair.port for pair in pairs if pair.status != "differs" or pair in differing]
-        rest = replace(follower, storage=follower.storage.without(follower.graph, known))
+        storage = follower.original.storage.without(follower.graph, known)
+        rest = replace(follower, original=replace(follower.original, storage=storage))
         return rest.follow(Setup(in_float64, tuple((pair.name, pair.port) for pair in (*lossy, *differing))))
 
     with_its_own = follow([])
@@ -37,6 +39,15 @@ def share_weights(follower: Follower, pairs: Sequence[WeightPair], in_float64: b
     return SharedWeights(with_the_irs, lossy, differing)
 
 
+def foldable_weights(steps: Sequence[Step]) -> set[str]:
+    """Returns the weights whose layer is scaled right afterwards, so that the IR's constant may hold that factor too.
+
+    With a factor near 1 it resembles the module's weight. Given to the module, it would be scaled twice.
+    """
+    scalings = (step for step in steps if step.key.op.rstrip("_").endswith(_SCALINGS) and len(step.reads) == 1)
+    return {name for step in scalings for name in steps[step.reads[0]].weights}
+
+
 def first_reader(followed: Followed, weight: str) -> Step | None:
     readers = [step for step in followed.run.steps if weight in step.weights and step.shape is not None]
     return next((step for step in readers if not step.is_view), readers[0] if readers else None)
@@ -44,8 +55,27 @@ def first_reader(followed: Followed, weight: str) -> Step | None:
 
 def _is_borne_out(pair: WeightPair, with_its_own: Followed, with_the_irs: Followed) -> bool:
     before, after = first_reader(with_its_own, pair.name), first_reader(with_the_irs, pair.name)
-    if before is None or after is None:
+    if before is None or after is None or not _moves_a_result(before, with_its_own, with_the_irs):
         return False
     if pair.is_by_name:
         return after.is_paired or not before.is_paired
-    return after.is_paired and _BETTER * after.size < before.size
+    return after.is_paired and ratios.is_clearly_below(after.size, before.size)
+
+
+def _moves_a_result(reader: Step, with_its_own: Followed, with_the_irs: Followed) -> bool:
+    """A weight that holds a later layer's factor, as a BatchNorm's, is no other weight: both sides meet after it."""
+    steps, start = with_its_own.run.steps, with_its_own.places[reader.key]
+    reached = {start}
+    for at, step in enumerate(steps[start:], start):
+        if at != start and reached.isdisjoint(step.reads):
+            continue
+        reached.add(at)
+        if step.is_paired and not step.is_blank and not step.is_view:
+            if step is reader and step.value is None:
+                return False
+            if likeness.is_no_worse(step.size, 0):
+                reached.remove(at)  # another path may still carry the difference
+                continue
+            theirs = with_the_irs.step(step.key)
+            return theirs is None or not ratios.is_clearly_below(step.size, theirs.size)
+    return False

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovbisect.report.text import Row, Table, shortened, with_op
-from ovbisect.results import THE_INPUTS, Finding, LossSource, Report, Share, Source, TriedRemedy
+from ovbisect.results import Finding, LossSource, Report, Share, Source, TriedRemedy
 from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import as_sentence, counted, percent
 
@@ -63,7 +63,7 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
     rows.append(("Its error", _error_sentence(finding)))
     if finding.context:
         rows.append(("It also needs", f"{shortened(finding.context)}, which are right on their own."))
-    cause = "It is not the device" if is_against_saved_outputs(finding) else _CAUSES[finding.cause]
+    cause = "It is not the device" if finding.against_saved_outputs else _CAUSES[finding.cause]
     rows.append(("Cause", as_sentence(f"{cause}: {finding.text}")))
     rows += loss_rows(finding.sources, finding.shares)
     if (rewrite := finding.rewrite) and rewrite.before != rewrite.after:
@@ -78,10 +78,6 @@ def loss_rows(sources: Sequence[LossSource], shares: Sequence[Share]) -> list[Ro
         ("Rounding only", "; ".join(itertools.islice(tensors, _LISTED_SOURCES))),
     ]
     return [row for row in rows if row[1]]
-
-
-def is_against_saved_outputs(finding: Finding) -> bool:
-    return finding.segment is None and finding.text.endswith(THE_INPUTS)
 
 
 def source_rows(source: Source | None) -> list[Row]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ovbisect.model.inputs.shapes import show
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
-from ovbisect.report.findings import ISSUE, is_against_saved_outputs
+from ovbisect.report.findings import ISSUE
 from ovbisect.report.layers import losses
 from ovbisect.report.metrics import metric_rows
 from ovbisect.report.text import Block, Row, shortened
@@ -157,7 +157,7 @@ def _next_step(report: Report, finding: Finding) -> str:
     steps = ["Use the workaround."] if finding.workaround and not finding.workaround.startswith("none") else []
     if finding.reference == THE_BASELINE:
         steps.append("Look at what changed in the model's file.")
-    elif is_against_saved_outputs(finding):
+    elif finding.against_saved_outputs:
         steps.append("Check that the inputs are those of that run. For PyTorch, --reference-model finds the layer.")
     elif finding.cause == "program":
         steps.append("Look at how the program makes that call.")

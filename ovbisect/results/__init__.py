@@ -3,7 +3,6 @@
 # ruff: noqa: F401
 from ovbisect.results.commands import Bisection, Configuration, Program, RecordSummary, Skipped, TriedRelease, Tuning
 from ovbisect.results.findings import (
-    THE_INPUTS,
     Cause,
     Enclosure,
     Experiment,

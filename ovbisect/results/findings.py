@@ -22,8 +22,6 @@ Cause = Literal[
     "tolerance",
     "unknown",
 ]
-THE_INPUTS = "the inputs"
-"""The text of a finding against saved outputs ends in this: they can't tell a wrong model from wrong inputs."""
 NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope", "input"]
 
 
@@ -179,6 +177,8 @@ class Finding:
     """For a loss of precision: where it is made, the worst first."""
     shares: tuple[Share, ...] = ()
     """For a loss that several things make."""
+    against_saved_outputs: bool = False
+    """Whether the reference was saved outputs, which can't tell a wrong model from wrong inputs."""
 
     @property
     def kind(self) -> Literal["crash", "layer", "outputs"]:

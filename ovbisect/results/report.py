@@ -87,10 +87,19 @@ class Report:
             raise InputError(f"The report has schema_version {version!r}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
         try:
             outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
-            report = msgspec.convert({**fields, "outputs": outputs, "reports": ()}, Report, strict=False)
+            parts = {"outputs": outputs, "reports": ()}
+            if "findings" in fields:
+                parts["findings"] = [_with_typed_fields(finding) for finding in fields["findings"]]
+            report = msgspec.convert({**fields, **parts}, Report, strict=False)
             return dataclasses.replace(report, reports=tuple(map(Report.from_dict, fields.get("reports", ()))))
         except (msgspec.ValidationError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"That is not a whole report: {error}. Give what --json wrote.") from error
+
+
+def _with_typed_fields(finding: Mapping[str, Any]) -> dict[str, Any]:
+    """A report of an earlier release told only by the end of its text that a finding is against saved outputs."""
+    is_saved = finding.get("segment") is None and finding.get("text", "").endswith(" or the inputs")
+    return {"against_saved_outputs": is_saved, **finding}
 
 
 def strict_json(value: Any) -> Any:

@@ -94,12 +94,6 @@ def test_a_module_that_depends_on_its_type_passes(judge, tmp_path, builder):
     assert judge(convert(getattr(modules, builder)(), tmp_path), reference_model=named(builder)).verdict == "pass"
 
 
-def test_random_ops_are_left_out_and_the_rest_is_compared(judge, tmp_path):
-    report = judge(convert(modules.adds_noise(), tmp_path), reference_model=named("adds_noise"))
-    assert report.verdict == "pass"
-    assert any("hold random ops" in each.text for each in report.notes)
-
-
 BAKED = [
     ("branches", lambda x: -x, "a branch"),
     ("skips_a_branch", lambda x: -x, "a branch"),
@@ -215,7 +209,7 @@ def test_compressed_weights_are_a_loss_and_a_fault_beside_them_is_still_found(ju
     )
 
 
-def test_a_model_that_was_quantised_with_data_is_compared_at_its_outputs(judge, tmp_path):
+def test_a_model_that_was_quantised_with_data_is_compared_layer_by_layer(judge, tmp_path):
     import nncf
 
     model = nncf.quantize(
@@ -226,9 +220,9 @@ def test_a_model_that_was_quantised_with_data_is_compared_at_its_outputs(judge, 
     given = {"device": "simulated:f16", "precision": None}
     report = judge(tmp_path / "int8.xml", reference_model=named("normalises"), **given)
     assert report.verdict == "pass"
-    assert any("only its outputs" in each.text for each in report.notes)
+    assert report.coverage[-1].segments > 3
     (finding,) = judge(tmp_path / "int8.xml", reference_model=named("rounds"), **given).findings
-    assert "with any fault of its conversion" in finding.text
+    assert (finding.is_loss, finding.source.module) == (False, INNER)
 
 
 def test_a_fault_of_the_device_goes_on_to_the_usual_hunt(judge, tmp_path):

@@ -54,6 +54,9 @@ class HubModel(Loaded):
 
         return forward
 
+    def _is_of_transformers(self, returned: Any) -> bool:
+        return True
+
     def _for_the_decoder(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The export calls the decoder's inputs what the whole model calls the encoder's."""
         from transformers.modeling_outputs import BaseModelOutput

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +14,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ovbisect.model.module_source import ModuleSource, Refusal
-from ovbisect.runtimes.workers.pytorch.tensors import to_array, to_tensor
+from ovbisect.runtimes.workers.pytorch.tensors import leaves, to_array, to_tensor
 
 _EXAMPLE = "inputs"
+_EXTRAS = re.compile(
+    r"past_\w+|cache\w*|mems|\w*loss|\w*hidden_states|\w*attentions|encoder_\w+|\w+_model_output|pooler_output"
+    r"|router_logits|rope_deltas|extract_features"
+)
 _LIBRARIES = tuple(str(Path(each).parent) for each in (torch.__file__, Path(__file__).parents[2]))
 
 Inputs = Mapping[str, torch.Tensor]
@@ -42,8 +47,7 @@ class Loaded:
         self.root = root
         self.paths = {id(module): path for path, module in root.named_modules()}
         self.was_training = [path for path, module in root.named_modules() if module.training]
-        for module in root.modules():
-            module.training = False
+        _as_the_users_code("The module's eval()", lambda: _set_mode(root, training=False))
         self.example = example
         self.is_convertible = True
         """Whether tracing one call gives a model like the IR."""
@@ -54,24 +58,42 @@ class Loaded:
 
     @contextlib.contextmanager
     def left_as_it_is(self, training: Sequence[str] = ()) -> Iterator[None]:
-        """A forward pass may change attributes and buffers, and every run must start from the same ones."""
+        """A forward pass may change attributes, buffers and parameters, and every run must start from the same ones.
+
+        `training` has the paths of the modules that are in training mode meanwhile.
+        """
         modules = list(self.root.modules())
-        attributes = [(dict(vars(module)), dict(module._buffers.items())) for module in modules]
+        attributes = [(dict(vars(each)), dict(each._buffers.items()), each.training) for each in modules]
         buffers = [(buffer, buffer.clone()) for buffer in self.root.buffers()]
-        for module in modules:
-            module.training = self.paths.get(id(module)) in training
+        # NNCF's quantisers give their parameters the type of each input, which may be float64 here.
+        memory = [(weight, weight.data) for weight in self.weights.values()]
         try:
+            for module in modules if training else ():  # a parent comes before its children
+                _set_mode(module, self.paths.get(id(module)) in training)
             yield
         finally:
-            for module, (own, held) in zip(modules, attributes, strict=True):
+            if training:  # a module's train() may change its weights, as when it takes an adapter out of them
+                _set_mode(self.root, training=False)
+            for module, (own, held, mode) in zip(modules, attributes, strict=True):
                 vars(module).clear()
                 vars(module).update(own)
-                module.training = False
+                module.training = mode
                 for name, buffer in held.items():
                     module._buffers[name] = buffer
+            for weight, data in memory:
+                weight.data = data
             with torch.no_grad():
                 for buffer, values in buffers:
                     buffer.copy_(values)
+
+    def extras_in(self, returned: Any) -> list[torch.Tensor]:
+        """Returns the tensors that `transformers` adds to a model's results, such as a cache or a loss."""
+        if not self._is_of_transformers(returned):
+            return []
+        return [tensor for key, each in returned.items() if _EXTRAS.fullmatch(key) for _, tensor in leaves(each)]
+
+    def _is_of_transformers(self, returned: Any) -> bool:
+        return any(each.__name__ == "ModelOutput" for each in type(returned).__mro__)
 
     # Inputs
 
@@ -148,6 +170,18 @@ class Loaded:
             return self.root(*positional, **named)
 
         return forward
+
+
+def _set_mode(module: torch.nn.Module, training: bool) -> None:
+    """Calls the module's own methods, which it may override."""
+    try:
+        if training:
+            module.train()
+        else:
+            module.eval()
+    except NotImplementedError:  # torch.export fixes the mode of the module that it gives
+        for each in module.modules():
+            each.training = training
 
 
 def _by_name_or_position(names: Sequence[str], own: Sequence[str]) -> dict[str, int]:

@@ -93,9 +93,11 @@ class Recorder(TorchDispatchMode):
         try:
             with self._loaded.left_as_it_is(self._setup.training), module_stack(self._loaded.paths) as self._stack:
                 for returned in self._forward_all(calls, next_call):
+                    named = [(name, tensor) for name, tensor in leaves(returned) if is_plain(tensor)]
                     if self._ir is None:
-                        kept.append(tuple(ModuleOutput(name, self._stored(tensor)) for name, tensor in returned))
-                    self._add_outputs([tensor for _, tensor in returned], outputs)
+                        extras = {id(tensor) for tensor in self._loaded.extras_in(returned)}
+                        kept.append(tuple(ModuleOutput(n, self._stored(t), id(t) in extras) for n, t in named))
+                    self._add_outputs([tensor for _, tensor in named], outputs)
         except Exception as error:
             if isinstance(error, OSError | MemoryError):
                 raise
@@ -104,9 +106,7 @@ class Recorder(TorchDispatchMode):
             torch.set_default_dtype(default)
         return ModuleRun(tuple(self._steps), tuple(kept), failure)
 
-    def _forward_all(
-        self, calls: Sequence[Inputs], next_call: Callable[[], None]
-    ) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    def _forward_all(self, calls: Sequence[Inputs], next_call: Callable[[], None]) -> Iterator[Any]:
         forward = self._loaded.on_a_fresh_state()
         for self._call, given in enumerate(calls):
             next_call()
@@ -120,7 +120,7 @@ class Recorder(TorchDispatchMode):
                     self._varying.add(_storage(tensor))
                 with self:
                     returned = forward(inputs)
-            yield [(name, tensor) for name, tensor in leaves(returned) if is_plain(tensor)]
+            yield returned
 
     def _stored(self, tensor: torch.Tensor) -> Any:
         return store(to_array(tensor), self._folder)
@@ -201,6 +201,8 @@ class Recorder(TorchDispatchMode):
         """The step with its pair, and the tensor to go on with."""
         if step.key in self._results:
             result = _overwritten(result, self._results[step.key].load(), step.is_view)
+        if step.key in self._setup.kept:
+            step = replace(step, kept=self._stored(result))
         if self._ir is None or not result.numel():
             return step, result
         port = self._pairs.get(step.key)
@@ -224,7 +226,9 @@ class Recorder(TorchDispatchMode):
         values = to_array(result)
         error = measure(self._ir.values(self._call, port, values), values)
         value = None if _FLOOR.admits(error) else store(values, self._folder)
-        kept = store(values, self._folder) if step.key in self._setup.kept else None
+        kept = step.kept
+        if kept is None and step.key in self._setup.kept:  # an output is no op's result
+            kept = store(values, self._folder)
         return replace(step, port=port, error=error, is_paired=True, value=value, kept=kept)
 
 

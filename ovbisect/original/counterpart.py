@@ -1,0 +1,39 @@
+"""An original as the judge sees it, and the one way in which an IR's tensor is held against it."""
+
+from dataclasses import dataclass
+
+from ovbisect.judge.counterpart import Counterpart
+from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.segments import Judge
+from ovbisect.model.calls import Tensors
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.segments import Segment
+from ovbisect.numerics.rounding import Array
+from ovbisect.original.storage import Storage
+
+
+@dataclass(frozen=True)
+class OriginalSide(Counterpart):
+    """A PyTorch module, or outputs that were saved from any framework."""
+
+    graph: Graph
+    storage: Storage
+    pins: Tensors
+    precision: str = "f32"
+    """The type in which it computed."""
+    is_one_op: bool = False
+    is_the_original = True
+
+    @property
+    def compressed(self) -> frozenset[int]:  # type: ignore[override]
+        return self.storage.rounded
+
+    def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
+        nodes = self.graph.cone([output], feeds, updates=False).nodes
+        return not self.storage.is_calibrated and self.storage.quantised.isdisjoint(nodes)
+
+    def judge(self, port: Port, feeds: Tensors, of_the_ir: Array, own: Array) -> Judgement:
+        """Judges one tensor, which both sides computed from these feeds."""
+        cone = self.graph.cone([port], feeds, updates=False)
+        judge = Judge(self.graph, self, self.pins, self.precision)
+        return judge.judge(Segment(port, cone.nodes, cone.inputs), feeds, of_the_ir, own)

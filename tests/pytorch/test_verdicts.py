@@ -1,0 +1,113 @@
+"""A pass means that every layer and output was compared with the module, and blame that a result moved."""
+
+import openvino as ov
+import pytest
+import torch
+
+from ovbisect.model.module_source import write_module
+from tests.helpers import note
+from tests.pytorch import more_modules as more
+from tests.pytorch.helpers import FILE, convert, example, needs_a_difference
+
+pytestmark = pytest.mark.pytorch
+
+
+@pytest.fixture
+def against(judge, tmp_path):
+    """Judges the IR of one module against another, or against itself."""
+
+    def run(converted, reference=None, compress=False, **options):
+        path = converted if not isinstance(converted, torch.nn.Module) else convert(converted, tmp_path, compress)
+        source = write_module(reference or converted, tmp_path / f"module-{len(list(tmp_path.iterdir()))}")
+        return judge(path, reference_model=source, **{"inputs": {0: example()}, **options})
+
+    return run
+
+
+@pytest.mark.parametrize("draw", more.DRAWS)
+def test_the_layers_after_a_random_op_are_compared(against, tmp_path, draw):
+    report = against(more.Around(more.DRAWS[draw]))
+    assert (report.verdict, report.reference.startswith("PyTorch")) == ("pass", True)
+    assert report.outputs[0].statistics.rel_l2 < 1e-5
+
+    plain = more.Around(torch.tanh, more.rounded)
+    needs_a_difference(convert(plain, tmp_path), plain, example())
+    (finding,) = against(more.Around(more.DRAWS[draw], more.rounded)).findings
+    assert (finding.cause, finding.source.op, finding.confirmed) == ("conversion", "aten::round", True)
+
+
+@pytest.mark.parametrize(
+    ("converted", "reference"),
+    [
+        (lambda z: torch.bernoulli(z.sigmoid()), None),
+        (lambda z: z + torch.empty_like(z).normal_(0, 1), lambda z: z + torch.empty_like(z).normal_(0, 5)),
+        (lambda z: z + torch.rand_like(z), lambda z: z + torch.randn_like(z)),
+    ],
+    ids=["it reads values", "another spread", "another op"],
+)
+def test_a_random_op_that_cannot_be_shared_is_a_gap(against, converted, reference):
+    report = against(more.Around(converted), more.Around(reference or converted))
+    assert (report.verdict, "random values" in report.doubts[0]) == ("inconclusive", True)
+
+
+def test_an_output_that_the_export_lost_is_a_gap(against):
+    one, two = more.Around(torch.tanh), more.Around(torch.tanh, lambda y: {"y": y.sigmoid(), "boxes": y[..., :4]})
+    report = against(one, two)
+    assert (report.verdict, "boxes" in report.doubts[0]) == ("inconclusive", True)
+    assert "boxes" in note(against(one, two, allow_unchecked=True), "unchecked").text
+
+
+def test_what_transformers_adds_to_the_results_is_not_lost(against):
+    from transformers.modeling_outputs import CausalLMOutputWithPast, QuestionAnsweringModelOutput
+
+    def with_extras(y):
+        return CausalLMOutputWithPast(loss=y.sum(), logits=y.sigmoid(), past_key_values=((y, -y),))
+
+    def with_two(y):
+        return QuestionAnsweringModelOutput(start_logits=y.sigmoid(), end_logits=y)
+
+    report = against(more.Around(torch.tanh), more.Around(torch.tanh, with_extras))
+    assert (report.verdict, report.doubts) == ("pass", ())
+    assert against(more.Around(torch.tanh), more.Around(torch.tanh, with_two)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("variance", [1, 1.0001, 1.001, 1.2])
+def test_a_batchnorm_that_changes_little_leaves_no_other_weights(against, variance, compress):
+    assert against(more.conv_and_norm(variance), compress=compress).verdict == "pass"
+
+
+def test_a_weight_whose_difference_a_later_layer_undoes_is_no_finding(against):
+    def normalised(factor):
+        module = more.Around(lambda z: z / z.norm(dim=-1, keepdim=True))
+        for weight in module.encoder.parameters():
+            weight.data *= factor
+        return module
+
+    assert against(normalised(1.01), normalised(1)).verdict == "pass"
+
+
+def test_the_modules_own_eval_is_called(against):
+    assert against(more.SwitchesInEval().eval(), more.SwitchesInEval()).verdict == "pass"
+
+
+def test_a_module_that_nncf_quantised_is_a_reference(judge, tmp_path):
+    """NNCF is given no compiler, so that it spends no time on its extension."""
+    (tmp_path / "net.py").write_text(
+        f"import os, sys\nsys.path.append({str(FILE.parents[2])!r})\n"
+        "os.environ['CXX'] = '/bin/false'\n"
+        "import nncf\n"
+        "from tests.pytorch.modules import inputs, normalises\n"
+        "def model(): return nncf.quantize(normalises(), nncf.Dataset([inputs()['x']]), subset_size=1)\n"
+    )
+    # On a CPU without VNNI, its int8 products would saturate.
+    assert judge(tmp_path / "net.py", device="simulated:f16", precision=None).verdict == "pass"
+
+
+def test_a_loss_is_measured_against_the_module(against, tmp_path):
+    x = torch.linspace(-2, 2, 8 * 70).reshape(1, 70, 8).sin()
+    ov.save_model(ov.convert_model(more.Buckets(), example_input=x), tmp_path / "m.xml", compress_to_fp16=False)
+    report = against(tmp_path / "m.xml", more.Buckets(), inputs={"x": x}, device="simulated:bf16", precision=None)
+    losses = [each.text for each in (*report.findings, *report.notes) if "omputing in bf16 costs" in each.text]
+    assert len(losses) == 1
+    assert f"{100 * report.outputs[0].statistics.rel_l2:.2g}%" in losses[0]
