@@ -222,7 +222,8 @@ def test_a_model_that_was_quantised_with_data_is_compared_layer_by_layer(judge, 
     assert report.verdict == "pass"
     assert report.coverage[-1].segments > 3
     (finding,) = judge(tmp_path / "int8.xml", reference_model=named("rounds"), **given).findings
-    assert (finding.is_loss, finding.source.module) == (False, INNER)
+    # That module was built from other random numbers, so its weights differ from the first layer on.
+    assert (finding.is_loss, finding.source.module) == (False, "first")
 
 
 def test_a_fault_of_the_device_goes_on_to_the_usual_hunt(judge, tmp_path):
