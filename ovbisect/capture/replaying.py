@@ -24,7 +24,7 @@ from ovbisect.original.opening import open_original
 from ovbisect.report.building import build_report
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
-from ovbisect.runtimes.engines.openvino.settings import without_the_cache
+from ovbisect.runtimes.engines.openvino.settings import of_the_cache, without_the_cache
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import NotInstallable
 from ovbisect.runtimes.variation import PRECISION_HINT
@@ -135,9 +135,11 @@ class Replay:
         return path if self.recorded.event.source and path.is_file() else None
 
     def _read(self, source: Path) -> Graph | None:
+        # No other file has more to tell than the recorded model. But a cache knows a model by its file's path.
+        if not _onnx_of(source) and not (self.is_live and of_the_cache(self.recorded.event.properties)):
+            return None
+
         def read() -> Graph | None:
-            if not _onnx_of(source):  # no other file has more to tell than the recorded model
-                return None
             try:
                 return self._frontend.read(source)().graph
             except InputError:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ovbisect.judge.symptoms import shapes_in_words
 from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors
 from ovbisect.numerics.metrics import Error
@@ -47,7 +48,7 @@ class Amplification:
 @dataclass(frozen=True)
 class Unexplained:
     reference: str
-    size: float
+    error: Error
 
 
 Account = OutputLoss | Amplification | Unexplained
@@ -55,4 +56,6 @@ Account = OutputLoss | Amplification | Unexplained
 
 def cost_words(output: str, error: Error) -> str:
     """Completes "... costs"."""
+    if not error.same_shape:
+        return f"{output} its size: it has {shapes_in_words(error)}"
     return f"{output + error.part if error.part else 'the outputs'} an error of {percent(error.size)}"

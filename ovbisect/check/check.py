@@ -1,5 +1,6 @@
 """A Check: all that was measured of one target on one workload. It holds no verdict and names no cause."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -51,6 +52,8 @@ class Reuse:
 
     @property
     def movement(self) -> str:
+        if math.isinf(self.moved):
+            return f"with {self.name}, the outputs lack the shapes that a fresh compile gives"
         return f"with {self.name}, the outputs move by {percent(self.moved)} from those of a fresh compile"
 
 

@@ -7,8 +7,9 @@ from ovbisect.check.accounts import Unexplained
 from ovbisect.check.check import Check
 from ovbisect.check.scope import is_left_to_the_run_in_f32, layer_items, lost_outputs, results_of
 from ovbisect.evidence.types import Gap, ScopeItem
+from ovbisect.judge.symptoms import difference_in_words
 from ovbisect.report.text import shortened
-from ovbisect.words import as_sentence, counted, percent
+from ovbisect.words import as_sentence, counted
 
 # For each reason: how it completes "On CPU, 3 nodes ...", and its remedy. The first that a check has is told.
 _WHY_UNCHECKED = {
@@ -90,7 +91,7 @@ def _of_differences(check: Check) -> Iterator[Gap]:
             yield Gap(text, results_of(check), can_be_accepted=True)
     for account in check.accounts:
         if isinstance(account, Unexplained):
-            size = percent(account.size)
+            how = difference_in_words(account.error)
             yield Gap(
-                f"On {check.device} the outputs differ from {account.reference}'s by {size}, and no reason was found."
+                f"On {check.device} the outputs differ from {account.reference}'s {how}, and no reason was found."
             )

@@ -8,11 +8,11 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.draws import try_draws
 from ovbisect.check.early_runs import start_tapped_run_on
-from ovbisect.check.first_runs import take_baseline
+from ovbisect.check.first_runs import run_both_sides, take_baseline
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.masked import with_masked_faults
 from ovbisect.check.reuse import UsedModel
-from ovbisect.check.right_answers import with_nearer_answer
+from ovbisect.check.right_answers import with_declared_answer, with_nearer_answer
 from ovbisect.check.samples import check_workload
 from ovbisect.errors import OvbisectError
 from ovbisect.evidence.types import Gap
@@ -135,6 +135,10 @@ def check_target(baseline: Baseline) -> Check:
     check = check_workload(baseline)
     if check.is_flaky:
         return _check_as_flaky(baseline)
+    if declared := with_declared_answer(baseline, [each.segment for each in check.results if each.is_faulty]):
+        again = check_workload(run_both_sides(declared, baseline.target, baseline.workload))
+        if any(each.is_faulty for each in again.results):  # or only the first reference can see the fault
+            return again
     may_have_another_answer = baseline.lacks_other_answers and not _is_explained_by_features(check)
     if may_have_another_answer and (nearer := with_nearer_answer(baseline)):
         return check_target(take_baseline(nearer, baseline.target, baseline.workload))

@@ -4,19 +4,21 @@ The interpreter's own answer is exact, and makes its own choices where a result 
 declared types is right too, and so is any value for an open element. Every segment is judged as before.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from ovbisect.check.baseline import Baseline
 from ovbisect.judge import ratios, tolerances
-from ovbisect.model.outputs import Outputs, errors_between, output_errors, worst
+from ovbisect.judge.symptoms import difference_in_words
+from ovbisect.model.outputs import Outputs, errors_between, largest, output_errors, worst
 from ovbisect.model.probe import Probe, Unrunnable
+from ovbisect.model.segments import Segment
 from ovbisect.results import Note
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
-from ovbisect.words import percent
 
 
 def with_nearer_answer(baseline: Baseline) -> Subject | None:
@@ -74,13 +76,42 @@ def _with_other_answer(baseline: Baseline, reference: Reference, expected: Outpu
     # No model relies on an overflow, so that stays a difference to report.
     if not ratios.is_far_below(declared_error, exact_error) or _non_finite(outputs) > _non_finite(expected):
         return None
-    gap = worst(errors_between(outputs, expected, precision))
-    change = f"move by {percent(gap)}" if np.isfinite(gap) else "get another shape"
+    change = difference_in_words(largest(errors_between(expected, outputs, precision)))
     text = (
         f"The outputs are compared with {reference.label} rounding each result to the model's own types, as "
-        f"{baseline.target.name} does. The model depends on that rounding: without it the outputs {change}."
+        f"{baseline.target.name} does. The model depends on that rounding: without it the outputs differ {change}."
     )
     return subject.with_substitute(reference, declared).with_note(Note("sensitive", text))
+
+
+def with_declared_answer(baseline: Baseline, faulty: Iterable[Segment]) -> Subject | None:
+    """The subject to go on with, if a layer is wrong on the rounded values that the target itself gives out.
+
+    The target has then left a rounding out. If the reference does so too, its outputs would hide the harm.
+    """
+    reference, expected = baseline.references[0], baseline.expected[0]
+    read = [port for segment in faulty for port in segment.inputs]
+    if not any(map(baseline.graph.is_rounded_to_16_bits, read)) or expected is None:
+        return None
+    if reference is not baseline.subject.same_file_reference or reference.rounds_as_declared:
+        return None
+    interpreter = reference if reference.backend.is_interpreter else baseline.subject.interpreter()
+    declared = replace(interpreter, rounds_as_declared=True)
+    if declared.borrowed_ports != reference.borrowed_ports:
+        return None
+    outputs = declared.start_whole(baseline.calls_for(reference), "the model in its declared types")()
+    if isinstance(outputs, Unrunnable) or _non_finite(outputs) > _non_finite(expected):
+        return None
+    exact_error, declared_error = (
+        worst(errors_between(baseline.actual, each, baseline.output_precision)) for each in (expected, outputs)
+    )
+    if not ratios.is_far_below(exact_error, declared_error):
+        return None
+    text = (
+        f"The outputs are compared with {declared.label} rounding each result to the model's own types. "
+        f"Left to itself, {reference.label} omits that rounding, as {baseline.target.name} does."
+    )
+    return baseline.subject.with_substitute(reference, declared).with_note(Note("reference", text))
 
 
 def _non_finite(outputs: Outputs) -> int:

@@ -111,6 +111,7 @@ def _placed(inner: Diagnosis, outer: Diagnosis, visit: Visit, iteration: int) ->
         is_reproduced=inner.is_reproduced,
         explanation=inner.explanation and _for_the_model(inner.explanation, visit.place),
         excess=None,
+        stays_in_f32=inner.stays_in_f32,
         inside=Inside((around, *(inner.inside.enclosures if inner.inside else ())), inner.innermost),
     )
 

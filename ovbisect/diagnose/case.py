@@ -15,7 +15,7 @@ from ovbisect.model.graph import Port
 from ovbisect.model.outputs import Key, Outputs, output_precision, outputs_of
 from ovbisect.model.probe import Probe, Record, Result, Unrunnable
 from ovbisect.model.segments import segment_at
-from ovbisect.numerics.metrics import align
+from ovbisect.numerics.metrics import align, is_all_nan
 from ovbisect.numerics.statistics import Statistics, describe_output
 from ovbisect.runtimes.backend import OutputLimit
 from ovbisect.runtimes.runtime import Runtime
@@ -151,7 +151,10 @@ class InPlaceCase(Case):
         (again,) = replay_record(self.judge, [self.result.segment], self.fed, result, self.probe.outputs, since=-1)
         if again.is_faulty:
             return Trial(Outcome.BAD, result, [again])
-        return Trial(Outcome.GOOD if again.is_healthy else Outcome.UNRUNNABLE, result)
+        # One repeated value shows little by itself. Where there were wrong values before, it shows enough.
+        is_blank = again.judgement.status == "not exercised"
+        is_right = again.is_healthy or (is_blank and not is_all_nan(result.calls[-1][again.segment.output].load()))
+        return Trial(Outcome.GOOD if is_right else Outcome.UNRUNNABLE, result)
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,7 @@ def _conversion(case: Experiments) -> Explanation | None:
     evidence = wrong_graph(case.reference)
     # A kernel may read an op as ONNX does, until a pass spells out what OpenVINO means by it.
     if case.can_skip_single_passes and case.guilty_pass:
-        return replace(
-            case.guilty_pass, cause="conversion", text=f"{evidence}. It shows through {case.guilty_pass.text}"
-        )
+        return replace(case.guilty_pass, cause="conversion", lead=f"{evidence}. It shows through ")
     return Explanation("conversion", evidence)
 
 
@@ -50,7 +48,7 @@ def _departure(case: Experiments) -> Explanation | None:
         return None
     if case.guilty_pass is None:
         return Explanation("kernel", case.departure, is_deliberate=True)
-    return replace(case.guilty_pass, text=f"{case.guilty_pass.text}; {case.departure}", is_deliberate=True)
+    return replace(case.guilty_pass, text=f"; {case.departure}", is_deliberate=True)
 
 
 def _chance(case: Experiments) -> Explanation | None:
@@ -88,6 +86,10 @@ def _transformation(case: Experiments) -> Explanation | None:
 
 def _setting(case: Experiments) -> Explanation | None:
     return _lossy(case, "setting")
+
+
+def _omitted_rounding(case: Experiments) -> Explanation | None:
+    return case.omitted_rounding
 
 
 def _stale_state(case: Experiments) -> Explanation | None:
@@ -156,6 +158,7 @@ BY_VARIATION: Sequence[Rule] = (
     _precision,
     _transformation,
     _setting,
+    _omitted_rounding,
     _stale_state,
     _kernel,
     _fusion_or_memory,
@@ -191,8 +194,7 @@ def explain_crash(case: Experiments, text: str) -> Explanation:
     case.try_settings(lambda setting: not (guilty and setting.environment))
     explanation = Explanation("crash", text)
     if guilty:
-        text = f"{text.rstrip('.')}. The crash goes away without {guilty.text}"
-        explanation = replace(guilty, cause="crash", text=text)
+        explanation = replace(guilty, cause="crash", lead=f"{text.rstrip('.')}. The crash goes away without ")
     explanation = case.with_remedies(explanation)
     # Another kernel costs less than another precision.
     lossless_first = sorted(explanation.settings, key=lambda each: isinstance(each, Setting) and each.cause is not None)
@@ -202,6 +204,8 @@ def explain_crash(case: Experiments, text: str) -> Explanation:
 def explain_limit(case: Experiments, cause: Cause, text: str) -> Explanation:
     """For the whole model, whose outputs break a limit. `cause` and `text` are what the check found."""
     lossy = first_cause((_precision, _setting), case)
+    if lossy is None and (omitted := case.omitted_rounding):
+        return case.with_remedies(replace(omitted, text=f"{omitted.text}; {text}"))
     if lossy is None:
         return case.with_remedies(Explanation(cause, text))
     if cause == "tolerance":

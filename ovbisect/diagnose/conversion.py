@@ -59,4 +59,4 @@ def explain_conversion(minimal: MinimalCase) -> Explanation | None:
     proof = next(search.proofs(search.healing_sets()), None)
     if proof is None or proof.blame is None:
         return None
-    return Explanation("transformation", f"{proof.blame.words}, in convert_model", [proof], blame=proof.blame)
+    return Explanation("transformation", ", in convert_model", [proof], blame=proof.blame)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ovbisect.check.check import Check, MaskedFault
 from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import OverLimit
+from ovbisect.diagnose.constants import SpoiledConstant
 from ovbisect.diagnose.ranges import Excess
 from ovbisect.diagnose.ranking import Ranked
 from ovbisect.diagnose.roundings import Site
@@ -54,6 +55,7 @@ class Explanation:
 
     cause: Cause
     text: str
+    """The evidence. Where passes are blamed, a report puts `lead` and their words before it."""
     proofs: Iterable[Variation] = ()
     """Those that act on the cause itself."""
     settings: Sequence[Variation] = ()
@@ -63,6 +65,9 @@ class Explanation:
     best_setting: Variation | None = None
     """One that is tried as a workaround before all the others."""
     blame: Blame | None = None
+    lead: str = ""
+    unrounded: tuple[Layer, ...] = ()
+    """The layers whose results the device doesn't round to their declared type, whatever precision it is set to."""
     experiments: tuple[Experiment, ...] = ()
     is_flaky: bool = False
     is_deliberate: bool = False
@@ -103,6 +108,11 @@ class Diagnosis:
     explanation: Explanation | None = None
     """None if no experiment was made."""
     excess: Excess | None = None
+    constants: tuple[SpoiledConstant, ...] = ()
+    stays_in_f32: bool = False
+    """Whether 16 bits of the model's own are the cause, which no precision of the device changes."""
+    is_placed: bool = False
+    """Whether an experiment has found the layers of a loss, so that those which its cure touches don't replace them."""
     goal: OverLimit | None = None
     """For a limit that the outputs break: what a remedy must achieve on the whole model."""
     confirmation: str = ""
@@ -127,6 +137,11 @@ class Diagnosis:
         return self.explanation.blame if self.explanation else None
 
     @property
+    def is_healed_by_f32(self) -> bool:
+        """Whether the device's 16 bits are its cause."""
+        return self.cause == "precision" and not self.stays_in_f32
+
+    @property
     def is_baked_in(self) -> bool:
         """Whether `convert_model` wrote the fault into the file. Its layers are then those of the ONNX."""
         return self.minimal is not None and not self.minimal.target.backend.is_device
@@ -144,6 +159,8 @@ class Diagnosis:
         diagnosis = replace(
             self, cause=explanation.cause, text=explanation.text, minimal=minimal, explanation=explanation
         )
+        if explanation.unrounded:
+            return replace(diagnosis, layers=tuple(sorted({*explanation.unrounded, *self.layers})), stays_in_f32=True)
         if explanation.is_deliberate:
             return replace(diagnosis, advice="none is needed if the model is meant that way, as most are")
         return diagnosis

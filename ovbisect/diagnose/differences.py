@@ -10,23 +10,23 @@ from ovbisect.check.problems import FaultySegment
 from ovbisect.check.replay import needs, replay
 from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import Case, Trial
+from ovbisect.diagnose.constants import ConstantTrial, constants_of
 from ovbisect.diagnose.conversion import explain_conversion, shrink_conversion
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another
 from ovbisect.diagnose.segments import MOST_SHRUNK, at_segment
 from ovbisect.diagnose.shrink import MinimalCase
-from ovbisect.errors import OvbisectError
+from ovbisect.diagnose.weights import converted_again
+from ovbisect.judge.symptoms import error_in_words
 from ovbisect.model import elements, files
 from ovbisect.model.graph import Port
 from ovbisect.model.naming import named_layers
-from ovbisect.model.pairing import pair
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.segments import Segment, segment_at
+from ovbisect.numerics.metrics import measure
 from ovbisect.results import Cause
-from ovbisect.runtimes import engines
 from ovbisect.search import Outcome
 from ovbisect.subject.preprocessed import change_at
 from ovbisect.subject.reference import Reference
-from ovbisect.subject.weights import share_rounding
 
 
 def diagnose_differences(
@@ -94,12 +94,38 @@ class _Differences:
         if check.subject.options.locate_only:
             return diagnosis
         if diagnosis.cause == "conversion":
+            if saved := self._made_by_saving_in_f16(diagnosis, difference):
+                return saved
             sample = check.calls[difference.call]
             if minimal := shrink_conversion(check.subject.frontend, self._files.judge, difference, sample):
                 return self._in_the_source(diagnosis, minimal, difference)
         case = Case(self._files.judge, Probe((difference.segment.output,), difference.calls))
         trial = Trial(Outcome.BAD, None, [difference])
         return replace(diagnosis, minimal=MinimalCase(check.target, case, trial, difference.segment.nodes))
+
+    def _made_by_saving_in_f16(self, diagnosis: Diagnosis, difference: SegmentResult) -> Diagnosis | None:
+        """The conversion is not at fault if it is right until its weights are rounded, as a folded one may be."""
+        fresh, port, feeds = self._converted_again, difference.segment.output, difference.feeds
+        if fresh is None or not fresh.runtime.constants:
+            return None
+        ours, theirs = (each.with_own_weights().compute([port], feeds, "in f32") for each in (fresh, self.source))
+        if isinstance(ours, Unrunnable) or isinstance(theirs, Unrunnable):
+            return None
+        left, size = measure(ours[port].load(), theirs[port].load()), difference.judgement.size
+        if difference.judgement.tolerance is None or not difference.judgement.tolerance.admits(left):
+            return None
+        behind = fresh.cone([port], feeds).nodes
+        rounded = [each for each in constants_of(fresh.runtime.graph, behind) if each in fresh.runtime.constants]
+        return replace(
+            diagnosis,
+            cause="precision",
+            text="the conversion is right, and saving its weights in f16 spoils them",
+            constants=ConstantTrial(fresh, [port], feeds, "f16").spoiled(rounded, size),
+            confirmation=f"converted again and left in f32, these layers have {error_in_words(left)}",
+            advice="save the model with compress_to_fp16=False (not checked)",
+            is_reproduced=False,
+            stays_in_f32=True,
+        )
 
     def _in_the_source(self, diagnosis: Diagnosis, minimal: MinimalCase, difference: SegmentResult) -> Diagnosis:
         """The IR has lost the nodes that were rewritten, so those of the ONNX are named."""
@@ -156,11 +182,4 @@ class _Differences:
 
     @cached_property
     def _converted_again(self) -> Reference | None:
-        subject, path = self.check.subject, self.source.runtime.model.path
-        try:
-            model = subject.frontend.read(path, convert=True)()
-            pairing = pair(subject.graph, model.graph, same_file=False)
-        except OvbisectError:
-            return None
-        fresh = Reference(engines.interpreter(subject.pool).runtime(model), pairing, path)
-        return share_rounding(subject.pool, subject.graph, fresh.with_pins(subject.pins))
+        return converted_again(self.check.subject, self.source)

@@ -16,6 +16,7 @@ from ovbisect.diagnose.narrowing import narrowing
 from ovbisect.diagnose.passes import PassSearch, PassSet
 from ovbisect.diagnose.snapshots import search_snapshots
 from ovbisect.model.graph import Layer
+from ovbisect.model.naming import names_of
 from ovbisect.results import Experiment
 from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.engines import Frontend
@@ -184,7 +185,7 @@ class Experiments:
         best = proofs.first
         if not isinstance(best, PassSkip) or best.blame is None:
             return None
-        return Explanation("transformation", best.blame.words, proofs, blame=best.blame)
+        return Explanation("transformation", "", proofs, blame=best.blame)
 
     def _search_groups(self) -> Explanation | None:
         found = search_snapshots(self.lab, self.frontend)
@@ -193,9 +194,22 @@ class Experiments:
             return None
         evidence = f"OpenVINO's graph is right after {found.previous}, and wrong after this"
         text = f"a pass of the group {found.guilty}: {evidence}"
-        return Explanation("transformation", text, blame=Blame((found.guilty,), text))
+        return Explanation("transformation", "", blame=Blame((found.guilty,), text))
 
-    # Taps
+    # Taps and roundings
+
+    @cached_property
+    def omitted_rounding(self) -> Explanation | None:
+        if self._backend.is_simulation or (found := edges.omitted_rounding(self.lab)) is None:
+            return None
+        graph = self.lab.minimal.target.graph
+        self._log.append(Experiment("a rounding", "heals", found.remedy.words))
+        makers = graph.layers(port.node for port in found.tensors)
+        text = (
+            f"the model rounds the result of {listed(names_of(makers))} to {graph.tensor(found.tensors[0]).element}, "
+            "and the device passes it on unrounded"
+        )
+        return Explanation("precision", text, [found.remedy], repairs=[found.remedy], unrounded=makers)
 
     @cached_property
     def healing_tap(self) -> HealingTap | None:
@@ -221,7 +235,9 @@ class Experiments:
     def with_remedies(self, explanation: Explanation) -> Explanation:
         """With the experiments made so far, the settings that healed, and the changes to the graph that may."""
         repairs = Candidates(itertools.chain(edges.healing_barriers(self.lab), edges.healing_taps(self.lab)))
-        if explanation.cause == "precision":
+        if explanation.unrounded:
+            repairs = Candidates(explanation.repairs)
+        elif explanation.cause == "precision":
             # An identity may heal a loss of precision by luck. Its repair is searched for on the whole model.
             repairs = Candidates()
         settings = [*self._healing, *explanation.settings]

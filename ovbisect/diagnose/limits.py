@@ -1,14 +1,17 @@
 """Outputs that break a limit though no segment is faulty: does any experiment heal that?"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbisect.check.problems import BrokenLimit, CheckLoss
 from ovbisect.diagnose.case import OverLimit, Trial
 from ovbisect.diagnose.causes import explain_limit
+from ovbisect.diagnose.constants import ConstantTrial, constants_of
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.experiments import Experiments
 from ovbisect.diagnose.lab import Lab
+from ovbisect.diagnose.lengths import at_the_step
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.shrink import MinimalCase, shrink
 from ovbisect.diagnose.sources import shares_of, with_sources
@@ -26,7 +29,9 @@ _MOST_EXCUSED = 3
 
 def diagnose_loss(problem: CheckLoss, ranking: Sequence[LayerLoss]) -> Diagnosis:
     check, loss, options = problem.check, problem.loss, problem.check.subject.options
-    text = f"{loss.source}{loss.aside} costs {problem.cost}, over {problem.limit_words}"
+    text = f"{loss.source}{loss.aside} costs {problem.cost}"
+    if math.isfinite(problem.size):  # another shape is beyond any limit
+        text += f", over {problem.limit_words}"
     if loss.more_layers:
         text += f", in these layers and {loss.more_layers} that lose less"
     layers = layers_of_loss(check.graph, loss, ranking)
@@ -39,9 +44,22 @@ def diagnose_loss(problem: CheckLoss, ranking: Sequence[LayerLoss]) -> Diagnosis
     if loss.cause not in ("precision", "setting"):  # it is in the file, and no variation of the device removes it
         return diagnosis
     diagnosis = _with_experiments(diagnosis, options.with_losses_as_limits())
-    if can_experiment and diagnosis.cause == "precision" and check.baseline.record.precision != "f32":
-        return with_sources(diagnosis, worst(loss.errors))
+    if can_experiment and diagnosis.is_healed_by_f32 and check.baseline.record.precision != "f32":
+        for (_, name), error in loss.errors.items():
+            if not error.same_shape:
+                return at_the_step(diagnosis, check.graph.outputs[name])
+        return _with_spoiled_constants(with_sources(diagnosis, worst(loss.errors)), worst(loss.errors))
     return diagnosis
+
+
+def _with_spoiled_constants(diagnosis: Diagnosis, size: float) -> Diagnosis:
+    check, graph = diagnosis.check, diagnosis.check.graph
+    # Only a first call can be followed without the state of those before it.
+    feeds = check.calls.plus(check.baseline.borrowed_values)[0 if graph.writers else diagnosis.call or 0]
+    nodes = [index for index, node in enumerate(graph.nodes) if node.layer in diagnosis.layers]
+    outputs, precision = list(graph.outputs.values()), check.baseline.record.precision
+    trial = ConstantTrial(check.subject.interpreter(), outputs, feeds, precision)
+    return replace(diagnosis, constants=trial.spoiled(constants_of(graph, nodes), size))
 
 
 def _placed_at_weights(diagnosis: Diagnosis) -> Diagnosis:
@@ -52,7 +70,7 @@ def _placed_at_weights(diagnosis: Diagnosis) -> Diagnosis:
         "with only the constants of these layers left in f32, "
         f"the reference's output error is {percent(costly.error_without)}"
     )
-    return replace(diagnosis, layers=costly.readers, confirmation=confirmation)
+    return replace(diagnosis, layers=costly.readers, constants=costly.spoiled, confirmation=confirmation)
 
 
 def diagnose_limit(problem: BrokenLimit) -> Diagnosis:
@@ -92,7 +110,7 @@ def _blamed_on_a_rewrite(diagnosis: Diagnosis, whole: Lab) -> Diagnosis | None:
             if (guilty := experiments.guilty_pass) is None:
                 continue
             if proofs := [proof for proof in guilty.proofs if whole.attempt(proof).heals]:
-                explanation = replace(guilty, text=f"{guilty.text}; {diagnosis.text}", proofs=proofs)
+                explanation = replace(guilty, text=f"; {diagnosis.text}", proofs=proofs)
                 diagnosis = diagnosis.explained(minimal, experiments.with_remedies(explanation))
                 return replace(diagnosis, layers=named_layers(check.graph, minimal.nodes), is_reproduced=True)
     return None

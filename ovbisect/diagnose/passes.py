@@ -30,6 +30,8 @@ def _skips(names: PassSet, node: str = "") -> Changes:
 @dataclass
 class PassSearch:
     lab: Lab
+    near: frozenset[str] | None = None
+    """If given, only the passes that rewrite one of these layers are suspects."""
     _trials: dict[PassSet, Trial] = field(default_factory=dict)
 
     @cached_property
@@ -49,7 +51,7 @@ class PassSearch:
         """The likeliest culprit first. If any of the `likely` sets of earlier faults heals, no other is tried."""
         if not self.is_possible:
             return []
-        suspects = self._trace.suspects()
+        suspects = self._suspects(self._trace)
         if self._baseline.record is None:  # a crash is likeliest in the last rewrite
             latest_first = [rewrite.name for rewrite in reversed(self._trace.rewrites)]
             suspects.sort(key=latest_first.index)
@@ -98,9 +100,17 @@ class PassSearch:
             self._trials[names] = self.lab.attempt(Variation(changes=_skips(names)), f"skipping {listed(names)}")
         trial = self._trials[names]
         # An op that no pass lowered runs on OpenVINO's slow fallback. If that heals it, the kernel was wrong.
-        avoids_the_kernel = trial.heals and _falls_back(trial) and not _falls_back(self._baseline)
+        # If it doesn't, that pass must still stay on, or no set that holds it could ever count.
+        avoids_the_kernel = _falls_back(trial) and not _falls_back(self._baseline)
         outcome = Outcome.UNRUNNABLE if avoids_the_kernel else trial.outcome
-        return outcome, _trace_of(trial).suspects()
+        return outcome, self._suspects(_trace_of(trial))
+
+    def _suspects(self, trace: Trace) -> list[str]:
+        if self.near is None:
+            return trace.suspects()
+        layers = names_by_key(self.lab.minimal.target.graph)
+        nearby = {rewrite.name for rewrite in trace.rewrites if layers.get(rewrite.node) in self.near}
+        return [name for name in trace.suspects() if name in nearby]
 
     def _formulas(self, name: str, key: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         if self._baseline.record is None or self.lab.minimal.is_whole:

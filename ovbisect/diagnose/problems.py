@@ -53,7 +53,7 @@ def _known_layers(check: Check, earlier: Sequence[Diagnosis]) -> set[Layer]:
     for diagnosis in earlier:
         if diagnosis.check.target.device != check.target.device:
             continue
-        if check.role == "in f32" and diagnosis.cause == "precision":
+        if check.role == "in f32" and diagnosis.is_healed_by_f32:
             continue  # that is gone in f32, so whatever is still wrong there is another fault
         if diagnosis.is_baked_in and diagnosis.segment:
             known.update(check.graph.layers(diagnosis.segment.segment.nodes))

@@ -7,9 +7,11 @@ from ovbisect.check.allowances.kinds import KnownCause, ProvenAllowance
 from ovbisect.check.problems import FaultySegment
 from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.diagnose.causes import explain_known, explain_wrong_numbers, wrong_graph
+from ovbisect.diagnose.constants import ConstantTrial, constants_of
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another
 from ovbisect.diagnose.experiments import Experiments
 from ovbisect.diagnose.lab import Lab
+from ovbisect.diagnose.lengths import at_the_step
 from ovbisect.diagnose.ranges import Excess, Ranges
 from ovbisect.diagnose.shrink import MinimalCase, in_place, shrink
 from ovbisect.model.graph import Graph
@@ -123,7 +125,7 @@ class _Segment:
                 continue
             diagnosis = at_segment(self.problem, explanation.cause, explanation.text, inside)
             diagnosis = self._reproduced(
-                self._at_its_excess(diagnosis.explained(minimal, explanation), minimal), minimal
+                self._at_its_source(diagnosis.explained(minimal, explanation), minimal), minimal
             )
             if len(cases) > 1:  # the segment's error belongs to none of its faults alone
                 diagnosis = replace(diagnosis, measured=minimal.trial.faulty[0].judgement)
@@ -143,7 +145,7 @@ class _Segment:
         minimal = in_place(check.target, self._judge, self.problem.result, check.calls, other_taps)
         if minimal is None:
             return diagnosis
-        return self._at_its_excess(
+        return self._at_its_source(
             diagnosis.explained(minimal, explain_wrong_numbers(self._experiments(minimal))), minimal
         )
 
@@ -161,8 +163,19 @@ class _Segment:
         result = self.problem.result
         return Ranges(self._graph, [result.segment.output], result.feeds, self.problem.check.subject.pins).excesses
 
-    def _at_its_excess(self, diagnosis: Diagnosis, minimal: MinimalCase) -> Diagnosis:
-        if diagnosis.cause != "precision" or self.problem.result.judgement.precision != "f16":
+    def _at_its_source(self, diagnosis: Diagnosis, minimal: MinimalCase) -> Diagnosis:
+        """For a fault of precision: the step, the constant or the value out of range from which it comes."""
+        if not diagnosis.is_healed_by_f32:
+            return diagnosis
+        result = self.problem.result
+        judgement, interpreter = result.judgement, self.problem.check.subject.interpreter()
+        if judgement.error and not judgement.error.same_shape:
+            return at_the_step(diagnosis, result.segment.output)
+        trial = ConstantTrial(interpreter, [result.segment.output], result.feeds, judgement.precision)
+        diagnosis = replace(
+            diagnosis, constants=trial.spoiled(constants_of(self._graph, minimal.nodes), judgement.size)
+        )
+        if judgement.precision != "f16":
             return diagnosis
         near = {*minimal.nodes, *(port.node for index in minimal.nodes for port in self._graph.nodes[index].inputs)}
         for excess in self._excesses():

@@ -10,7 +10,7 @@ from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.ranking import Ranked
 from ovbisect.diagnose.restoring import without_quantisers
 from ovbisect.diagnose.roundings import Site, rank_sites
-from ovbisect.judge import tolerances
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
@@ -20,10 +20,8 @@ from ovbisect.runtimes.variation import PRECISION_HINT, Variation, in_f32_withou
 from ovbisect.words import listed, percent
 
 _MOST_NAMED, _MOST_LISTED, _ROUNDS, _MOST_CALLS = 5, 10, 3, 3
-# The experiment stands for the device only if it loses at least this share of what the device does.
-_REPRODUCED = 0.25
-# A layer is named if it loses this share of what the worst does.
-_COMPARABLE = 0.25
+# The list leaves out what loses so many times less than its first entry.
+_LISTED_RANGE = 100
 
 
 def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
@@ -34,22 +32,25 @@ def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
     calls = baseline.calls.pick(range(min(last + 1, _MOST_CALLS)) if graph.writers else [last])
     ranking = rank_sites(baseline, baseline.record, calls, lambda: next(rounds) < _ROUNDS)
     total = math.hypot(*(each.error for each in ranking))
-    if total < _REPRODUCED * min(size, 1):
+    if not ratios.is_comparable(total, min(size, 1)):  # the experiment doesn't stand for the device
         return diagnosis
     diagnosis = replace(diagnosis, sites=tuple(ranking), sources=loss_sources(graph, ranking))
     named = [
-        each for each in ranking[:_MOST_NAMED] if each.is_measured and each.error >= _COMPARABLE * ranking[0].error
+        each
+        for each in ranking[:_MOST_NAMED]
+        if each.is_measured and ratios.is_comparable(each.error, ranking[0].error)
     ]
-    if math.hypot(*(each.error for each in named)) ** 2 < total**2 / 2:
+    # Independent roundings add up in their squares.
+    if ratios.is_clearly_below(sum(each.error**2 for each in named), total**2):
         text = f"it is spread over many layers, of which the worst makes {percent(ranking[0].error)} alone"
         return replace(diagnosis, layers=(), text=f"{diagnosis.text}; {text}")
     layers = graph.layers(each.item.node for each in named)
-    inputs = [
+    makers = [
         f"the input {name}" for name, port in graph.inputs.items() if any(port == each.item.port for each in named)
     ]
-    text = (
-        f"{diagnosis.text}; it is made by rounding {listed([*inputs, *['the tensors of these layers'] * bool(layers)])}"
-    )
+    if layers:
+        makers.append("the tensors of these layers")
+    text = f"{diagnosis.text}; it is made by rounding {listed(makers)}"
     # Whatever was not named makes little of it.
     if amplifiers := names_of([layer for layer in diagnosis.layers if layer not in layers]):
         text += f", and it grows at {listed(amplifiers)}"
@@ -57,7 +58,7 @@ def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
 
 
 def loss_sources(graph: Graph, ranking: Sequence[Ranked[Site]]) -> tuple[LossSource, ...]:
-    measured = [each for each in ranking if each.is_measured and each.error > ranking[0].error / 100]
+    measured = [each for each in ranking if each.is_measured and each.error > ranking[0].error / _LISTED_RANGE]
     inputs, found = {port: name for name, port in graph.inputs.items()}, []
     for each in measured[:_MOST_LISTED]:
         layer, port = graph.nodes[each.item.node].layer, each.item.port

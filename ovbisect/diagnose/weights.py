@@ -5,45 +5,77 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ovbisect.check.baseline import Baseline
-from ovbisect.model.graph import Graph, Layer, Port
+from ovbisect.diagnose.constants import ConstantTrial, SpoiledConstant, readers
+from ovbisect.errors import OvbisectError
+from ovbisect.judge import ratios
+from ovbisect.model import files
+from ovbisect.model.graph import Layer, Port
 from ovbisect.model.outputs import errors_in_parts, worst
+from ovbisect.model.pairing import pair
 from ovbisect.model.probe import Unrunnable
+from ovbisect.runtimes import engines
+from ovbisect.subject.reference import Reference
+from ovbisect.subject.subject import Subject
+from ovbisect.subject.weights import share_rounding
 
 _MOST_NAMED = 3
-# Weights are to blame if, left unrounded, they take away this share of the loss.
-_SHARE = 0.5
 
 
 class CostlyWeights(NamedTuple):
     readers: tuple[Layer, ...]
     error_without: float
     """The original's output error with every other weight rounded."""
+    spoiled: tuple[SpoiledConstant, ...]
 
 
 def costly_weights(baseline: Baseline) -> CostlyWeights | None:
     """None if the loss is spread over many weights."""
-    trial = _Trial(baseline)
-    reference = baseline.references[-1]
-    rounded, blamed = sorted(reference.runtime.constants), list[Port]()
-    total = error = trial.error_with(rounded)
-    while rounded and len(blamed) < _MOST_NAMED and error:
-        if (culprit := trial.costliest(rounded, least=_SHARE * error)) is None:
-            return None
-        rounded.remove(culprit)
-        blamed.append(culprit)
-        error = trial.error_with(rounded)
-        if error is not None and total and error < (1 - _SHARE) * total:
-            return CostlyWeights(_readers(reference.runtime.graph, blamed), error)
-    return None
+    source = baseline.references[-1]
+    found = _Trial(baseline, source).costly()
+    # A weight that the conversion folded is in f32 only in a conversion that was never saved.
+    if found is None and source.compressed and (fresh := converted_again(baseline.subject, source)):
+        return _Trial(baseline, fresh).costly()
+    return found
+
+
+def converted_again(subject: Subject, source: Reference) -> Reference | None:
+    """Returns the interpreter on a new conversion of an ONNX source, with the weights rounded that the model's are."""
+    path = source.runtime.model.path
+    if not files.is_onnx(path):
+        return None
+    try:
+        model = subject.frontend.read(path, convert=True)()
+        pairing = pair(subject.graph, model.graph, same_file=False)
+    except OvbisectError:
+        return None
+    fresh = Reference(engines.interpreter(subject.pool).runtime(model), pairing, path)
+    return share_rounding(subject.pool, subject.graph, fresh.with_pins(subject.pins))
 
 
 @dataclass(frozen=True)
 class _Trial:
     baseline: Baseline
+    reference: Reference
+
+    def costly(self) -> CostlyWeights | None:
+        """Weights are to blame if the loss clearly falls once they are left unrounded."""
+        rounded, blamed = sorted(self.reference.runtime.constants), list[Port]()
+        total = error = self.error_with(rounded)
+        while rounded and len(blamed) < _MOST_NAMED and error:
+            if (culprit := self.costliest(rounded, error)) is None:
+                return None
+            rounded.remove(culprit)
+            blamed.append(culprit)
+            error = self.error_with(rounded)
+            if error is not None and total and ratios.is_clearly_below(error, total):
+                outputs, feeds = list(self.baseline.graph.outputs.values()), self.baseline.calls_for(self.reference)[0]
+                spoiled = ConstantTrial(self.reference, outputs, feeds, "f16").spoiled(blamed, total)
+                return CostlyWeights(readers(self.reference.runtime.graph, blamed), error, spoiled)
+        return None
 
     def error_with(self, rounded: Sequence[Port]) -> float | None:
         """That of the original model with only these weights rounded; None if it doesn't run."""
-        reference, original = self.baseline.references[-1], self.baseline.original
+        reference, original = self.reference, self.baseline.original
         constants = {port: reference.runtime.constants[port] for port in rounded}
         partly = replace(reference, runtime=replace(reference.runtime, constants=constants))
         outputs = partly.start_whole(self.baseline.calls_for(reference), "with some weights rounded")()
@@ -51,24 +83,12 @@ class _Trial:
             return None
         return worst(errors_in_parts(outputs, original, "f32"))
 
-    def costliest(self, weights: Sequence[Port], least: float) -> Port | None:
-        """Follows the costlier half, while that alone makes an error of `least`."""
+    def costliest(self, weights: Sequence[Port], total: float) -> Port | None:
+        """Follows the costlier half, while that alone makes much of the `total` error."""
         while len(weights) > 1:
             middle = len(weights) // 2
             halves = [(self.error_with(half) or 0, half) for half in (weights[:middle], weights[middle:])]
             error, weights = max(halves)
-            if error < least:
+            if ratios.is_clearly_below(error, total):
                 return None
         return weights[0]
-
-
-def _readers(graph: Graph, weights: Sequence[Port]) -> tuple[Layer, ...]:
-    """The first layers that combine them with the model's inputs."""
-    found, pending = set[int](), list(weights)
-    while pending:
-        for index in graph.consumers[pending.pop()]:
-            if index in graph.constant_nodes:
-                pending += graph.ports(index)
-            else:
-                found.add(index)
-    return graph.layers(found)

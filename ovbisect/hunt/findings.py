@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.diagnose.diagnosis import Blame, Diagnosis
+from ovbisect.diagnose.ranges import Excess
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
 from ovbisect.repair.repair import Repair
@@ -13,10 +14,10 @@ from ovbisect.results import Finding
 def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
     check, innermost = diagnosis.check, diagnosis.innermost
     layers = layers_shown(diagnosis, repair)
+    cause = "unknown" if repair.acquits and diagnosis.cause == "transformation" else diagnosis.cause
+    text = _text(diagnosis, repair)
     finding = replace(
-        build_finding(
-            check.target.device, diagnosis.cause, diagnosis.text, diagnosis.reference, layers, diagnosis.measured
-        ),
+        build_finding(check.target.device, cause, text, diagnosis.reference, layers, diagnosis.measured),
         precision=_precision(diagnosis),
         segment=diagnosis.segment_number,
         reproduced=diagnosis.is_reproduced,
@@ -35,31 +36,55 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
     if diagnosis.explanation is not None:
         explanation = diagnosis.explanation
         finding = replace(finding, experiments=explanation.experiments, unsteady=explanation.is_flaky)
-    if diagnosis.blame is not None and repair.acquits:
-        text = finding.text.replace(diagnosis.blame.words, "a pass that rewrites only the extracted subgraph")
-        cause = "unknown" if finding.cause == "transformation" else finding.cause
-        finding = replace(finding, cause=cause, text=f"{text}; the cause in the full model was not found")
-    elif diagnosis.blame is not None:
-        # The passes that were confirmed on the whole model count, where they are others than the likeliest.
-        blame = repair.blame or diagnosis.blame
-        text = finding.text.replace(diagnosis.blame.words, blame.words)
-        finding = replace(finding, text=text, passes=blame.passes, rewrite=blame.rewrite)
-    if excess := innermost.excess if diagnosis.inside else repair.excess or diagnosis.excess:
-        text = f"{excess.describe(innermost.check.graph)}; {finding.text}"
-        finding = replace(finding, text=text, needs=excess.needs)
+    if blame := _blame(diagnosis, repair):
+        finding = replace(finding, passes=blame.passes, rewrite=blame.rewrite)
+    if excess := _excess(diagnosis, repair):
+        finding = replace(finding, needs=excess.needs)
     if held := repair.reproduced_by:
         is_reproduced = finding.reproduced and held is innermost.minimal
         finding = replace(finding, reproduced=is_reproduced, reproducer_calls=len(held.case.probe.calls))
     return finding
 
 
+def _blame(diagnosis: Diagnosis, repair: Repair) -> Blame | None:
+    """The passes that were confirmed on the whole model count, where they are others than the likeliest."""
+    if diagnosis.blame is None or repair.acquits:
+        return None
+    return repair.blame or diagnosis.blame
+
+
+def _excess(diagnosis: Diagnosis, repair: Repair) -> Excess | None:
+    if diagnosis.inside:
+        return diagnosis.innermost.excess
+    return repair.excess or diagnosis.excess
+
+
+def _text(diagnosis: Diagnosis, repair: Repair) -> str:
+    lead = diagnosis.explanation.lead if diagnosis.explanation else ""
+    clauses = [constant.words for constant in diagnosis.innermost.constants]
+    if excess := _excess(diagnosis, repair):
+        clauses.append(excess.describe(diagnosis.innermost.check.graph))
+    if blame := _blame(diagnosis, repair):
+        clauses.append(f"{lead}{blame.words}{diagnosis.text}")
+    elif diagnosis.blame is not None:
+        clauses.append(f"{lead}a pass that rewrites only the extracted subgraph{diagnosis.text}")
+        clauses.append("the cause in the full model was not found")
+    else:
+        clauses.append(diagnosis.text)
+    return "; ".join(clauses)
+
+
 def layers_shown(diagnosis: Diagnosis, repair: Repair) -> tuple[Layer, ...]:
     if diagnosis.inside:
         return diagnosis.innermost.layers
+    if diagnosis.is_placed:
+        return diagnosis.layers
     return repair.layers or diagnosis.layers
 
 
 def _precision(diagnosis: Diagnosis) -> str | None:
-    """None if the model never ran."""
+    """None if the model never ran, or if it ran in 16 bits that have nothing to do with the fault."""
     baseline = diagnosis.check.whole_baseline
-    return None if baseline.failure else baseline.record.precision
+    if baseline.failure or (diagnosis.stays_in_f32 and baseline.record.precision != "f32"):
+        return None
+    return baseline.record.precision

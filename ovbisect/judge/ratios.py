@@ -18,6 +18,11 @@ def are_of_one_order(first: float, second: float) -> bool:
     return not is_far_below(first, second) and not is_far_below(second, first)
 
 
+def is_comparable(part: float, whole: float) -> bool:
+    """Whether what makes the error `part` on its own is a main source of the error `whole`."""
+    return part * thresholds.COMPARABLE >= whole
+
+
 def is_within_scatter(size: float, other: float) -> bool:
     """Whether the noise that made `other` could make `size` in another run."""
     return size <= thresholds.SCATTER * other

@@ -5,9 +5,27 @@ from ovbisect.numerics.metrics import Error
 from ovbisect.words import percent
 
 
+def shapes_in_words(error: Error) -> str:
+    """Returns the object of "has", for a tensor of the wrong shape."""
+    if not error.shapes:
+        return "the wrong shape"
+    actual, expected = (f"[{','.join(map(str, shape))}]" for shape in error.shapes)
+    return f"the shape {actual}, not {expected}"
+
+
+def error_in_words(error: Error) -> str:
+    """Returns the object of "has". No figure can say how far off another shape is."""
+    return f"an error of {percent(error.size)}" if error.same_shape else shapes_in_words(error)
+
+
+def difference_in_words(error: Error) -> str:
+    """Completes "the outputs differ"."""
+    return f"by {percent(error.size)}" if error.same_shape else f"in size (one has {shapes_in_words(error)})"
+
+
 def symptom_of(error: Error, tolerance: Tolerance) -> str:
     if not error.same_shape:
-        return "the output has the wrong shape"
+        return f"the output has {shapes_in_words(error)}"
     if error.mismatches:
         elements = "1 element is" if error.mismatches == 1 else f"{error.mismatches:,} elements are"
         return f"{elements} NaN or Inf on one side only" if error.lost else f"{elements} wrong"

@@ -44,6 +44,8 @@ CLEARLY = 2
 """Redrawing the rounding changes an error by less than this factor, so a larger change has a cause."""
 GROWTH = 2.0
 """Other kernels, as on another machine, can make an error so many times larger than a gate's baseline has it."""
+COMPARABLE = 4
+"""One of several sources of an error still counts as its cause if it makes this many times less on its own."""
 SWOLLEN = 1e3
 """Values that are so many times too large are garbage, and drive later layers out of the range they were made for."""
 

@@ -129,6 +129,11 @@ class Graph:
     def ports(self, node: int) -> list[Port]:
         return [Port(node, output) for output in range(len(self.nodes[node].outputs))]
 
+    def is_rounded_to_16_bits(self, port: Port) -> bool:
+        """Whether the model computes this tensor, and declares it to be f16 or bf16."""
+        is_computed = port.node not in self.constant_nodes and not self.nodes[port.node].is_source
+        return is_computed and self.tensor(port).element in ("f16", "bf16")
+
     def is_used(self, port: Port) -> bool:
         return bool(self.consumers[port]) or port in self.outputs.values()
 

@@ -50,5 +50,9 @@ def output_errors(graph: Graph, record: Record, expected: Outputs) -> dict[Key, 
     return errors_between(outputs_of(graph, record), expected, output_precision(graph, record))
 
 
+def largest(errors: Errors) -> Error:
+    return max(errors.values(), key=lambda error: error.size)
+
+
 def worst(errors: Errors) -> float:
-    return max(error.size for error in errors.values())
+    return largest(errors).size

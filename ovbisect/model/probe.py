@@ -24,6 +24,10 @@ ExecutionMode = Literal["plain", "copied", "plain, then copied", "recompiled", "
 """
 
 
+ROUNDING = "rounding"
+"""The op of a Barrier that spells out the rounding of a 16-bit tensor to its own type."""
+
+
 class Barrier(NamedTuple):
     """An identity on one input of a node."""
 

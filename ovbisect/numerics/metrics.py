@@ -32,6 +32,8 @@ class Error:
     """Whether the mismatches are of NaN, Inf or mask values, which no norm counts."""
     part: str = ""
     """The subscript, such as [:, 4:84], if it is the error of only a part of the tensor."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The actual and the expected one, if they differ and are known."""
 
     @property
     def is_zero(self) -> bool:
@@ -138,7 +140,7 @@ def measure(
 ) -> Error:
     """The error of `actual`, less what is `excused` for each element."""
     if actual.shape != expected.shape:
-        return Error(math.inf, math.inf, math.inf, same_shape=False)
+        return Error(math.inf, math.inf, math.inf, same_shape=False, shapes=(actual.shape, expected.shape))
     if excused is None and not median and (error := _of_ordinary_floats(actual, expected)):
         return error
     if np.array_equal(actual, expected):

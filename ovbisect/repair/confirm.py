@@ -9,28 +9,37 @@ import numpy as np
 
 from ovbisect.check.check import Check
 from ovbisect.check.first_runs import run_both_sides
-from ovbisect.check.gathering import problems_in
+from ovbisect.check.gathering import decision_on
 from ovbisect.check.masked import in_place
 from ovbisect.check.samples import check_workload
 from ovbisect.check.segment_results import SegmentResult
 from ovbisect.diagnose.case import OverLimit
 from ovbisect.diagnose.diagnosis import Diagnosis
-from ovbisect.model.outputs import Outputs, errors_in_parts, output_precision, outputs_of, worst
+from ovbisect.judge import ratios, tolerances
+from ovbisect.judge.symptoms import difference_in_words, error_in_words, shapes_in_words
+from ovbisect.model.outputs import Outputs, errors_in_parts, largest, output_precision, outputs_of
 from ovbisect.model.probe import Probe, Record
+from ovbisect.numerics.metrics import Error
 from ovbisect.repair.repair import Repair
 from ovbisect.runtimes.variation import Variation, together
 from ovbisect.words import percent
 
 # How many of a fault's candidates get a check on the whole model.
 _MOST_TRIED = 4
+_IN_DOUBT = "not all of the model can be shown to be right"
+
+
+def _largest_error(check: Check, record: Record) -> Error | None:
+    if check.baseline.original is None:
+        return None
+    precision = output_precision(check.graph, record)
+    return largest(errors_in_parts(outputs_of(check.graph, record), check.baseline.original, precision))
 
 
 def error_of(check: Check, record: Record) -> float | None:
     """That of a run's outputs against the original reference; None if there is no reference for them."""
-    if check.baseline.original is None:
-        return None
-    precision = output_precision(check.graph, record)
-    return worst(errors_in_parts(outputs_of(check.graph, record), check.baseline.original, precision))
+    error = _largest_error(check, record)
+    return None if error is None else error.size
 
 
 def has_extra_nans(check: Check, record: Record) -> bool:
@@ -44,24 +53,41 @@ def has_extra_nans(check: Check, record: Record) -> bool:
 
 
 def shortfall_of(check: Check, variation: Variation, record: Record) -> str:
-    """Why the model still fails a whole check under a remedy that heals one fault; empty if it passes.
+    """Why the model doesn't pass a whole check on all the user's inputs, under a remedy that heals one fault.
 
-    `record` is the remedy's run without taps.
+    It is empty if the model passes. `record` is the remedy's run without taps, on the calls of `check`.
     """
-    options, original = check.subject.options, check.baseline.original
-    if original is None:
+    if _is_settled_by(check, record):
         return ""
-    limit = OverLimit(check.judge(), Probe((), check.calls, whole=True), original, options.with_losses_as_limits())
-    if limit.assess(record).heals:
-        return ""
-    # Over the limit needn't be wrong: a model may amplify any rounding, and generated inputs are allowed more.
-    again = check_workload(run_both_sides(check.subject, check.target.under(variation), check.baseline.workload))
-    if not problems_in(again):
-        return ""
-    if has_extra_nans(check, record):
+    # Over the limit needn't be wrong: a model may amplify any rounding.
+    again = check_workload(run_both_sides(check.subject, check.target.under(variation), check.whole_baseline.workload))
+    decision = decision_on(again)
+    if not decision.problems:
+        return _IN_DOUBT if decision.doubts else ""
+    if again.baseline.failure:
+        return f"{again.device} {again.baseline.failure}"
+    if has_extra_nans(again, again.baseline.record):
         return "the outputs still hold NaN or Inf"
-    error = error_of(check, record)
-    return "the outputs are still off" if error is None else f"the outputs are still off by {percent(error)}"
+    error = _largest_error(again, again.baseline.record)
+    if error is None or _has_right_outputs(again, again.baseline.record):
+        return "other layers are still wrong"
+    return f"the outputs are still off {difference_in_words(error)}"
+
+
+def _is_settled_by(check: Check, record: Record) -> bool:
+    """Whether that run was of all the user's calls and met their limits, in a model that can be checked throughout."""
+    options, original = check.subject.options, check.baseline.original
+    if original is None or len(check.calls) < len(check.whole_baseline.calls):
+        return False
+    if not options.allow_unchecked and (check.unchecked or check.baseline.references[0].unsupported_nodes):
+        return False
+    limit = OverLimit(check.judge(), Probe((), check.calls, whole=True), original, options.with_losses_as_limits())
+    return limit.assess(record).heals
+
+
+def _has_right_outputs(check: Check, record: Record) -> bool:
+    error = _largest_error(check, record)
+    return error is not None and tolerances.floor(output_precision(check.graph, record)).admits(error)
 
 
 def claim(shortfall: str, checked: str = "checked") -> str:
@@ -102,6 +128,10 @@ class Retrial:
             return "the segment is still wrong"
         if diagnosis.cause == "crash" or any(result.is_healthy for result in around):
             return ""
+        # The right result may be one repeated value. If the outputs are right too, that is no sign of lost inputs.
+        is_blank = any(result.judgement.status == "not exercised" for result in around)
+        if is_blank and _has_right_outputs(self.before, self.after.baseline.record):
+            return ""
         return "the segment can't be checked"
 
     def shortfall(self, variation: Variation) -> str:
@@ -109,7 +139,10 @@ class Retrial:
         assert isinstance(self.after, Check)
         if text := shortfall_of(self.before, variation, self.after.baseline.record):
             return text
-        return "other layers are still wrong" if any(result.is_faulty for result in self.after.results) else ""
+        if any(result.is_faulty for result in self.after.results):
+            return "other layers are still wrong"
+        has_gaps = any(result.judgement.status == "unchecked" for result in self.after.results)
+        return _IN_DOUBT if has_gaps and not self.before.subject.options.allow_unchecked else ""
 
     def _new_fault(self, after: Check) -> SegmentResult | None:
         """A faulty segment where the first check found all to be right."""
@@ -144,15 +177,20 @@ class Retrial:
 
     def _effect_on_the_outputs(self) -> str:
         check, record = self.before, self.record
-        if record is None or (error := error_of(check, record)) is None:
+        if record is None or (error := _largest_error(check, record)) is None:
             return ""
-        if check.baseline.failure is None:
-            if has_extra_nans(check, check.baseline.record) and not has_extra_nans(check, record):
-                return f"the outputs are finite, with an error of {percent(error)}"
-            before = error_of(check, check.baseline.record)
-            if before is not None and before > 2 * error:
-                return f"the output error falls from {percent(before)} to {percent(error)}"
-        return f"the output error is {percent(error)}"
+        if not error.same_shape:
+            return f"an output has {shapes_in_words(error)}"
+        before = None if check.baseline.failure else _largest_error(check, check.baseline.record)
+        if before is None:
+            return f"the output error is {percent(error.size)}"
+        if not before.same_shape:
+            return f"the outputs get the right shapes, with {error_in_words(error)}"
+        if has_extra_nans(check, check.baseline.record) and not has_extra_nans(check, record):
+            return f"the outputs are finite, with {error_in_words(error)}"
+        if ratios.is_clearly_below(error.size, before.size):
+            return f"the output error falls from {percent(before.size)} to {percent(error.size)}"
+        return f"the output error is {percent(error.size)}"
 
 
 class Attempt(NamedTuple):

@@ -156,12 +156,14 @@ class _Source:
 
     @property
     def _options(self) -> Options:
-        """The user's, without those that are about their own file, their samples or their limits."""
+        """The user's, without those that are about their own file or their limits."""
         given, inputs = self.check.subject.options, self.reference.runtime.graph.inputs
-        sample = self.reference.fed(self.check.calls.last)
+        samples = [self.reference.fed(call) for call in self.check.whole_baseline.calls]
         return replace(
             given,
-            inputs=[{name: sample[port].load() for name, port in inputs.items() if port in sample}],
+            inputs=[
+                {name: sample[port].load() for name, port in inputs.items() if port in sample} for sample in samples
+            ],
             reference=None,
             reference_model=self._path,
             module=None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from ovbisect.check.check import Check
 from ovbisect.check.recheck import check_under
 from ovbisect.diagnose.diagnosis import Diagnosis, Explanation, PassSkip
+from ovbisect.diagnose.takeovers import skips_in_the_whole_model
 from ovbisect.model.probe import Probe
 from ovbisect.repair.confirm import Attempt, Retrial, claim, try_together
 from ovbisect.repair.precision import cure_precision
@@ -38,8 +39,11 @@ def find_remedies(check: Check, diagnoses: Sequence[Diagnosis]) -> Repairs:
     for cause in dict.fromkeys(each.cause for each in explained):
         unproven = {each: found for each, found in explained.items() if each.cause == cause and not each.confirmation}
         repairs = combined(repairs, bench.confirm(unproven))
+    for each, found in explained.items():
+        if each.blame and not (repairs[each].is_confirmed or check.target.backend.filter_problem):
+            repairs = combined(repairs, bench.confirm({each: replace(found, proofs=skips_in_the_whole_model(each))}))
     repairs = combined(repairs, bench.acquit([each for each in explained if not repairs[each].is_confirmed]))
-    repairs = combined(repairs, cure_precision(bench.check, [each for each in explained if each.cause == "precision"]))
+    repairs = combined(repairs, cure_precision(bench.check, [each for each in explained if each.is_healed_by_f32]))
     repairs = combined(repairs, bench.try_settings(_settings_before_repairs(explained)))
     repairs = combined(repairs, bench.try_repairs(still_open()))
     repairs = combined(repairs, bench.try_settings(still_open()))

@@ -74,7 +74,7 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
 def loss_rows(sources: Sequence[LossSource], shares: Sequence[Share]) -> list[Row]:
     tensors = (f"{with_op(each.name, each.op)}{_WHAT[each.what]}: {percent(each.output_error)}" for each in sources)
     rows = [
-        ("Each alone costs", "; ".join(f"{each.source}: {percent(each.output_error)}" for each in shares)),
+        ("Each alone costs", "; ".join(f"{each.source}: {_size(each.output_error)}" for each in shares)),
         ("Rounding only", "; ".join(itertools.islice(tensors, _LISTED_SOURCES))),
     ]
     return [row for row in rows if row[1]]
@@ -146,6 +146,8 @@ def tried_remedies(remedies: Sequence[TriedRemedy]) -> str:
     def result(each: TriedRemedy) -> str:
         if each.error is None or math.isnan(each.error):
             return "fails" if each.error is None else "still NaN or Inf"
+        if math.isinf(each.error):
+            return "still another shape"
         return percent(each.error) + ("" if each.within_limit else ", over the limit")
 
     return "; ".join(f"{each.name}: {result(each)}" for each in remedies)
@@ -155,9 +157,13 @@ def more_findings(findings: Sequence[Finding], everything: bool) -> Table:
     shown = findings if everything else findings[:_LISTED_FINDINGS]
     rows = []
     for each in shown:
-        cause, error = " ".join((each.cause, *each.passes[:1])), percent(each.own_error) if each.own_error else "-"
+        cause, error = " ".join((each.cause, *each.passes[:1])), _size(each.own_error) if each.own_error else "-"
         rows.append((_last_layer(each), _run_of(each), cause, error, each.reproducer or "-"))
     return Table(rows, ("also wrong", "device", "cause", "its error", "reproducer"), len(findings) - len(shown))
+
+
+def _size(error: float) -> str:
+    return "another shape" if math.isinf(error) else percent(error)
 
 
 def _last_layer(finding: Finding) -> str:

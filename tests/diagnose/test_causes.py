@@ -44,6 +44,7 @@ class Results:
     guilty_pass: Explanation | None = None
     doubt_about_passes: str = ""
     healing_tap: HealingTap | None = None
+    omitted_rounding: Explanation | None = None
 
     def try_settings(self, is_wanted):
         return []

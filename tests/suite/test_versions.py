@@ -155,7 +155,7 @@ def test_releases_that_read_a_file_differently_never_pass_together(online, tmp_p
     text, inputs = traps.tensorflow_suppression()
     (path := tmp_path / "model.pbtxt").write_text(text)
     (finding,) = hunt(path, inputs=inputs, device=OLD_CPU, reference="CPU").findings
-    assert (finding.cause, finding.symptom) == ("conversion", "the output has the wrong shape")
+    assert (finding.cause, finding.symptom.startswith("the output has the shape [")) == ("conversion", True)
 
     side_by_side = hunt(path, inputs=inputs, device=[OLD_CPU, "CPU"])
     assert (side_by_side.verdict, "agree" in side_by_side.comparison) == ("inconclusive", False)

@@ -14,8 +14,9 @@ from ovbisect.check.segment_results import Sweep
 from ovbisect.check.sweep import accumulated_errors
 from ovbisect.judge import ratios, tolerances
 from ovbisect.judge.allowances import Allowance
+from ovbisect.judge.symptoms import difference_in_words
 from ovbisect.model.graph import Layer
-from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, worst
+from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, largest, worst
 from ovbisect.results import Cause
 from ovbisect.runtimes.variation import IN_F32
 from ovbisect.words import percent
@@ -129,7 +130,7 @@ def judge_outputs(sides: OutputSides) -> Sequence[Account]:
     for allowance in sides.allowances:
         if allowance.applies(sides):
             return allowance.account(sides)
-    return [Unexplained(sides.label, sides.size)]
+    return [Unexplained(sides.label, largest(sides.errors))]
 
 
 # The model's own quantisers, against its float original
@@ -262,7 +263,8 @@ def _is_due_to_the_type(sides: OutputSides) -> bool:
 def _amplified(sides: OutputSides, reason: str) -> list[Account]:
     if _is_due_to_the_type(sides):
         return narrow_type(sides)
-    return [Amplification(sides.label, f"The outputs differ by {percent(sides.size)} {reason}.", sides.amplifiers)]
+    how = difference_in_words(largest(sides.errors))
+    return [Amplification(sides.label, f"The outputs differ {how} {reason}.", sides.amplifiers)]
 
 
 def comes_from_excused_segments(sides: OutputSides) -> bool:

@@ -1,6 +1,7 @@
 """Repairs: identities that no pass sees through, nodes that stay in f32, and quantisers that are left out."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -9,7 +10,8 @@ import numpy as np
 import openvino as ov
 
 from ovbisect.model.paging import PAGED_ATTENTION
-from ovbisect.model.probe import Barrier
+from ovbisect.model.probe import ROUNDING, Barrier
+from ovbisect.numerics.rounding import FORMATS
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
@@ -21,7 +23,25 @@ _SAVED_MARKS = (
     {"name": "DisablePrecisionConversion", "version": "0", "value": "dynamic:f16"},
 )
 _TAG = "#kept in f32"
-_IDENTITIES = {
+
+
+def _rounded_to_its_type(x: Any) -> Any:
+    """This changes no f16 or bf16 value. A device that holds the tensor in f32 has to round it after all."""
+    element = x.get_element_type()
+    form = FORMATS[element.get_type_name()]
+    lowest, highest = (np.floor(np.log2(each)) for each in (form.smallest_normal, form.largest))
+    wide = ops.convert(x, "f32")
+    size = ops.clamp(ops.absolute(wide), float(form.smallest_normal), float(form.largest))
+    exponent = ops.floor(ops.multiply(ops.log(size), np.float32(1 / np.log(2))))
+    row = ops.convert(ops.clamp(ops.subtract(exponent, np.float32(lowest)), 0.0, float(highest - lowest)), "i32")
+    # A kernel's powers of two are inexact, so they come from a table.
+    steps = (2 * form.unit_roundoff * 2 ** np.arange(lowest, highest + 1)).astype(np.float32)
+    step = ops.gather(np.maximum(steps, np.finfo(np.float32).tiny), row, np.int32(0))
+    return ops.convert(ops.multiply(ops.round(ops.divide(wide, step), "half_to_even"), step), element)
+
+
+_IDENTITIES: dict[str, Callable[[Any], Any]] = {
+    ROUNDING: _rounded_to_its_type,
     # Both branches are x, so this holds for NaN too.
     "Select": lambda x: ops.select(ops.equal(x, x), x, x),
     "Maximum": lambda x: ops.maximum(x, x),
