@@ -54,10 +54,12 @@ class _Cure:
 
         excesses = [diagnosis.excess or repair.excess for diagnosis, repair in repairs.items()]
         scales = list(self._overflow_settings(max((excess.needs for excess in excesses if excess), default=0)))
-        tried += [*scales, self._measure(IN_F32.words, self._outputs_under(IN_F32))]
+        tried += [*(measured for _, measured in scales), self._measure(IN_F32.words, self._outputs_under(IN_F32))]
         fallback = None
-        if self._outputs_decide and scales and scales[-1].within_limit:
-            fallback = f"set {scales[-1].name} (checked)"
+        if self._outputs_decide and scales and scales[-1][1].within_limit:
+            scale = scales[-1][0]
+            shortfall = shortfall_of(self.check, scale, outputs_under(self.check, scale).baseline.record)
+            fallback = f"set {scale.words} {claim(shortfall)}"
         remedies = tuple(tried) if self._limit else ()
         return {
             diagnosis: replace(repair, remedies=remedies, workaround=repair.workaround or fallback)
@@ -186,14 +188,14 @@ class _Cure:
         layers, has_sources = graph.layers(kept), any(diagnosis.sources for diagnosis in self.diagnoses)
         return Repair(layers=layers) if len(layers) <= _MOST_LISTED and not has_sources else Repair()
 
-    def _overflow_settings(self, needs: float) -> Iterator[TriedRemedy]:
+    def _overflow_settings(self, needs: float) -> Iterator[tuple[Variation, TriedRemedy]]:
         """Up to the first that is good enough."""
         target, record = self.check.target, self.check.baseline.record
         if record.precision != "f16":
             return
         for setting in target.backend.overflow_settings(target, record, factor_to_fit(needs)):
             tried = self._measure(setting.words, self._outputs_under(setting))
-            yield tried
+            yield setting, tried
             if tried.within_limit:
                 return
 

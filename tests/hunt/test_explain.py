@@ -143,7 +143,7 @@ def test_a_pass_that_leaves_the_whole_model_alone_is_not_named(name, is_named, t
     path = save(FAULTS["matvec_mul_fusion"].build()[0], tmp_path / "model.onnx")
     with hunting(path, options_from({"device": "CPU", "precision": "f32", "locate_only": True})) as (_, (check,), _):
         blame = Blame((name,), f"the pass {name}")
-        explanation = Explanation("transformation", blame.words, blame=blame)
+        explanation = Explanation("transformation", "", blame=blame)
         diagnosis = Diagnosis(check, explanation.cause, explanation.text, explanation=explanation)
         finding = to_finding(diagnosis, find_remedies(check, [diagnosis])[diagnosis])
     assert (name in finding.passes, name in finding.text, finding.cause == "transformation") == (is_named,) * 3
