@@ -8,6 +8,7 @@ from ovbisect.check.early_runs import start_tapped_run
 from ovbisect.check.features import may_be_at_work
 from ovbisect.check.right_answers import is_exact_in_f32, with_nearer_answer
 from ovbisect.errors import InputError, OvbisectError
+from ovbisect.evidence.types import Gap
 from ovbisect.judge.reruns import distance
 from ovbisect.model.outputs import Outputs, output_errors, worst
 from ovbisect.model.probe import Probe, Record, Unrunnable
@@ -82,16 +83,13 @@ def _without_failed_reference(baseline: Baseline) -> Subject | None:
             continue  # the inputs may be invalid
         # Another engine for the same file is still independent of OpenVINO's frontend, which the interpreter isn't.
         if failure.stage == "compile" and (runtime := reference.backend.second_opinion(reference.runtime)):
-            note = Note("reference", f"{runtime.name} stood in for {reference.runtime.name}, which {failure}")
-            return subject.with_substitute(
-                reference, replace(reference, runtime=runtime, is_substitute=True)
-            ).with_note(note)
+            text = f"{runtime.name} stood in for {reference.runtime.name}, which {failure}"
+            return _substituted(subject, reference, replace(reference, runtime=runtime, is_substitute=True), text)
         if reference is subject.same_file_reference:
             if not reference.backend.is_interpreter:
                 return _with_interpreter(subject, failure)
         elif reference is subject.source_reference and not subject.options.names_a_reference:
-            note = Note("reference", f"The conversion was not checked: {reference.label} {failure}")
-            return replace(subject, source_reference=None).with_note(note)
+            return subject.without_its_source(f"{reference.label} {failure}")
         elif not reference.unsupported_nodes:
             raise InputError(f"The reference, {reference.label}, {failure} Choose another reference or other inputs.")
     return None
@@ -106,4 +104,17 @@ def _failures(
 def _with_interpreter(subject: Subject, failure: Unrunnable) -> Subject:
     failed, interpreter = subject.same_file_reference.label, subject.interpreter()
     text = f"{interpreter.label} stood in for {failed}, so the conversion was not checked. {failed} {failure}"
-    return subject.with_substitute(subject.same_file_reference, interpreter).with_note(Note("reference", text))
+    return _substituted(subject, subject.same_file_reference, interpreter, text)
+
+
+def _substituted(subject: Subject, failed: Reference, substitute: Reference, text: str) -> Subject:
+    """Another engine may stand in for our own choice. For one that the user named, that is a gap."""
+    subject = subject.with_substitute(failed, substitute).with_note(Note("reference", text))
+    if (subject.options.reference or "").lower() != failed.runtime.name.lower():
+        return subject
+    gap = Gap(
+        f"Nothing was compared with {failed.runtime.name}, which can't run the model.",
+        can_be_accepted=True,
+        remedy="Leave out -r",
+    )
+    return replace(subject, gaps=(*subject.gaps, gap))

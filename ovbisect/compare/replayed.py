@@ -23,6 +23,7 @@ from ovbisect.model.naming import layer_names
 from ovbisect.model.probe import Record
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import lossiest
+from ovbisect.report.text import shortened
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
@@ -204,6 +205,13 @@ class _Dump:
 
     def _gaps(self, unseen: Sequence[str]) -> list[Gap]:
         gaps = [Gap(text, can_be_accepted=True) for text in self.matcher.unreadable[:1]]
+        used = {name for item in self.matcher.used for name in item.names}
+        outputs = [item for item in self.side.dump.items if item.role == "output"]
+        if extra := list(dict.fromkeys(item.title for item in outputs if used.isdisjoint(item.names))):
+            text = (
+                f"{self.side.label} has the output {shortened(extra)}, and no tensor of the model was paired with it."
+            )
+            gaps.append(Gap(text, can_be_accepted=True, remedy="Pair it with --map"))
         if unseen:
             gaps.append(Gap(f"{self.side.label} ends before the model does.", can_be_accepted=True))
         return gaps

@@ -42,7 +42,7 @@ def hunt(subject: Subject, workload: Workload, original: Original | None = None)
 def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> Hunt:
     """All that follows from the checks, whether they are of a device or of a dump."""
     options = checks[0].subject.options
-    evidence = comparison.all_evidence + evidence_of(checks)
+    evidence = comparison.all_evidence + evidence_of(checks) + _of_the_references(checks)
     decision = decide(evidence, options.allow_unchecked)
     ranking = rank_losses(checks)
     diagnoses = diagnose(comparison.without_consequences(problems_to_diagnose(checks, decision)), ranking)
@@ -52,3 +52,7 @@ def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> 
     report = with_original(to_report(checks, decision, diagnoses, repairs, ranking), comparison)
     report = publish(report, [*(each.repair for each in comparison.found), *repairs], checks[0].subject)
     return Hunt(report, checks, evidence)
+
+
+def _of_the_references(checks: Sequence[Check]) -> Evidence:
+    return Evidence(gaps=tuple(dict.fromkeys(gap for check in checks for gap in check.subject.gaps)))

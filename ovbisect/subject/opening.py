@@ -196,7 +196,7 @@ def _with_source_reference(subject: Subject, path: Path, chosen: Backend | None,
     except InputError as error:
         if subject.options.names_a_reference:
             raise
-        return subject.with_note(Note("scope", f"{path.name} lies beside the model, but was not used. {error}"))
+        return subject.without_its_source(str(error))
 
 
 def _source_runtime(subject: Subject, path: Path, chosen: Backend | None, device: _Device | None) -> Runtime:
@@ -239,7 +239,7 @@ def _with_pins(subject: Subject) -> Subject:
     problem = f"The random ops of {name} can't be paired with the model's by name, so they can't be pinned."
     if subject.options.names_a_reference:
         raise InputError(f"{problem} Give each file to `ovbisect accuracy` on its own.")
-    return replace(subject, source_reference=None).with_note(Note("scope", f"{problem} That file was not used."))
+    return subject.without_its_source(problem)
 
 
 def _shares_pins(reference: Reference, pins: Mapping[Port, object]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ovbisect.evidence.types import Gap
 from ovbisect.judge.draws import Law
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
@@ -18,6 +19,7 @@ from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.runtimes.variation import Variation
 from ovbisect.subject.options import Options
 from ovbisect.subject.reference import Reference
+from ovbisect.words import as_sentence
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Subject:
     """For the tensors that the model's file draws from a normal distribution."""
     skips: tuple[Skip, ...] = ()
     notes: tuple[Note, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    """For each reference that the user gave and that can't be used."""
 
     @property
     def pool(self) -> Pool:
@@ -103,6 +107,12 @@ class Subject:
 
     def with_note(self, note: Note) -> "Subject":
         return replace(self, notes=(*self.notes, note))
+
+    def without_its_source(self, why: str) -> "Subject":
+        """Returns it without the ONNX that lies beside it, which leaves the conversion unchecked."""
+        text = as_sentence(f"The ONNX beside the model was not used, so the conversion was not checked. {why}")
+        gap = Gap(text, can_be_accepted=True, remedy="To check the IR alone, give -r numpy")
+        return replace(self, source_reference=None, gaps=(*self.gaps, gap))
 
     def with_substitute(self, failed: Reference, substitute: Reference) -> "Subject":
         """With one reference in the place of another, also as a device's arbiter."""

@@ -35,7 +35,7 @@ from ovbisect.tuning import files
 from ovbisect.tuning.search import search
 from ovbisect.tuning.steps import Steps, is_a_product
 from ovbisect.tuning.trials import Clock, Trial, Trials, error_of
-from ovbisect.words import counted
+from ovbisect.words import counted, listed
 
 # Every fourth sample is held out. The search then aims a little under the limit, since it fits the others.
 _HELD_OUT_EVERY, _AIM = 4, 0.85
@@ -68,6 +68,11 @@ def _refuse_what_cannot_be_tuned(baseline: Baseline) -> None:
     if baseline.original is None or baseline.references[-1].unsupported_nodes:
         raise OvbisectError(
             f"{baseline.reference_label} can't run the whole model, so no error can be measured. {hint}"
+        )
+    if lost := baseline.references[-1].pairing.lost_outputs:
+        raise InputError(
+            f"The model lacks {listed(lost)}, which {baseline.reference_label} gives, so no tuning can make it right. "
+            "Give a reference model with the same outputs."
         )
     if (metric := baseline.subject.options.metric) and baseline.metric_error is None:
         raise InputError(f"The metric {metric.name} finds nothing to compare. Give other inputs or another metric.")
@@ -298,7 +303,9 @@ class _Tuner:
         loss = Loss(size=max(result.error, result.held_out_error or 0), limit=self._limit)
         samples = Evidence.of_comparing(ScopeItem("sample", str(label.sample + 1)) for label in workload.labels)
         decision, ledger = decide(samples + Evidence(losses=(loss,))), subject.pool.ledger
-        notes = (*self._notes, *self._notes_on(tuned))
+        # What tune promises is against the reference that it names, so a source that it couldn't use is only told.
+        unused = [Note("scope", gap.text) for gap in subject.gaps]
+        notes = (*self._notes, *self._notes_on(tuned), *unused)
         report = build_report(decision, str(subject.model.path), self.baseline.reference_label, notes=notes)
         return replace(
             report,

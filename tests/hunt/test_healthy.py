@@ -179,6 +179,13 @@ def test_onnxs_own_evaluator_stands_in_where_onnxruntime_cant_run():
     assert "stood in" in note(report, "reference").text
 
 
+def test_nothing_stands_in_for_a_reference_that_the_user_named():
+    b = Builder()
+    model = b.model(b.op("Conv", "conv", b.input("x", np.zeros((1, 2, 5, 5))), np.arange(36.0).reshape(2, 2, 3, 3)))
+    report = hunt(model, reference="onnxruntime")
+    assert (report.verdict, "Nothing was compared with onnxruntime" in report.doubts[0]) == ("inconclusive", True)
+
+
 def test_a_fault_of_onnxruntime_is_not_blamed_on_openvino():
     b = Builder()
     model = b.model(b.op("Sigmoid", "sigmoid", b.input("x", np.linspace(-30, -20, 16, dtype=np.float32))))

@@ -144,12 +144,12 @@ def test_added_quantisers_are_a_loss_that_max_error_judges():
     assert [finding.cause for finding in coarse.findings] == ["tolerance"]
 
 
-def test_an_unrelated_onnx_beside_the_ir_is_set_aside_with_a_note(tmp_path):
+def test_an_unrelated_onnx_beside_the_ir_is_a_gap(tmp_path):
     path = lone_ir(healthy.cnn(), tmp_path)
     onnx.save(MODEL, path.with_suffix(".onnx"))
     report = hunt(path)
-    assert (report.verdict, report.reference) == ("pass", "numpy")
-    assert "was not used" in note(report, "scope").text
+    assert (report.verdict, report.reference, "was not used" in report.doubts[0]) == ("inconclusive", "numpy", True)
+    assert hunt(path, reference="numpy").verdict == "pass"
 
 
 def test_weights_that_f16_cannot_hold_are_no_pass(tmp_path):
