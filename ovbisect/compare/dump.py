@@ -167,6 +167,7 @@ class _Recorder:
             shape=options.shape if isinstance(options.shape, str) else None,
             resets=tuple(sorted(number + 1 for number in calls.resets)),
             inputs={each.name: each.origin for each in runs.workload.labels[0].inputs},
+            is_generated=runs.workload.is_generated,
             environment=environment_of(subject, {name: (subject, self.engine)}),
             settings={key: value for key, value in untouched.settings.items() if key != "SUPPORTED_PROPERTIES"},
         )

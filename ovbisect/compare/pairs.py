@@ -116,7 +116,7 @@ class DumpComparison:
         if judgement.status == "differs":
             words = _how(sides, judgement)
         elif limits.max_error is not None and left.rel_l2 > limits.max_error:
-            words = f"{percent(judgement.size)}, over --max-error {limits.max_error:g}"
+            words = f"it is off by {percent(judgement.size)}, over --max-error {limits.max_error:g}"
         elif statistics and limits.are_by_element and _is_outside(sides, statistics):
             words = f"{100 * statistics.outside_limits:.3g}% of it lies outside the limits"
         if words:
@@ -154,5 +154,5 @@ def _how(sides: Sides, judgement: Judgement) -> str:
     assert judgement.tolerance is not None
     if not judgement.unexplained.same_shape:
         return f"it has the shape {show(sides.first.shape)}, not {show(sides.second.shape)}"
-    beyond = f"{percent(judgement.size)}, where rounding explains {percent(judgement.tolerance.rel_l2)}"
+    beyond = f"it is off by {percent(judgement.size)}, where rounding explains {percent(judgement.tolerance.rel_l2)}"
     return symptom_of(judgement.unexplained, judgement.tolerance) or beyond

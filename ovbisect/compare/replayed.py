@@ -131,8 +131,7 @@ class _Dump:
             labels += [
                 Label(sample, f"call {dump.calls[at] + 1}", describe_inputs(graph, feeds[at], origin)) for at in run
             ]
-        origins = dump.manifest.inputs.values() if dump.manifest else ()
-        is_generated = bool(origins) and all(origin.startswith("generated") for origin in origins)
+        is_generated = dump.manifest is not None and dump.manifest.has_generated_inputs
         return Workload(Calls(tuple(feeds), frozenset(starts[1:])), tuple(labels), runs, is_generated)
 
     def _given_inputs(self, count: int) -> list[Tensors]:

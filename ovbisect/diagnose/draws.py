@@ -58,10 +58,8 @@ class _WithOwnDraws(Case):
 
 
 def _with_its_pass(diagnosis: Diagnosis, draws: Draws) -> Diagnosis:
-    check, text = (
-        diagnosis.check,
-        f"the draws are right, and these layers compute wrongly from them; {_RIGHT_WITH_PINS}",
-    )
+    check = diagnosis.check
+    text = f"the draws are right, and these layers compute wrongly from them; {_RIGHT_WITH_PINS}"
     if check.subject.options.locate_only:
         return replace(diagnosis, text=text)
     case = _WithOwnDraws(check.judge(), replace(draws.probe, calls=draws.probe.calls.until(0)), draws)

@@ -14,6 +14,7 @@ from ovbisect.errors import InputError
 from ovbisect.files import write_atomically
 from ovbisect.model.probe import Executed
 from ovbisect.numerics.rounding import Array
+from ovbisect.results.migration import was_generated
 
 MANIFEST = "manifest.json"
 DUMP_VERSION = 1
@@ -60,6 +61,8 @@ class Manifest:
     """The calls, counting from 1, before which the state was reset."""
     inputs: dict[str, str] = field(default_factory=dict)
     """Where each came from."""
+    is_generated: bool | None = None
+    """Whether the user gave none of them. None in the dumps of earlier releases."""
     warnings: tuple[str, ...] = ()
     moved: float = 0.0
     """How far recording changed the outputs, as a relative L2 error; at most 1."""
@@ -68,6 +71,12 @@ class Manifest:
     executed: tuple[Executed, ...] = ()
     tensors: tuple[Listed, ...] = ()
     """In the model's order, call by call."""
+
+    @property
+    def has_generated_inputs(self) -> bool:
+        if self.is_generated is None:
+            return bool(self.inputs) and all(map(was_generated, self.inputs.values()))
+        return self.is_generated
 
 
 class Writer:

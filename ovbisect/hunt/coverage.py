@@ -32,6 +32,7 @@ def coverage_of(check: Check, sweep: Sweep) -> Coverage:
         taps=sum(port not in graph.outputs.values() for port in ends),
         taps_dropped=sweep.taps_dropped,
         unpaired=sweep.unpaired,
+        target=check.target.device or check.device,
     )
 
 

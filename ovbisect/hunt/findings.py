@@ -35,7 +35,12 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
         finding = replace(finding, call=diagnosis.call + 1, when=check.baseline.workload.labels[diagnosis.call].words)
     if diagnosis.explanation is not None:
         explanation = diagnosis.explanation
-        finding = replace(finding, experiments=explanation.experiments, unsteady=explanation.is_flaky)
+        finding = replace(
+            finding,
+            experiments=explanation.experiments,
+            unsteady=explanation.is_flaky,
+            is_deliberate=explanation.is_deliberate and not repair.workaround,
+        )
     if blame := _blame(diagnosis, repair):
         finding = replace(finding, passes=blame.passes, rewrite=blame.rewrite)
     if excess := _excess(diagnosis, repair):

@@ -109,7 +109,7 @@ class SavedOriginal:
     def _paired(self, ir: IrSide, of_the_ir: Outputs) -> tuple[Outputs, list[str]]:
         """Returns the saved values under the model's names, and the names of those that it has no output for."""
         graph, labels, calls = ir.graph, ir.baseline.workload.labels, self.calls
-        generated = [each.name for label in labels for each in label.inputs if each.origin.startswith("generated")]
+        generated = [each.name for label in labels for each in label.inputs if each.is_generated]
         if generated and not graph.writers:  # a decoder's mask and positions follow from its tokens
             raise InputError(f"--expected needs every input that gave {self.label}. Give {generated[0]} with -i too.")
         if len(labels) == 1 < len(calls) <= len(graph.outputs) and all(len(call) == 1 for call in calls):

@@ -16,6 +16,7 @@ from ovbisect.report.text import Block, Row, Table, figure, percentage, plain, s
 from ovbisect.report.tuning import tuning_blocks, tuning_headline
 from ovbisect.results import Coverage, Finding, Note, Output, Report
 from ovbisect.results.gate import THE_BASELINE
+from ovbisect.runtimes.engines import is_simulation
 from ovbisect.words import counted, listed, percent
 
 _FULL_FINDINGS, _ROWS, _STEPS = 2, 8, 9
@@ -105,8 +106,8 @@ def _runs(records: Sequence[Finding] | Sequence[Coverage]) -> str:
     """Their devices, each with the precisions that it ran in."""
     runs: dict[str, dict[str, None]] = {}
     for each in records:
-        used = runs.setdefault(each.device.removesuffix(" in f32"), {})
-        if each.precision and not each.device.endswith(f":{each.precision}"):
+        used = runs.setdefault(each.target if isinstance(each, Coverage) else each.device, {})
+        if each.precision and not is_simulation(each.device):  # a simulation's name has its precision
             used[each.precision] = None
     return listed([f"{device} ({', '.join(used)})" if used else device for device, used in runs.items()] or [""])
 
@@ -252,7 +253,7 @@ def _inputs(report: Report) -> list[Row]:
         lines.append(f"Sample {report.sample + 1} of {report.samples}, the worst.")
     if report.calls > 1:
         lines.append(f"There were {report.calls} calls in order, on one request.")
-    if any(each.origin.startswith("generated") for each in report.inputs):
+    if any(each.is_generated for each in report.inputs):
         lines.append(f"Seed {report.seed}. Override with -i FILE, --data-shape or --seed.")
     return [("Inputs" if at == 0 else "", line) for at, line in enumerate(lines)]
 

@@ -111,4 +111,5 @@ def build_coverage(
         taps=len(judgements),
         taps_dropped=0,
         unpaired=0,
+        target=device,
     )

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -48,8 +47,7 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
         counts = (
             c.segments
             for c in report.coverage
-            if (c.reference, c.precision) == (finding.reference, finding.precision)
-            and c.device.removesuffix(" in f32") == finding.device
+            if (c.reference, c.precision) == (finding.reference, finding.precision) and c.target == finding.device
         )
         unit = "segment" if finding.own_error is not None else "pair"
         position = f", {unit} {finding.segment}" if finding.segment and with_position else ""
@@ -58,7 +56,7 @@ def finding_rows(report: Report, finding: Finding, with_position: bool = True) -
         device = f", on {_run_of(finding)}" if len({c.device for c in report.coverage}) > 1 else ""
         rows.append((label, place(finding) + position + device))
     rows += [("Inside", enclosures(finding)), *source_rows(finding.source)]
-    is_a_call = is_first and not finding.when.startswith(("sample", "with "))
+    is_a_call = is_first and (report.calls > 1 or report.samples == 1)  # otherwise it is one of the samples
     rows.append(("First wrong call" if is_a_call else "When", finding.when))
     rows.append(("Its error", _error_sentence(finding)))
     if finding.context:
@@ -99,7 +97,7 @@ def enclosures(finding: Finding) -> str:
 
 def _run_of(finding: Finding) -> str:
     precision = finding.precision
-    return f"{finding.device} in {precision}" if precision and precision not in finding.device else finding.device
+    return f"{finding.device} in {precision}" if precision and not is_simulation(finding.device) else finding.device
 
 
 def own_error(finding: Finding) -> str:
@@ -110,9 +108,7 @@ def own_error(finding: Finding) -> str:
 
 def _error_sentence(finding: Finding) -> str:
     if finding.symptom:
-        is_a_figure = re.match(r"[\d,.]+%,", finding.symptom)
-        text = f"it is off by {finding.symptom}" if is_a_figure else finding.symptom
-        return as_sentence(text[0].upper() + text[1:] if text.startswith(("it ", "the ")) else text)
+        return as_sentence(finding.symptom[0].upper() + finding.symptom[1:])
     if finding.own_error is None:
         return ""
     return f"On the same inputs as the reference, it is off by {own_error(finding)}."

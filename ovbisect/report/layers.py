@@ -89,7 +89,7 @@ def side_by_side(report: Report, everything: bool) -> Table:
     for layer in report.layers:
         column = columns.setdefault(layer.device, [])
         column += [layer] if not column or column[0].reference == layer.reference else []
-    if len({device.removesuffix(" in f32") for device in columns}) < 2:
+    if len({coverage.target for coverage in report.coverage}) < 2:
         return Table((), ())
     layers = sorted((layer for column in columns.values() for layer in column), key=lambda layer: layer.position)
     if not everything:

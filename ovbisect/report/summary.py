@@ -68,7 +68,7 @@ def _try_own_inputs(report: Report) -> str:
 
 
 def _is_generated(report: Report) -> bool:
-    return bool(report.inputs) and all(each.origin.startswith("generated") for each in report.inputs)
+    return bool(report.inputs) and all(each.is_generated for each in report.inputs)
 
 
 def _outputs(report: Report) -> str:
@@ -115,7 +115,7 @@ def _checked(report: Report) -> str:
     """Of the run that covers least. A further run in f32, or against a second file, only adds to a device's first."""
     firsts: dict[str, Coverage] = {}
     for coverage in report.coverage:
-        firsts.setdefault(coverage.device.removesuffix(" in f32"), coverage)
+        firsts.setdefault(coverage.target, coverage)
     if not firsts:
         return ""
     least = min(firsts.values(), key=lambda each: each.nodes_checked)
@@ -140,8 +140,8 @@ def _inputs(report: Report) -> str:
     calls = f" There were {report.calls} calls in order." if report.calls > 1 else ""
     if report.samples > 1 and not report.sequence:
         calls += f" Sample {report.sample + 1} of {report.samples} was the worst."
-    generated = [f"{each.name}{show(each.shape)}" for each in report.inputs if each.origin.startswith("generated")]
-    origins = list(dict.fromkeys(each.origin for each in report.inputs if not each.origin.startswith("generated")))
+    generated = [f"{each.name}{show(each.shape)}" for each in report.inputs if each.is_generated]
+    origins = list(dict.fromkeys(each.origin for each in report.inputs if not each.is_generated))
     verb = "was" if len(generated) == 1 else "were"
     if origins:
         rest = f", but for {len(generated)} that {verb} generated" if generated else ""
@@ -154,7 +154,7 @@ def _inputs(report: Report) -> str:
 def _next_step(report: Report, finding: Finding) -> str:
     if report.bisection and report.bisection.change == "fixed":
         return f"Upgrade to OpenVINO {report.bisection.good}."
-    steps = ["Use the workaround."] if finding.workaround and not finding.workaround.startswith("none") else []
+    steps = ["Use the workaround."] if finding.workaround and not finding.is_deliberate else []
     if finding.reference == THE_BASELINE:
         steps.append("Look at what changed in the model's file.")
     elif finding.against_saved_outputs:

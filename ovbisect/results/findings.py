@@ -179,6 +179,8 @@ class Finding:
     """For a loss that several things make."""
     against_saved_outputs: bool = False
     """Whether the reference was saved outputs, which can't tell a wrong model from wrong inputs."""
+    is_deliberate: bool = False
+    """Whether most models rely on what the device does here, so that no workaround is needed."""
 
     @property
     def kind(self) -> Literal["crash", "layer", "outputs"]:

@@ -107,6 +107,8 @@ class Coverage:
     taps_dropped: int
     unpaired: int
     """Taps for which the reference has no tensor of that name."""
+    target: str = ""
+    """The device as findings name it. It is the same for a device's first run and for its further run in f32."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Input:
     type: str
     shape: tuple[int, ...]
     origin: str
+    is_generated: bool = False
 
 
 @dataclass(frozen=True)

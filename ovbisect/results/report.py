@@ -11,6 +11,7 @@ from ovbisect.results.commands import Bisection, Program, RecordSummary, Skipped
 from ovbisect.results.findings import Finding, Note
 from ovbisect.results.fuzzing import Campaign
 from ovbisect.results.measures import Cost, Coverage, Input, Layer, LayerLoss, MetricResult, Output, ReuseCheck, Step
+from ovbisect.results.migration import with_typed_fields
 from ovbisect.results.verdicts import Verdict
 
 SCHEMA_VERSION = 1
@@ -87,19 +88,11 @@ class Report:
             raise InputError(f"The report has schema_version {version!r}, not {SCHEMA_VERSION}. Upgrade ovbisect.")
         try:
             outputs = [{**output, "statistics": output} for output in fields.get("outputs", ())]
-            parts = {"outputs": outputs, "reports": ()}
-            if "findings" in fields:
-                parts["findings"] = [_with_typed_fields(finding) for finding in fields["findings"]]
+            parts = {"outputs": outputs, "reports": (), **with_typed_fields(fields)}
             report = msgspec.convert({**fields, **parts}, Report, strict=False)
             return dataclasses.replace(report, reports=tuple(map(Report.from_dict, fields.get("reports", ()))))
         except (msgspec.ValidationError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"That is not a whole report: {error}. Give what --json wrote.") from error
-
-
-def _with_typed_fields(finding: Mapping[str, Any]) -> dict[str, Any]:
-    """A report of an earlier release told only by the end of its text that a finding is against saved outputs."""
-    is_saved = finding.get("segment") is None and finding.get("text", "").endswith(" or the inputs")
-    return {"against_saved_outputs": is_saved, **finding}
 
 
 def strict_json(value: Any) -> Any:

@@ -13,7 +13,7 @@ from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs import decoder
 from ovbisect.model.inputs.generate import SIZE_CHOICES, TINY_SIZES, Sizes, complete, free_axes
-from ovbisect.model.inputs.given import Reader, Sample
+from ovbisect.model.inputs.given import Provenance, Reader, Sample
 from ovbisect.model.inputs.shapes import parse_data_shapes
 from ovbisect.model.paging import is_paged
 from ovbisect.model.probe import Greedy, Probe, Record
@@ -200,7 +200,7 @@ class _Writer:
         found = []
         for call in record.calls[len(prompt) - 1 : -1]:
             token = np.argmax(call[logits].load()[:, -1:], axis=-1).astype(elements.CARRIED[graph.tensor(ids).element])
-            found.append(Sample({decoder.IDS: token}, {decoder.IDS: "generated: the likeliest next token"}))
+            found.append(Sample({decoder.IDS: token}, {decoder.IDS: Provenance.generated("the likeliest next token")}))
         return found
 
     def _words(self, at: int, run: Sequence[_Call]) -> str:
@@ -213,7 +213,7 @@ class _Writer:
     def _inputs(self, sample: Sample) -> tuple[Input, ...]:
         graph = self._subject.graph
         return tuple(
-            Input(name, graph.tensor(graph.inputs[name]).element, values.shape, sample.origins[name])
+            Input(name, graph.tensor(graph.inputs[name]).element, values.shape, *sample.origins[name])
             for name, values in sample.arrays.items()
         )
 

@@ -9,6 +9,7 @@ from ovbisect.model import elements, paging
 from ovbisect.model.calls import Calls
 from ovbisect.model.inputs import decoder
 from ovbisect.model.inputs.generate import draw_ids
+from ovbisect.model.inputs.given import Provenance
 from ovbisect.model.inputs.uses import uses
 from ovbisect.model.probe import Greedy, Probe, Record
 from ovbisect.numerics.rounding import Array
@@ -33,7 +34,7 @@ def paged_workload(subject: Subject) -> Workload:
     steps, random = _STEPS if options.steps is None else options.steps, np.random.default_rng(options.seed)
     rows = uses(graph, graph.inputs[decoder.IDS]).rows or _SMALLEST_VOCABULARY
     texts = [draw_ids(rows, (length,), 0, options.generator, subject.companions, random) for length in _LENGTHS]
-    prompts, origin = [values for values, _ in texts], f"generated: {texts[0][1]}"
+    prompts, origin = [values for values, _ in texts], Provenance.generated(texts[0][1])
     if options.prompt is not None:
         prompts = [decoder.token_ids(graph, subject.model.path, options.prompt)]
     later, _ = draw_ids(rows, (steps, len(prompts)), 0, options.generator, subject.companions, random)
@@ -42,7 +43,7 @@ def paged_workload(subject: Subject) -> Workload:
         raise InputError(f"No values can be made up for the input {missing[0]} of a paged model. Record its program.")
     calls = _stored(subject, arrays)
     if options.prompt is not None and steps:
-        calls, origin = _continued_greedily(subject, calls), "from --prompt"
+        calls, origin = _continued_greedily(subject, calls), Provenance("from --prompt")
 
     labels = []
     for step, call in enumerate(calls):
@@ -51,7 +52,7 @@ def paged_workload(subject: Subject) -> Workload:
                 name,
                 graph.tensor(port).element,
                 call[port].shape,
-                origin if name == decoder.IDS else "generated: as a scheduler would",
+                *(origin if name == decoder.IDS else Provenance.generated("as a scheduler would")),
             )
             for name, port in graph.inputs.items()
         ]

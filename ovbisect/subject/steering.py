@@ -11,7 +11,7 @@ from ovbisect.model.bodies import BodyPath, all_bodies, control_nodes
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.inputs.generate import SIZE_CHOICES, Sizes, complete
-from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.ranges import comparisons
 from ovbisect.model.inputs.uses import uses
 from ovbisect.model.probe import Unrunnable
@@ -77,7 +77,7 @@ class BranchSearch:
         def changed(name: str) -> Iterator[_Steering]:
             for values, meaning in _other_values(graph, graph.inputs[name], sample.arrays[name]):
                 arrays = {**earlier.chosen.arrays, name: values}
-                origins = {**earlier.chosen.origins, name: f"generated: {meaning}, to reach a branch"}
+                origins = {**earlier.chosen.origins, name: Provenance.generated(f"{meaning}, to reach a branch")}
                 yield replace(earlier, chosen=Sample(arrays, origins))
 
         for name in names:

@@ -136,7 +136,7 @@ def test_a_folder_may_hold_labels_annotations_and_a_model(tmp_path):
     (folder / "a.xml").write_text("<annotation/>")
     (folder / "labels.json").write_text(json.dumps({"a.png": 3}))
     samples = reader(tmp_path, [1, 3, 6, 8]).read([folder])
-    assert [sample.origins["image"] for sample in samples] == [
+    assert [sample.origins["image"].words for sample in samples] == [
         f"from {folder / name} as RGB from 0 to 1" for name in ("a.png", "b.png")
     ]
 

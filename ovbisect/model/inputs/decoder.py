@@ -11,7 +11,7 @@ from ovbisect.model import elements
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs.companions import TOKENIZER, Companions, Tokenizer
 from ovbisect.model.inputs.generate import GENERATOR, Sizes, complete
-from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.uses import uses
 from ovbisect.numerics.rounding import Array
 
@@ -35,7 +35,7 @@ def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
             f"--prompt needs a language model with state and the inputs {IDS} and {_BEAMS}, as optimum-intel "
             f"exports it. Give {model.name} its inputs with -i."
         )
-    return Sample({IDS: token_ids(graph, model, prompt)[None]}, {IDS: "from --prompt"})
+    return Sample({IDS: token_ids(graph, model, prompt)[None]}, {IDS: Provenance("from --prompt")})
 
 
 def token_ids(graph: Graph, model: Path, prompt: str) -> Array:
@@ -95,7 +95,7 @@ class Conversation:
                 sample.arrays[name] = values.astype(
                     elements.CARRIED[self.graph.tensor(self.graph.inputs[name]).element]
                 )
-                sample.origins[name] = f"generated: {meaning}"
+                sample.origins[name] = Provenance.generated(meaning)
         sample = Sample({**sample.arrays, **given.arrays}, {**sample.origins, **given.origins})
         shapes = self._token_shapes(batch, length)
         self._before = complete(

@@ -12,7 +12,7 @@ from ovbisect.errors import InputError
 from ovbisect.model import elements
 from ovbisect.model.graph import Dimension, Graph, Port
 from ovbisect.model.inputs.companions import Companions
-from ovbisect.model.inputs.given import Sample
+from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.lifelike import choosing
 from ovbisect.model.inputs.ranges import comparisons, dividend_limit, raw_range
 from ovbisect.model.inputs.shapes import show
@@ -90,7 +90,7 @@ def complete(
                 drawn = _by_constants(graph, port, shapes[name], used, random)
             values, meaning = drawn or _by_its_type(element, shapes[name], used, random)
             arrays[name] = np.broadcast_to(values, shapes[name]).astype(elements.CARRIED[element])
-            origins[name] = f"generated: {meaning}"
+            origins[name] = Provenance.generated(meaning)
     return Sample({name: arrays[name] for name in graph.inputs}, origins)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,11 +43,21 @@ Source = str | os.PathLike[str] | Mapping[Any, Any] | Unnamed
 """A mapping's keys are the inputs' names or indices."""
 
 
+class Provenance(NamedTuple):
+    """Where an input's values came from."""
+
+    words: str
+    is_generated: bool = False
+
+    @staticmethod
+    def generated(meaning: str) -> "Provenance":
+        return Provenance(f"generated: {meaning}", is_generated=True)
+
+
 @dataclass
 class Sample:
     arrays: dict[str, Array] = field(default_factory=dict)
-    origins: dict[str, str] = field(default_factory=dict)
-    """Where each array came from, in words."""
+    origins: dict[str, Provenance] = field(default_factory=dict)
 
 
 @dataclass
@@ -220,7 +230,7 @@ class Reader:
                 f"{show(declared.shape)}. Give an array of that shape, or reshape the model with --shape."
             )
         sample.arrays[name] = _converted(array, declared.element, f"The input {name} from {origin}")
-        sample.origins[name] = f"from {origin}{how}"
+        sample.origins[name] = Provenance(f"from {origin}{how}")
 
 
 def _entries(folder: Path) -> list[Path]:
