@@ -23,6 +23,7 @@ from ovbisect.runtimes.variation import holds_a_path
 from ovbisect.subject.subject import Subject
 
 DEFAULT_FOLDER = "ovbisect-out"
+_OWNER_ONLY = 0o700
 
 
 def check_folder(out: Path | None) -> None:
@@ -120,7 +121,7 @@ def _reserved(root: Path, first: int) -> Iterator[Path]:
     for number in itertools.count(first):
         folder = root / f"finding-{number}"
         try:
-            _partial(folder).mkdir()
+            _partial(folder).mkdir(_OWNER_ONLY)
         except FileExistsError:
             continue
         try:
@@ -168,7 +169,8 @@ def _write_whole(folder: Path, sources: Sequence[Path]) -> None:
     """The folder appears complete or not at all."""
     if not sources:
         return
+    (whole := _partial(folder) / folder.name).mkdir()  # unlike the partial folder, it has the user's usual mode
     for source in sources:
         for file in source.iterdir():
-            shutil.move(file, _partial(folder))
-    _partial(folder).rename(folder)
+            shutil.move(file, whole)
+    whole.rename(folder)
