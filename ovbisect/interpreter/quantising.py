@@ -19,6 +19,7 @@ from ovbisect.numerics.rounding import Array
 
 # The distance between neighbouring codes: the least, and as a share of the code. An integer's is 1.
 _STEPS = {"nf4": (0.2, 0.0), "f4e2m1": (0.5, 1 / 2), "f8e4m3": (2.0**-9, 1 / 8), "f8e5m2": (2.0**-16, 1 / 4)}
+_BEFORE_A_RELU = ("Convolution", "GroupConvolution", "MatMul", "Add", "BatchNormInference")
 
 
 def coded_weights(graph: Graph, nodes: Iterable[int]) -> frozenset[int] | None:
@@ -86,6 +87,9 @@ class _Unquantised(Interpreter):
 
     def _passed(self, node: Node, inputs: Sequence[Array], quantised: Array) -> Array:
         x, low, high, out_low, out_high = (each.astype(np.float64) for each in inputs)
+        # A range that starts at 0, right after a layer, stands in for a Relu that the original has too.
+        if not low.any() and self.graph.nodes[node.inputs[0].node].op in _BEFORE_A_RELU:
+            x = np.maximum(x, 0)
         with np.errstate(all="ignore"):
             share = (x - low) / (high - low) + self._within_a_step(quantised.shape) / (node.attributes["levels"] - 1)
             passed = out_low + share * (out_high - out_low)

@@ -13,7 +13,7 @@ from ovbisect.original.following import OTHER_RANDOM_VALUES
 from ovbisect.original.scope import OriginalScope
 from ovbisect.original.search import Differences
 from ovbisect.report.building import build_coverage
-from ovbisect.results import Coverage, Layer, Note
+from ovbisect.results import Coverage, Excuse, Layer, Note
 from ovbisect.words import counted, percent
 
 _EXCUSES = {
@@ -54,7 +54,7 @@ class Account:
         return {index for step in steps for index in followed.nodes_behind(step)} - followed.graph.constant_nodes
 
     @cached_property
-    def excuses(self) -> set[str]:
+    def excuses(self) -> set[Excuse]:
         return {judgement.excuse for _, judgement in self._pairs.values() if judgement.excuse}
 
     @cached_property

@@ -210,12 +210,12 @@ class _Comparer:
     def _loss(self, excused: Sequence[Judgement], expected: Outputs) -> OutputLoss | None:
         """Returns one if either side has fewer bits than the other, and that shows."""
         precision = lossiest(["f32", *(each.precision for each in excused)])
-        excuses = {each.excuse for each in excused}
-        if precision == "f32" and excuses.isdisjoint(("compressed", "quantised")):
+        is_of_the_model = self._storage.makes_a_loss({each.excuse for each in excused})
+        if precision == "f32" and not is_of_the_model:
             return None
         errors = errors_in_parts(self.of_the_ir, expected, "f32")
         loss = OutputLoss(self.label, "tolerance", f"rounding to {precision}", errors)
-        if not excuses.isdisjoint(("compressed", "quantised")):
+        if is_of_the_model:
             loss = loss_of_storage(self.ir.graph, self._storage, self.label, errors)
         return replace(loss, remark="A fault of the conversion that is smaller than that can't be told from it.")
 

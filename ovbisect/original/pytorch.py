@@ -170,7 +170,7 @@ class _Comparer:
             comparison = replace(comparison, coverage=(account.coverage,), layers=tuple(account.layers()))
         if found:
             return comparison
-        is_lossy = examined.weights.lossy or not account.excuses.isdisjoint(("compressed", "quantised"))
+        is_lossy = examined.weights.lossy or self._examiner.storage.makes_a_loss(account.excuses)
         loss, notes = self._loss() if is_lossy else None, list(comparison.notes)
         if loss is None and not comparison.evidence.gaps:
             notes += self._on_amplification(numbers)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovbisect.check.accounts import OutputLoss
@@ -12,6 +12,7 @@ from ovbisect.model.origin import tail_of
 from ovbisect.model.outputs import Errors
 from ovbisect.model.quantisation import STATIC_QUANTISERS
 from ovbisect.model.weights import main_constant, stored_type, weight_ports
+from ovbisect.results import Excuse
 
 # These methods of NNCF's change weights on purpose, so that a layer no longer computes what its module does.
 _TUNES_WEIGHTS = re.compile(rb'<(awq|gptq|lora_correction|scale_estimation) value="True"')
@@ -25,6 +26,8 @@ class Storage:
     """The constants that hold a weight as small integers."""
     is_calibrated: bool
     """Whether the model was quantised with data. That may change its weights and its inner tensors on purpose."""
+    rounds_activations: bool
+    """Whether it quantises what it computes, in any way."""
 
     @staticmethod
     def of(graph: Graph, path: Path) -> "Storage":
@@ -37,12 +40,27 @@ class Storage:
         has_quantisers = any(node.op in STATIC_QUANTISERS for node in graph.nodes)
         tail = tail_of(path)
         is_calibrated = (has_quantisers and b"<nncf>" in tail) or bool(_TUNES_WEIGHTS.search(tail))
-        return Storage(frozenset(rounded), frozenset(quantised), is_calibrated)
+        return Storage(
+            frozenset(rounded), frozenset(quantised), is_calibrated, has_quantisers or _casts_to_codes(graph)
+        )
 
     def without(self, graph: Graph, ports: Collection[Port]) -> "Storage":
         """What is left once the original has these weights too."""
         shared = set(graph.cone(ports).nodes)
-        return Storage(self.rounded - shared, self.quantised - shared, self.is_calibrated)
+        return replace(self, rounded=self.rounded - shared, quantised=self.quantised - shared)
+
+    def makes_a_loss(self, excuses: Collection[Excuse | None]) -> bool:
+        """Whether differences with these excuses are a loss. Under a quantiser, a step's tie is its cost too."""
+        return "compressed" in excuses or "quantised" in excuses or (self.rounds_activations and "tie" in excuses)
+
+
+def _casts_to_codes(graph: Graph) -> bool:
+    """Dynamic quantisation is spelt out in plain ops. It casts activations to 8 bits, for weights in 8 bits."""
+    narrow = {
+        index for index, node in enumerate(graph.nodes) if node.outputs and node.outputs[0].element in ("i8", "u8")
+    }
+    casts = any(graph.nodes[index].op == "Convert" for index in narrow - graph.constant_nodes)
+    return casts and not narrow.isdisjoint(graph.constant_nodes) and any(n.op == "Round" for n in graph.nodes)
 
 
 def _is_dequantised(graph: Graph, port: Port) -> bool:
@@ -52,7 +70,7 @@ def _is_dequantised(graph: Graph, port: Port) -> bool:
 
 
 def loss_of_storage(graph: Graph, storage: Storage, label: str, errors: Errors) -> OutputLoss:
-    if storage.is_calibrated:
+    if storage.is_calibrated or storage.rounds_activations:
         return OutputLoss(label, "tolerance", "the model's own quantisation", errors)
     if storage.quantised:
         advice = "compress the weights to more bits or in smaller groups, or not at all (not checked)"

@@ -1,5 +1,7 @@
 """What saved outputs may differ by, which of them must be there, and what a loss is measured against."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -7,7 +9,8 @@ from openvino import opset13 as ops
 
 from ovbisect.numerics.rounding import round_to
 from ovbisect.results import Report
-from tests.helpers import hunt, note
+from reference_models import healthy
+from tests.helpers import hunt, note, on_onnxruntime, save
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT = RANDOM.standard_normal((4, 64), np.float32), RANDOM.standard_normal((64, 32), np.float32)
@@ -114,3 +117,24 @@ def test_a_stored_report_without_the_typed_field_is_still_about_saved_outputs(tm
     fields = hunt(linear(tmp_path / "m.xml"), expected={"y": -Y, "z": Z}, **EXACT).to_dict()
     del fields["findings"][0]["against_saved_outputs"]
     assert Report.from_dict(fields).findings[0].against_saved_outputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["static", "dynamic"])
+def test_quantised_activations_pass_and_hide_no_larger_difference(tmp_path, method):
+    from onnxruntime import quantization
+
+    image = {"image": np.random.default_rng(0).standard_normal((1, 3, 32, 32), np.float32)}
+    source, path = save(healthy.cnn(), tmp_path / "float.onnx"), tmp_path / "int8.onnx"
+    if method == "static":
+        samples = [None, image]
+        quantization.quantize_static(source, path, SimpleNamespace(get_next=samples.pop), reduce_range=True)
+    else:
+        quantization.quantize_dynamic(source, path, weight_type=quantization.QuantType.QUInt8)
+    (truth,) = on_onnxruntime(healthy.cnn(), image)
+    report = hunt(path, inputs=image, expected=[truth], locate_only=True)
+    assert (report.verdict, "own quantisation" in note(report, "loss").text) == ("pass", True)
+    assert hunt(path, inputs=image, expected=[truth * 1.08], locate_only=True).verdict == "diverged"
+    far = hunt(path, inputs=image, expected=[truth * 1.3], locate_only=True)
+    assert far.verdict != "pass"
+    assert not any(finding.is_loss for finding in far.findings)
