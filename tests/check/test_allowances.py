@@ -229,4 +229,5 @@ def test_outputs_within_rounding_need_no_account_in_f32_and_are_a_loss_in_f16():
 
 def test_outputs_beyond_rounding_that_nothing_explains_stay_unexplained():
     (account,) = accounts(1.01)
-    assert account == Unexplained("numpy", pytest.approx(0.01, rel=1e-3))
+    assert isinstance(account, Unexplained)
+    assert (account.reference, account.error.size) == ("numpy", pytest.approx(0.01, rel=1e-3))

@@ -93,7 +93,7 @@ def test_outputs_that_were_not_compared_or_are_all_nan_are_doubts():
 
 def test_a_difference_needs_a_reason():
     assert decide([check("healthy", accounts=(Amplification("numpy", "it amplifies"),))], options()).verdict == "pass"
-    verdict = decide([check("healthy", accounts=(Unexplained("numpy", 0.02),))], options())
+    verdict = decide([check("healthy", accounts=(Unexplained("numpy", Error(0.02)),))], options())
     assert (verdict.verdict, "by 2%" in doubts(verdict)) == ("inconclusive", True)
 
 
@@ -147,9 +147,9 @@ def test_a_fault_of_the_used_model_is_a_problem_of_that_check():
 @pytest.mark.parametrize(
     ("moved", "account", "status", "expected"),
     [
-        (0.2, Unexplained("numpy", 0.2), "diverged", [UnexplainedReuse]),
-        (1e-3, Unexplained("numpy", 1e-3), "inconclusive", []),
-        (1e-6, Unexplained("numpy", 1e-3), "pass", []),
+        (0.2, Unexplained("numpy", Error(0.2)), "diverged", [UnexplainedReuse]),
+        (1e-3, Unexplained("numpy", Error(1e-3)), "inconclusive", []),
+        (1e-6, Unexplained("numpy", Error(1e-3)), "pass", []),
         (0.2, Amplification("numpy", "it amplifies"), "pass", []),
     ],
 )
