@@ -12,7 +12,7 @@ from ovbisect.judge.allowances import Bound
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.graph import Port
-from ovbisect.model.quantisation import is_quantised
+from ovbisect.model.quantisation import STATIC_QUANTISERS, is_quantised
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array
 
@@ -40,10 +40,18 @@ def quantising(sides: SegmentSides) -> Bound:
     # A few runs may all miss the one flip of a label. Where a later output's limit sees that, it is left to that limit.
     if weights is None or not most.admits(error) or not (is_whole or sides.actual.dtype.kind == "f"):
         return flat
+    # Between two files, quantisers leave few tensors to pair. The ranking of the losses finds a bad layer among them.
+    if not sides.reference.is_the_original and _quantises_activations(sides):
+        return flat
     try:
         return _by_its_steps(sides, weights, most)
     except Unsupported:
         return flat
+
+
+def _quantises_activations(sides: SegmentSides) -> bool:
+    computing = set(sides.segment.nodes) - sides.graph.constant_nodes
+    return any(sides.graph.nodes[index].op in STATIC_QUANTISERS for index in computing)
 
 
 def _without_labels(error: Error) -> Error:
@@ -72,7 +80,7 @@ def has_fused_quantisers(sides: SegmentSides) -> bool:
     """The bound is set around the interpreter's result, so the reference must not contradict the interpreter."""
     if sides.fused_noise is None:
         return False
-    return sides.reference.is_the_interpreter or sides.is_exact(sides.expected)
+    return sides.reference.is_the_interpreter or (ties_are_not_yet_counted(sides) and sides.is_exact(sides.expected))
 
 
 def fused_quantisers(sides: SegmentSides) -> Bound | None:
@@ -89,6 +97,11 @@ def has_rounded_weights(sides: SegmentSides) -> bool:
 def noise(sides: SegmentSides) -> Bound:
     nodes = sides.segment.nodes if sides.noise is None else sides.noise.amplifiers
     return Bound(sides.tolerance, sides.difference(sides.actual, sides.expected), nodes)
+
+
+def ties_are_not_yet_counted(sides: SegmentSides) -> bool:
+    """The bound for quantising holds the ties too. Their worst case, through many quantisers, would admit anything."""
+    return not (sides.reference.is_the_original and sides.actual.dtype.kind == "f" and adds_quantisers(sides))
 
 
 def ties(sides: SegmentSides) -> Bound | None:
@@ -140,7 +153,7 @@ def declared_types(sides: SegmentSides) -> Bound | None:
     """
     if sides.noise is None or (declared := sides.in_declared_types) is None:
         return None
-    exact, slack = sides.noise.exact, sides.noise.slack
+    exact, slack = sides.noise.exact, sides.noise.slack if ties_are_not_yet_counted(sides) else None
 
     def error_of(side: Array) -> Error:
         nearest = exact

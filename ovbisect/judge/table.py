@@ -48,10 +48,18 @@ ALLOWANCES = [
         bound=rounding.noise,
     ),
     LocalAllowance(name="noise", excuse="sensitive", note=_SENSITIVE, bound=rounding.noise),
-    LocalAllowance(name="ties", excuse="tie", note=_TIE, bound=rounding.ties),
+    LocalAllowance(
+        name="ties", excuse="tie", note=_TIE, applies=rounding.ties_are_not_yet_counted, bound=rounding.ties
+    ),
     LocalAllowance(name="undefined elements", excuse="tie", note=_UNDEFINED, bound=rounding.undefined),
     LocalAllowance(name="an undefined order", excuse="tie", note=_ANY_ORDER, bound=rounding.any_order),
-    LocalAllowance(name="ties with no bound", excuse="tie", note=_TIE, bound=rounding.open_ties),
+    LocalAllowance(
+        name="ties with no bound",
+        excuse="tie",
+        note=_TIE,
+        applies=rounding.ties_are_not_yet_counted,
+        bound=rounding.open_ties,
+    ),
     LocalAllowance(
         name="the model's declared types", excuse="sensitive", note=_SENSITIVE, bound=rounding.declared_types
     ),

@@ -157,14 +157,22 @@ class _Comparer:
         gaps, excused = dict[str, Gap](), list[Judgement]()
         compared = dict(self.expected)
         for key, judgement in self._judgements():
-            if gap := self._gap(key[1], judgement):
-                gaps.setdefault(key[1], gap)
+            items, differs = (
+                self.scope.outputs([key[1]]),
+                f"{key[1]} differs from {self.label} by {percent(judgement.size)}",
+            )
+            if self._is_random(key[1]):
+                text = f"{differs}, and it depends on random values that were not saved."
+                gaps.setdefault(key[1], Gap(text, items, can_be_accepted=True))
                 del compared[key]
             elif judgement.status == "faulty":
                 original = OriginalOutputs(self.label, {**self.of_the_ir, **self.expected})
                 return Comparison(original=original, found=(FoundInTheIr(self._finding(key, judgement)),))
             else:
                 excused.append(judgement)
+                if judgement.status == "unchecked" or (judgement.is_too_sensitive and ratios.is_gross(judgement.size)):
+                    text = f"{differs}, and rounding alone can move it that far."
+                    gaps.setdefault(key[1], Gap(text, items, can_be_accepted=True, remedy="Try other inputs"))
         samples = self.scope.samples(number for number, _ in self.expected)
         outputs = self.scope.outputs(name for _, name in self.expected if name not in gaps)
         evidence = Evidence(compared=samples | outputs, gaps=tuple(gaps.values()))
@@ -172,7 +180,7 @@ class _Comparer:
         if loss := self._loss(excused, original.outputs):
             return Comparison(evidence, original, loss=loss)
         notes = []
-        if sizes := [each.size for each in excused if each.excuse]:
+        if not gaps and (sizes := [each.size for each in excused if each.excuse]):
             text = (
                 f"The outputs differ from {self.label} by {percent(max(sizes))}, which the model's rounding explains."
             )
@@ -195,17 +203,9 @@ class _Comparer:
             original = OriginalSide(ir.graph, self._storage, ir.subject.pins, precision)
             yield key, original.judge(ir.graph.outputs[name], self._fed(number), *sides)
 
-    def _gap(self, name: str, judgement: Judgement) -> Gap | None:
-        """Returns one if this output's difference shows nothing either way."""
-        graph, items = self.ir.graph, self.scope.outputs([name])
-        differs = f"{name} differs from {self.label} by {percent(judgement.size)}"
-        behind = graph.cone([graph.outputs[name]]).nodes
-        if any(pin.node in behind for pin in self.ir.subject.pins):
-            return Gap(f"{differs}, and it depends on random values that were not saved.", items, True)
-        is_gross = judgement.is_too_sensitive and ratios.is_gross(judgement.size)
-        if judgement.status == "unchecked" or is_gross:
-            return Gap(f"{differs}, and rounding alone can move it that far.", items, True, "Try other inputs")
-        return None
+    def _is_random(self, output: str) -> bool:
+        behind = self.ir.graph.cone([self.ir.graph.outputs[output]]).nodes
+        return any(pin.node in behind for pin in self.ir.subject.pins)
 
     def _loss(self, excused: Sequence[Judgement], expected: Outputs) -> OutputLoss | None:
         """Returns one if either side has fewer bits than the other, and that shows."""

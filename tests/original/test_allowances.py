@@ -135,6 +135,6 @@ def test_quantised_activations_pass_and_hide_no_larger_difference(tmp_path, meth
     report = hunt(path, inputs=image, expected=[truth], locate_only=True)
     assert (report.verdict, "own quantisation" in note(report, "loss").text) == ("pass", True)
     assert hunt(path, inputs=image, expected=[truth * 1.08], locate_only=True).verdict == "diverged"
-    far = hunt(path, inputs=image, expected=[truth * 1.3], locate_only=True)
-    assert far.verdict != "pass"
-    assert not any(finding.is_loss for finding in far.findings)
+    (finding,) = hunt(path, inputs=image, expected=[truth * 1.3], locate_only=True, allow_unchecked=True).findings
+    # The steps of dynamic quantisation aren't simulated, so only the limit on its loss sees that.
+    assert finding.is_loss == (method == "dynamic")
