@@ -111,3 +111,4 @@ def test_a_loss_is_measured_against_the_module(against, tmp_path):
     losses = [each.text for each in (*report.findings, *report.notes) if "omputing in bf16 costs" in each.text]
     assert len(losses) == 1
     assert f"{100 * report.outputs[0].statistics.rel_l2:.2g}%" in losses[0]
+    assert f"against {report.reference}" in losses[0]
