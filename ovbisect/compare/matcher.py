@@ -11,7 +11,7 @@ from ovbisect.compare.names import graph_hash, tensors_of
 from ovbisect.dumps.align import is_regrouping
 from ovbisect.dumps.pairing import pair_items, renamed
 from ovbisect.dumps.record import Digits, Dump, Item, Unreadable
-from ovbisect.judge import tolerances
+from ovbisect.judge import ratios, tolerances
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Port
@@ -23,8 +23,6 @@ from ovbisect.numerics.rounding import Array
 from ovbisect.subject.subject import Subject
 
 _LONGEST_FUSION = 12
-# Beyond this error a tensor resembles none of the layers that it may be of.
-_UNLIKE = 0.5
 
 
 @dataclass
@@ -144,6 +142,7 @@ class DumpMatcher:
         if isinstance(answer := reference.compute(list(options), known, "the layers of a kernel"), Unrunnable):
             return port
         errors = {place: measure(values, answer[place].load()).size for place, values in options.items()}
-        least = min(errors.values())
-        good = math.inf if least > _UNLIKE else 2 * least + tolerances.floor("f32").rel_l2
-        return next((place for place in reversed(errors) if errors[place] < good), port)
+        least, floor = min(errors.values()), tolerances.floor("f32").rel_l2
+        if not ratios.is_related(least):  # it resembles none of the layers that it may be of
+            return next((place for place in reversed(errors) if math.isfinite(errors[place])), port)
+        return next(place for place in reversed(errors) if not ratios.is_clearly_below(least, errors[place] - floor))

@@ -8,11 +8,9 @@ from ovbisect.evidence.decide import Decision
 from ovbisect.judge import tolerances
 from ovbisect.model.outputs import errors_between, of_calls, worst
 from ovbisect.numerics.rounding import lossiest
+from ovbisect.numerics.statistics import DEFAULT_RTOL
 from ovbisect.results import Finding
 from ovbisect.words import listed, percent
-
-# Outputs that are this close agree, whatever their type.
-_AGREES = 1e-3
 
 
 def compare_devices(
@@ -78,11 +76,11 @@ def _precision(checks: Sequence[Check]) -> str:
 
 
 def _are_within_rounding(checks: Sequence[Check], devices: Sequence[str]) -> bool:
-    """Whether every output of these devices is the reference's, but for the rounding of each device's own type."""
+    """Whether every output of these devices is the reference's, but for its type's rounding or the usual rtol."""
     for check in checks:
         if check.target.device in devices:
             rounding = tolerances.floor(check.baseline.output_precision).rel_l2
             outputs = [output for call in check.samples.outputs for output in call] if check.samples else []
-            if not outputs or any(output.statistics.size > max(rounding, _AGREES) for output in outputs):
+            if not outputs or any(output.statistics.size > max(rounding, DEFAULT_RTOL) for output in outputs):
                 return False
     return True

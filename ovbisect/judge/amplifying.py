@@ -39,6 +39,9 @@ def may_amplify(sides: SegmentSides, judgement: Judgement) -> bool:
     # The other signs are for kernels that happen to round less than they may, or just as the reference does.
     if sides.precision != "f32" and any(op.rounds_inside or op.rounds is Rounds.ARGUMENT for op in rounding):
         return True
+    nodes = [graph.nodes[index] for index in segment.nodes if index not in graph.constant_nodes]
+    if sides.precision != "f32" and any(op.steps(node) for node in nodes if (op := traits_of(node))):
+        return True  # in 16 bits, many elements can lie on a tie
     at_hand = [*inputs, *(value for value in constants if value.path is None)]
     return any(_is_large(tensor.load()) for tensor in at_hand if elements.is_float(tensor.element))
 

@@ -36,3 +36,13 @@ def is_garbage(size: float) -> bool:
 def is_gross(size: float) -> bool:
     """Whether a relative error is more than any allowance for rounding accepts."""
     return size > thresholds.MOST_ALLOWED
+
+
+def is_related(size: float) -> bool:
+    """Whether two tensors with this relative error between them may be the same one."""
+    return size <= thresholds.RELATED
+
+
+def is_scaled_up(largest: float, before: float) -> bool:
+    """Whether preprocessing has made values larger than anyone means it to."""
+    return largest > thresholds.MOST_SCALED_UP * before

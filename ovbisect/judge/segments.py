@@ -19,7 +19,7 @@ from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Record
 from ovbisect.model.segments import Segment
-from ovbisect.numerics.metrics import is_blank, measure
+from ovbisect.numerics.metrics import is_all_masks, is_blank, measure
 from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.results import Status
 
@@ -122,11 +122,12 @@ class Judge:
         return {self.kernels.get(index, self.precision) for index in segment.nodes if _computes(self.graph, index)}
 
     def _shows_nothing(self, sides: SegmentSides) -> bool:
-        """Agreement proves nothing on pinned values, or on a result that is empty, NaN or one repeated value."""
+        """Agreement proves nothing on pinned values, or on a result that is empty, NaN, masks or one repeated value."""
         segment = sides.segment
         if segment.output in self.pins:
             return True
-        return is_blank(sides.expected) and self._reads_values(segment)
+        is_idle = is_blank(sides.expected) or is_all_masks(sides.expected, sides.precision)
+        return is_idle and self._reads_values(segment)
 
     def _reads_values(self, segment: Segment) -> bool:
         """False where one repeated value is all that the segment can give, as for a tensor of ones."""

@@ -9,13 +9,13 @@ import numpy as np
 from ovbisect.interpreter.noise import Noise, Simulation
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
-from ovbisect.judge import likeness, thresholds, tolerances
+from ovbisect.judge import likeness, ratios, thresholds, tolerances
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.segments import Segment
-from ovbisect.numerics.metrics import Error, align, measure
+from ovbisect.numerics.metrics import Error, align, measure, norm
 from ovbisect.numerics.rounding import Array
 
 
@@ -127,7 +127,18 @@ class SegmentSides:
         if noise.undefined and np.isfinite(slack).any():
             slack = slack[np.isfinite(slack)]  # no fault can hide where any value is right
         typical = float(np.median(slack))
-        return tolerance.rel_l2 + (typical and typical / (align(exact, exact).rms or typical))
+        values = align(exact, exact)
+        reach = tolerance.rel_l2 + (typical and typical / (values.rms or typical))
+        if noise.undefined or noise.slack.shape != exact.shape:
+            return reach
+        # Where the few elements on a tie hold most of the signal, a scale can hide in them.
+        sizes, slack = np.abs(values.counted(values.expected)), values.counted(noise.slack.reshape(-1))
+        least_to_show = tolerance.rel_l2 * norm(sizes)
+        while not ratios.is_gross(reach):
+            if not ratios.is_clearly_below(norm(np.maximum(reach * sizes - slack, 0)), least_to_show):
+                break
+            reach *= thresholds.CLEARLY
+        return reach
 
     @cached_property
     def beyond_finite_ties(self) -> Error | None:

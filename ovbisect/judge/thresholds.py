@@ -115,6 +115,18 @@ USUAL_DEPTH = 25
 LEAST_TO_TELL_DIGITS = 16
 """So many different fractions, all of which fit 16 bits, were computed in 16 bits."""
 
+# Preprocessing that only one of two files has
+
+MOST_SCALED_UP = 2
+"""Bytes are scaled down or left as they are. Beyond this factor, a scale was given the wrong way round."""
+
+# The metric `boxes`
+
+SURE_SCORE, SUSPECTED_SCORE = 0.5, 0.25
+"""A box that one side is sure of needs a partner that the other suspects, so that a score near 0.5 can't flip it."""
+LEAST_OVERLAP = 0.5
+"""The share of their union that two boxes must have in common to be one, as detection benchmarks count it."""
+
 # Mask values, which no norm counts
 
 HUGE = 1e30

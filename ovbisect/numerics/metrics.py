@@ -106,7 +106,10 @@ def align(actual: Array, expected: Array, precision: str = "f32") -> Aligned:
     agree |= replaceable & (got <= -min(HUGE, FORMATS[precision].largest / 2))
     gap[special] = 0
     wide = np.where(special, 0, wide)
-    return Aligned(gap, wide, ~special & ~_sentinels(np.abs(wide)), special & ~agree)
+    apart = _sentinels(np.abs(wide))
+    if wide.min() == 0 and not wide[~apart].any():  # large values after a Relu are the signal, and no mask
+        apart[:] = False
+    return Aligned(gap, wide, ~special & ~apart, special & ~agree)
 
 
 def masks(values: Array, precision: str) -> Array:
@@ -120,6 +123,13 @@ def masks(values: Array, precision: str) -> Array:
         apart = _sentinels(np.where(np.isfinite(values) & ~masked, np.abs(values), 0))
         masked |= beyond & ((apart & (is_typical | (values <= -USUAL_MASK))) | (is_typical & beyond).all())
     return masked
+
+
+def is_all_masks(values: Array, precision: str) -> bool:
+    """Whether a tensor holds only mask values, whose sizes no comparison looks at."""
+    if values.dtype.kind != "f" or not values.size or not values.flat[0] <= -SMALLEST_MASK:
+        return False
+    return bool(masks(widened(values), precision).all())
 
 
 def is_huge(values: Array) -> Array:

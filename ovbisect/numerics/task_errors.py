@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
+from ovbisect.judge.thresholds import LEAST_OVERLAP, SURE_SCORE, SUSPECTED_SCORE
 from ovbisect.numerics.rounding import Array
 
-# A box that one side is sure of needs a partner that the other at least suspects, so a score near 0.5 can't flip it.
-_SURE, _SUSPECTED, _OVERLAP = 0.5, 0.25, 0.5
 _CORNERS = 4
 
 
@@ -74,9 +73,9 @@ def unmatched_boxes(actual: Array, expected: Array) -> float | None:
     if ours is None or theirs is None:
         return None
     found = [
-        _has_a_partner(box, other[other[:, 4] >= _SUSPECTED])
+        _has_a_partner(box, other[other[:, 4] >= SUSPECTED_SCORE])
         for own, other in ((ours, theirs), (theirs, ours))
-        for box in own[own[:, 4] >= _SURE]
+        for box in own[own[:, 4] >= SURE_SCORE]
     ]
     return 1 - sum(found) / len(found) if found else None
 
@@ -105,4 +104,4 @@ def _has_a_partner(box: Array, others: Array) -> bool:
     others = others[(others[:, 5:] == box[5:]).all(1)]
     shared = np.clip(np.minimum(others[:, 2:4], box[2:4]) - np.maximum(others[:, :2], box[:2]), 0, None).prod(1)
     union = (others[:, 2:4] - others[:, :2]).prod(1) + (box[2:4] - box[:2]).prod() - shared
-    return bool(((shared >= _OVERLAP * union) & (shared > 0)).any() or (others[:, :4] == box[:4]).all(1).any())
+    return bool(((shared >= LEAST_OVERLAP * union) & (shared > 0)).any() or (others[:, :4] == box[:4]).all(1).any())

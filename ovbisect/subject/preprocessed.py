@@ -12,6 +12,7 @@ import numpy as np
 
 from ovbisect.errors import InputError
 from ovbisect.interpreter.registry import Unsupported
+from ovbisect.judge import ratios
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.files import short_name
@@ -29,6 +30,7 @@ from ovbisect.model.preprocessing import (
 )
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.numerics.input_changes import InputChange, channel_axis, fit_change
+from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.results import Note
 from ovbisect.subject.adapters import Adapter
@@ -37,10 +39,6 @@ from ovbisect.subject.subject import Subject
 from ovbisect.words import listed
 
 _WHITE = 255
-# Bytes are scaled down or left as they are. Beyond this, a scale was given the wrong way round.
-_LARGEST_PLAUSIBLE = 2 * _WHITE
-# A smaller change than this is no preprocessing, but a difference between the files.
-_LEAST_FOLDED = 0.1
 
 
 def pair_from_the_meetings(graph: Graph, source: Graph, steps: Sequence[Preprocessing]) -> Pairing:
@@ -143,7 +141,8 @@ def _folded_change(subject: Subject, source: Reference, adapter: Adapter, sample
     if change is None or change.layout:
         return None
     given = adapter.values(sample)
-    return change if np.linalg.norm(change.apply(given) - given) > _LEAST_FOLDED * np.linalg.norm(given) else None
+    # A smaller change is no preprocessing, but a difference between the files.
+    return change if ratios.is_gross(measure(change.apply(given), given).size) else None
 
 
 def _with_plausible_values(adapter: Adapter, sample: Tensors, axis: int) -> tuple[Adapter, list[str]]:
@@ -169,7 +168,7 @@ def _with_plausible_values(adapter: Adapter, sample: Tensors, axis: int) -> tupl
         np.moveaxis(red, own_axis, 0)[0] = _WHITE
         if np.argmax(np.abs(by_channel(red) - black)) == len(black) - 1:
             remarks.append("It reverses the channel order, as between RGB and BGR.")
-    if np.abs([black, white]).max() <= _LARGEST_PLAUSIBLE or np.any(black == white):
+    if not ratios.is_scaled_up(np.abs([black, white]).max(), _WHITE) or np.any(black == white):
         return adapter, remarks
     factors = 1 / (white - black)
     to_unit_range = InputChange(factors=tuple(factors.tolist()), offsets=tuple((-black * factors).tolist()))

@@ -21,6 +21,9 @@ STEPS = st.one_of(
     st.sampled_from(["Sin", "Tanh", "Sigmoid", "Relu", "Floor", "Abs"]),
     st.tuples(st.sampled_from(["Add", "Subtract", "Multiply"]), st.sampled_from(SIZES)),
 )
+ALL_ON_TIES = ["Sin", "Relu", ("Add", 0.01), "Floor"]
+LARGE_OR_ZERO = ["Relu", ("Multiply", 3), ("Multiply", 1e5)]
+MANY_TIES = ["Floor", ("Subtract", 0.01), "Relu", "Floor"]
 CANCELLING = [("Add", 1e3), ("Subtract", 1e3)]
 
 
@@ -58,6 +61,9 @@ def judged(graph, x, actual, expected, precision):
 )
 @example(steps=CANCELLING, precision="f32", is_fused=False, reference="f32", count=20_000, fault="noise")
 @example(steps=CANCELLING, precision="f16", is_fused=True, reference="f64", count=64, fault="scale")
+@example(steps=ALL_ON_TIES, precision="bf16", is_fused=False, reference="f32", count=64, fault="scale")
+@example(steps=LARGE_OR_ZERO, precision="f32", is_fused=False, reference="f32", count=64, fault="scale")
+@example(steps=MANY_TIES, precision="bf16", is_fused=False, reference="f32", count=20_000, fault="scale")
 def test_the_stated_size_is_caught(steps, precision, is_fused, reference, count, fault):
     graph, random = chain(*steps), np.random.default_rng(0)
     x = round_to(random.standard_normal(count), precision)
@@ -65,7 +71,8 @@ def test_the_stated_size_is_caught(steps, precision, is_fused, reference, count,
     actual = round_to(computed(graph, x, "f32" if is_fused else precision), precision)
     expected = computed(graph, x, reference)
     status, coverage = judged(graph, x, actual, expected, precision)
-    assume(status == "healthy" and coverage.nodes_checked)
+    assume(status == "healthy" and coverage.nodes_checked and expected.any())
+    assume(not (expected.min() < -9e3 and expected.max() > expected.min() / 100))  # mask values are outside the promise
 
     direction = expected if fault == "scale" else random.standard_normal(count)
     change = direction * coverage.smallest_fault_everywhere * np.linalg.norm(expected) / np.linalg.norm(direction)
@@ -77,6 +84,12 @@ def test_a_segment_whose_noise_passes_a_tenth_is_not_counted(rounding, status):
     graph, x = chain(*CANCELLING), np.linspace(-1, 1, 64)
     found, coverage = judged(graph, x, computed(graph, x, rounding), x, "bf16")
     assert (found, coverage.unchecked, coverage.nodes_checked, coverage.smallest_fault) == (status, 1, 0, None)
+
+
+def test_a_result_of_mask_values_alone_is_not_counted():
+    graph, x = chain(("Subtract", 1e5)), np.linspace(-1, 1, 64)
+    found, coverage = judged(graph, x, np.full(64, -65504.0), x - 1e5, "f16")
+    assert (found, coverage.nodes_checked) == ("not exercised", 0)
 
 
 def test_a_nan_that_rounding_could_make_is_not_accepted():
