@@ -88,6 +88,8 @@ class Check:
     masked: tuple[MaskedFault, ...] = ()
     draws: TriedDraws | None = None
     """For a model with random ops that is right with them pinned."""
+    has_no_f32: bool = False
+    """Whether the device refused the further run in f32."""
     role: Literal["as asked", "in f32", "reuse"] = "as asked"
     """Whether this is the run that the user has, or a further one on the same device."""
     gaps: tuple[Gap, ...] = ()

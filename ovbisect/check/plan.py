@@ -18,6 +18,7 @@ from ovbisect.errors import OvbisectError
 from ovbisect.evidence.types import Gap
 from ovbisect.judge import tolerances
 from ovbisect.model.outputs import errors_between, worst
+from ovbisect.results import Note
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import IN_F32
@@ -109,6 +110,10 @@ def check_device(baseline: Baseline) -> list[Check]:
     if tried.is_flaky:
         tried = _check_as_flaky(check.whole_baseline)
         in_f32 = _checks_in_f32(tried) if is_in_16_bits else []
+    if is_in_16_bits and not in_f32:
+        text = "The device has no f32, so the layers were checked in 16 bits only."
+        note = Note("scope", text, (), target.name)
+        tried = replace(tried, has_no_f32=True, notes=(*tried.notes, note))
     return [_with_draws(with_masked_faults(tried)), *in_f32]
 
 

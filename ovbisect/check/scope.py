@@ -54,7 +54,7 @@ def layer_items(check: Check, reference: Reference, nodes: Iterable[int]) -> Sco
 
 def is_left_to_the_run_in_f32(check: Check) -> bool:
     """What 16 bits do to a sensitive layer is a loss, which the outputs' limit judges. The layer is checked in f32."""
-    return check.baseline.record.precision != "f32" and check.target.backend.can_rerun
+    return check.baseline.record.precision != "f32" and check.target.backend.can_rerun and not check.has_no_f32
 
 
 def _nodes_compared(check: Check, sweep: Sweep) -> set[int]:

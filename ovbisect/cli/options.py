@@ -123,7 +123,9 @@ _SHARED = {
         "-o", "--out", type=PATH, metavar="DIR", help="For reproducers and repairs. Default: a new ovbisect-out folder."
     ),
     "locate-only": click.option("--locate-only", is_flag=True, help="Stop after naming the segments."),
-    "allow-unchecked": click.option("--allow-unchecked", is_flag=True, help="Pass even if some ops had no reference."),
+    "allow-unchecked": click.option(
+        "--allow-unchecked", is_flag=True, help="Accept what couldn't be compared, and name it."
+    ),
     "layers": click.option("--layers", is_flag=True, help="Give every layer's statistics."),
     "verbose": click.option("-v", "--verbose", is_flag=True, help="Give the full report, and print each run."),
 }

@@ -178,7 +178,10 @@ def test_a_loss_is_judged_by_its_size_its_inputs_and_the_users_limit(size, is_ge
     assert (verdict.verdict, bool(verdict.open_losses)) == (status, warns)
 
 
-@pytest.mark.parametrize(("precision", "status"), [("f32", "inconclusive"), ("bf16", "pass")])
-def test_a_layer_too_sensitive_to_check_is_a_doubt_unless_a_run_in_f32_follows(precision, status):
+@pytest.mark.parametrize(
+    ("precision", "has_no_f32", "status"),
+    [("f32", False, "inconclusive"), ("bf16", False, "pass"), ("bf16", True, "inconclusive")],
+)
+def test_a_layer_too_sensitive_to_check_is_a_doubt_unless_a_run_in_f32_follows(precision, has_no_f32, status):
     sensitive = check("healthy", "unchecked", of=baseline(precision=precision), unchecked=[(TOO_SENSITIVE, ("tanh",))])
-    assert decide([sensitive], options()).verdict == status
+    assert decide([replace(sensitive, has_no_f32=has_no_f32)], options()).verdict == status
