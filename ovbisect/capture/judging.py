@@ -68,7 +68,12 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
     evidence = evidence_of_the_program(capture, reports) + Evidence(scope, gaps=tuple(gaps))
     skipped += [Skipped(name, why) for name, why in unjudged.items()]
     report = combined(str(folder) if is_kept else "the program", reports, skipped, evidence, options.allow_unchecked)
-    return replace(report, notes=(*_notes(capture), *report.notes), program=program_of(capture, is_kept))
+    program = replace(
+        program_of(capture, is_kept),
+        calls_made=sum(models[each.model].calls_made for each in reports),
+        calls_judged=sum(len({(output.sample, output.call) for output in each.outputs}) for each in reports),
+    )
+    return replace(report, notes=(*_notes(capture), *report.notes), program=program)
 
 
 def summary_of(folder: Path) -> Report:

@@ -59,6 +59,7 @@ def to_report(
         odd_one_out=odd_one_out,
         comparison=comparison,
         sequence=options.sequence,
+        located_only=options.locate_only,
         calls=len(run),
         call=call - run.start + 1,
         steps=tuple(step for check in checks for step in steps_of(check.whole_baseline)),

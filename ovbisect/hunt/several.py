@@ -17,6 +17,7 @@ from ovbisect.report.building import build_report
 from ovbisect.results import WORST_FIRST, Cost, Note, Report, Skipped
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.options import Options
+from ovbisect.words import listed
 
 _MOST_ERRORS = 5
 
@@ -41,7 +42,10 @@ def hunt_folder(folder: Path, options: Options) -> Report:
     if len(hunts.reports) == 1 and not hunts.failures:
         (report,) = hunts.reports
         if contents.skipped:
-            text = "; ".join(f"{each.model}, since {each.why}" for each in contents.skipped)
+            by_reason: dict[str, list[str]] = {}
+            for each in contents.skipped:
+                by_reason.setdefault(each.why, []).append(each.model)
+            text = "; ".join(f"{listed(names)} ({why})" for why, names in by_reason.items())
             report = replace(report, notes=(*report.notes, Note("scope", f"Skipped: {text}.")))
         return replace(report, reports=(report,), skipped=tuple(contents.skipped))
     return hunts.report(folder, contents.skipped, options.allow_unchecked)

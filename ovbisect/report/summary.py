@@ -178,6 +178,6 @@ def _next_step(report: Report, finding: Finding) -> str:
         steps.append("Give --model, to tell which side is wrong.")
     elif report.records:
         steps.append("Run `ovbisect accuracy` on the machine that made the dump, to find the cause.")
-    elif finding.cause == "unknown" and not finding.experiments and not finding.confirmation:
+    elif finding.cause == "unknown" and report.located_only:
         steps.append("Run it without --locate-only, to find the cause.")
     return " ".join(steps) or "Look at the layers that are named above."

@@ -60,6 +60,9 @@ class Program:
     capture: str | None
     """The folder, if it was kept."""
     has_calls: bool
+    calls_made: int = 0
+    calls_judged: int = 0
+    """The judged models made at least so many calls, and so many of those were compared."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ class Report:
     program: Program | None = None
     metrics: tuple[MetricResult, ...] = ()
     tuning: Tuning | None = None
+    located_only: bool = False
+    """Whether the user asked for no search for causes."""
     models_tried: int = 0
     """By `fuzz`, in this run."""
     campaign: Campaign | None = None

@@ -35,6 +35,7 @@ def test_a_healthy_queue_passes_with_no_options():
     run = command("run", "--", *app)
     text = " ".join(run.out.split())
     assert (run.status, text[:4]) == (0, "PASS")
+    assert run.out.splitlines()[0].endswith("1 passed. That covers 8 of at least 20 calls.")
     assert "Of at least 20 calls, 8 were judged" in text
     assert "dense.xml skipped - the program compiled it, and never ran it" in text
 
