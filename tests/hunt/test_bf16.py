@@ -40,7 +40,7 @@ def residual_blocks():
 @pytest.mark.parametrize("build", [residual_blocks, healthy.transformer, healthy.cnn])
 def test_taps_keep_every_bit_and_every_kernel(build, tmp_path):
     options = options_from({"device": "CPU", "precision": "bf16"})
-    with hunting(save(build(), tmp_path / "model.onnx"), options) as (report, checks):
+    with hunting(save(build(), tmp_path / "model.onnx"), options) as (report, checks, _):
         baseline = checks[0].baseline
         taps = tuple(candidate_taps(baseline, baseline.references))
         plain, tapped = baseline.record, baseline.target.run(Probe(taps, baseline.calls, whole=True), "a test")
