@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 _LEAST_SHARE = 1e-10
+_MOST_DIGITS = 15
 
 
 def choices(wrong: str, known: Iterable[str], most: int = 12, nearest: bool = False) -> str:
@@ -33,13 +34,22 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-def percent(share: float) -> str:
-    """A relative error to two digits, as in 46% or 0.000012%."""
+def percent(share: float, beside: float | None = None) -> str:
+    """A relative error to two digits, as in 46% or 0.000012%, or to as many as tell it from the limit `beside` it."""
     if not math.isfinite(share):
         return "an unbounded amount"
     if 0 < share < _LEAST_SHARE:
         return f"under {percent(_LEAST_SHARE)}"
-    return f"{Decimal(f'{100 * share:.2g}').normalize():,f}%"
+    digits = 2
+    while beside is not None and digits < _MOST_DIGITS and share != beside:
+        if _in_percent(share, digits) != _in_percent(beside, digits):
+            break
+        digits += 1
+    return f"{_in_percent(share, digits).normalize():,f}%"
+
+
+def _in_percent(share: float, digits: int) -> Decimal:
+    return Decimal(f"{100 * share:.{digits}g}")
 
 
 def as_sentence(text: str) -> str:

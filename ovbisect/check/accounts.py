@@ -54,8 +54,8 @@ class Unexplained:
 Account = OutputLoss | Amplification | Unexplained
 
 
-def cost_words(output: str, error: Error) -> str:
-    """Completes "... costs"."""
+def cost_words(output: str, error: Error, limit: float | None = None) -> str:
+    """Completes "... costs". The size has enough digits to tell it from the limit."""
     if not error.same_shape:
         return f"{output} its size: it has {shapes_in_words(error)}"
-    return f"{output + error.part if error.part else 'the outputs'} an error of {percent(error.size)}"
+    return f"{output + error.part if error.part else 'the outputs'} an error of {percent(error.size, limit)}"

@@ -97,7 +97,8 @@ def _losses(check: Check) -> Iterator[CheckLoss]:
         for (_, name), error in account.errors.items():
             by_output[name] = max(by_output.get(name, error), error, key=lambda each: each.size)
         for name, error in by_output.items():
-            cost, limit_words = cost_words(name, error), options.words_for_limit(name, is_generated)
+            cost = cost_words(name, error, options.limits(name).nearest_to(error.size, is_generated))
+            limit_words = options.words_for_limit(name, is_generated)
             yield _loss(check, account, error.size, options.limits(name).max_error, cost, limit_words)
 
 

@@ -23,6 +23,12 @@ class Limits(NamedTuple):
         """What a lossy precision, setting or quantisation may cost an output."""
         return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
 
+    def nearest_to(self, size: float, is_generated: bool) -> float:
+        """Returns the limit that a loss of this size is told beside. Generated inputs have two."""
+        if is_generated and self.max_error is None:
+            return min(DEFAULT_MAX_ERROR, GROSS_LOSS, key=lambda limit: abs(limit - size))
+        return self.most_loss
+
     def breach(self, name: str, stats: Statistics, limit_words: str) -> str | None:
         """How an output fails whatever the segments show, in words."""
         if stats.nan > stats.reference_nan or stats.nan + stats.inf > stats.reference_nan + stats.reference_inf:
@@ -33,7 +39,7 @@ class Limits(NamedTuple):
         if self.max_error is not None and stats.shape != stats.reference_shape:
             return f"{name} has another shape than the reference's"
         if self.max_error is not None and (stats.rel_l2 or 0) > self.max_error:
-            return f"{name} is off by {percent(stats.rel_l2 or 0)}, over {limit_words}"
+            return f"{name} is off by {percent(stats.rel_l2 or 0, self.max_error)}, over {limit_words}"
         if self.max_error is not None and (part := stats.worst_part) and part.rel_l2 > self.max_error:
-            return f"{name}{part.subscript} is off by {percent(part.rel_l2)}, over {limit_words}"
+            return f"{name}{part.subscript} is off by {percent(part.rel_l2, self.max_error)}, over {limit_words}"
         return None
