@@ -51,6 +51,8 @@ class Noise:
     """Whether a tie decides how many elements the result has, as when it lists detections."""
     undefined: tuple[int, ...] = ()
     """The nodes with elements that the specification leaves open. Their slack is infinite."""
+    copies: Sequence[Array] = ()
+    """The noisy copies themselves."""
 
     @property
     def level(self) -> Error:
@@ -118,7 +120,7 @@ class Simulation:
         size_is_open = is_dynamic and bool(self._open_lists)
         # What a tie leaves open isn't right whatever its value, so it must not pass for undefined.
         left_open = () if self._open_lists else tuple(dict.fromkeys(self._undefined))
-        return Noise(value.exact, errors, slack, ties, amplifiers, size_is_open, left_open)
+        return Noise(value.exact, errors, slack, ties, amplifiers, size_is_open, left_open, value.noisy)
 
     def _step(self, index: int, inputs: list[_Value]) -> list[_Value]:
         node = self.graph.nodes[index]

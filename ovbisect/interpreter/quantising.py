@@ -19,18 +19,19 @@ from ovbisect.numerics.rounding import Array
 
 # The distance between neighbouring codes: the least, and as a share of the code. An integer's is 1.
 _STEPS = {"nf4": (0.2, 0.0), "f4e2m1": (0.5, 1 / 2), "f8e4m3": (2.0**-9, 1 / 8), "f8e5m2": (2.0**-16, 1 / 4)}
+_INTEGER_ARITHMETIC = ("Subtract", "MatMul", "Convolution", "GroupConvolution")
 _BEFORE_A_RELU = ("Convolution", "GroupConvolution", "MatMul", "Add", "BatchNormInference")
 
 
 def coded_weights(graph: Graph, nodes: Iterable[int]) -> frozenset[int] | None:
     """Returns the constants that hold these nodes' weights as codes.
 
-    It returns None if the nodes quantise in a way that has no plain step, as with a codebook or in integer arithmetic.
+    It returns None if the nodes quantise in a way that has no plain step, as with a codebook.
     """
     found = set()
     for index in set(nodes) - graph.constant_nodes:
         node = graph.nodes[index]
-        if node.outputs[0].element in elements.LOW_PRECISION and not _stores_codes(graph, node):
+        if _narrows_floats(graph, node) and not (_stores_codes(graph, node) or rounds_to_codes(graph, node)):
             return None
         for port in node.inputs:
             if port.node not in graph.constant_nodes:
@@ -38,11 +39,36 @@ def coded_weights(graph: Graph, nodes: Iterable[int]) -> frozenset[int] | None:
             constant = Port(main_constant(graph, port))
             if graph.tensor(constant).element not in elements.LOW_PRECISION or _is_a_scalar(graph, constant):
                 continue
-            readers = [graph.nodes[reader] for reader in graph.consumers[constant]]
-            if not all(each.op == "Convert" and elements.is_float(each.outputs[0].element) for each in readers):
+            if not all(_reads_as_numbers(graph, reader) for reader in graph.consumers[constant]):
                 return None
             found.add(constant.node)
     return frozenset(found)
+
+
+def _narrows_floats(graph: Graph, node: Node) -> bool:
+    if not node.inputs or node.outputs[0].element not in elements.LOW_PRECISION:
+        return False
+    return elements.is_float(graph.tensor(node.inputs[0]).element)
+
+
+def _reads_as_numbers(graph: Graph, reader: int) -> bool:
+    """Whether the node widens codes for arithmetic. Those of a codebook are indices."""
+    node = graph.nodes[reader]
+    if node.op != "Convert":
+        return False
+    if elements.is_float(node.outputs[0].element):
+        return True
+    return all(graph.nodes[index].op in _INTEGER_ARITHMETIC for index in graph.consumers[Port(reader)])
+
+
+def rounds_to_codes(graph: Graph, node: Node) -> bool:
+    """Whether the node is the cast that ends a dynamic quantiser, which is spelt out as Round, Add and Clamp."""
+    if node.op != "Convert" or node.outputs[0].element not in ("i8", "u8"):
+        return False
+    before = graph.nodes[node.inputs[0].node]
+    while before.op in ("Clamp", "Add"):
+        before = graph.nodes[before.inputs[0].node]
+    return before.op == "Round"
 
 
 def _is_a_scalar(graph: Graph, constant: Port) -> bool:
@@ -78,12 +104,22 @@ class _Unquantised(Interpreter):
         results = super().step(index, inputs)
         if node.op == "FakeQuantize":
             return [self._passed(node, [whole(each) for each in inputs], whole(results[0]))]
+        if rounds_to_codes(self.graph, node) and (codes := whole(results[0])).size > 1:
+            return [self._with_some_flipped(codes)]
         if node.op == "Convert" and node.inputs[0].node in self.weights:
+            if not elements.is_float(node.outputs[0].element):
+                return [self._with_some_flipped(whole(results[0]))]
             return [self._between_codes(results[0], self.graph.tensor(node.inputs[0]).element)]
         return results
 
     def _within_a_step(self, shape: tuple[int, ...]) -> Array:
         return np.asarray(self.random.uniform(-0.5, 0.5, shape))
+
+    def _with_some_flipped(self, codes: Array) -> Array:
+        """Integers can't lie between two codes. Moving one in twelve by a whole step gives the same variance."""
+        flips = self.random.choice(np.array([-1, 0, 1]), codes.shape, p=[1 / 24, 11 / 12, 1 / 24])
+        limits = np.iinfo(codes.dtype)
+        return np.asarray(np.clip(codes + flips, limits.min, limits.max), codes.dtype)
 
     def _passed(self, node: Node, inputs: Sequence[Array], quantised: Array) -> Array:
         x, low, high, out_low, out_high = (each.astype(np.float64) for each in inputs)

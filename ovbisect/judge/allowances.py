@@ -25,6 +25,8 @@ class Bound(NamedTuple):
     """Whether every element may have any value."""
     noise: Noise | None = None
     """The simulation that the tolerance rests on, if that is not the segment's plain one."""
+    is_flat: bool = False
+    """Whether the tolerance is only the most that such a source ever costs, since it wasn't simulated here."""
 
     @property
     def holds(self) -> bool:

@@ -19,6 +19,11 @@ class Counterpart:
     """For an original: whether it computes the whole segment in a single op."""
 
     @property
+    def is_calibrated(self) -> bool:
+        """Whether the judged graph was quantised with data, which moves its values by more than their steps."""
+        return False
+
+    @property
     def is_another_model(self) -> bool:
         """Whether it runs another file, or the original that the judged graph was converted from."""
         return self.is_the_original

@@ -45,6 +45,8 @@ class Judgement:
     """The largest error that the segment's noise and ties could pass for, if they were sized."""
     is_presumed: bool = False
     """Whether the error was put down to a lossy feature without sizing the noise, and that is still to be proven."""
+    is_assumed: bool = False
+    """Whether only a flat bound accepts the error, so that nothing shows that the allowance's source made it."""
 
     def capped(self, left: Error) -> "Judgement":
         """For an accepted error, of which `left` is not excused element by element.

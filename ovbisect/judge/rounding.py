@@ -1,10 +1,11 @@
 """The rules of the allowances that one segment's own tensors decide."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ovbisect.interpreter.quantising import coded_weights, unquantised
+from ovbisect.interpreter.quantising import coded_weights, rounds_to_codes, unquantised
 from ovbisect.interpreter.registry import Unsupported, known_op
 from ovbisect.interpreter.run import run
 from ovbisect.judge import thresholds, tolerances
@@ -13,7 +14,7 @@ from ovbisect.judge.sides import SegmentSides
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.graph import Port
 from ovbisect.model.quantisation import STATIC_QUANTISERS, is_quantised
-from ovbisect.numerics.metrics import Error, measure
+from ovbisect.numerics.metrics import Error, align, measure
 from ovbisect.numerics.rounding import Array
 
 
@@ -36,7 +37,7 @@ def quantising(sides: SegmentSides) -> Bound:
     is_whole = sides.reference.is_the_original and sides.segment.output in sides.graph.outputs.values()
     error, nodes = _without_labels(sides.error), sides.segment.nodes
     most = tolerances.OF_QUANTISING_IN_ALL if is_whole else tolerances.OF_QUANTISING
-    flat, weights = Bound(tolerances.OF_QUANTISING, error, nodes), coded_weights(sides.graph, nodes)
+    flat, weights = Bound(tolerances.OF_QUANTISING, error, nodes, is_flat=True), coded_weights(sides.graph, nodes)
     # A few runs may all miss the one flip of a label. Where a later output's limit sees that, it is left to that limit.
     if weights is None or not most.admits(error) or not (is_whole or sides.actual.dtype.kind == "f"):
         return flat
@@ -51,7 +52,8 @@ def quantising(sides: SegmentSides) -> Bound:
 
 def _quantises_activations(sides: SegmentSides) -> bool:
     computing = set(sides.segment.nodes) - sides.graph.constant_nodes
-    return any(sides.graph.nodes[index].op in STATIC_QUANTISERS for index in computing)
+    nodes = [sides.graph.nodes[index] for index in computing]
+    return any(node.op in STATIC_QUANTISERS or rounds_to_codes(sides.graph, node) for node in nodes)
 
 
 def _without_labels(error: Error) -> Error:
@@ -59,21 +61,56 @@ def _without_labels(error: Error) -> Error:
 
 
 def _by_its_steps(sides: SegmentSides, weights: frozenset[int], most: Tolerance) -> Bound:
-    """Each run can only widen the bound, so the runs end as soon as it holds."""
+    """The runs end as soon as the bound holds, so only a difference that is in doubt takes them all."""
     graph, output, pins = sides.graph, sides.segment.output, sides.simulation.pins
     as_written, error = sides.actual, sides.error
     if not sides.reference.is_the_original:
         # What a device adds to the file's own result is judged against that file.
         ((_, as_written),) = run(graph, [output], sides.loaders, pins)
+        as_written = sides.select(as_written)
         error = min(error, measure(as_written, sides.expected), key=lambda each: each.size)
-    cost = 0.0
+    elif _is_a_whole_float_output(sides):
+        error = sides.difference(sides.actual, sides.expected)
+    costs, usual = [], 0.0
     for seed in range(thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL):
-        cost = max(cost, measure(as_written, unquantised(graph, output, sides.loaders, pins, weights, seed)).size)
-        tolerance = replace(most, rel_l2=min(most.rel_l2, sides.floor.rel_l2 + thresholds.SCATTER * cost))
-        bound = Bound(tolerance, _without_labels(error), sides.segment.nodes)
+        possible = sides.select(unquantised(graph, output, sides.loaders, pins, weights, seed))
+        costs.append(measure(as_written, possible, median=True))
+        usual = max(usual, _upper_quartile(as_written, possible))
+        bound = Bound(_tolerance_for_costs(sides, costs, usual, most), _without_labels(error), sides.segment.nodes)
         if bound.holds:
             break
     return bound
+
+
+def _is_a_whole_float_output(sides: SegmentSides) -> bool:
+    is_an_output = sides.segment.output in sides.graph.outputs.values()
+    return sides.reference.is_the_original and is_an_output and sides.actual.dtype.kind == "f"
+
+
+def _upper_quartile(actual: Array, expected: Array) -> float:
+    """Returns the error, over the RMS, that three elements in four stay within."""
+    if actual.shape != expected.shape:
+        return 0.0
+    pair = align(actual, expected)
+    return float(np.quantile(pair.counted(pair.gap), 0.75)) / pair.rms if pair.rms else 0.0
+
+
+def _tolerance_for_costs(sides: SegmentSides, costs: Sequence[Error], usual: float, most: Tolerance) -> Tolerance:
+    """A few elements can swing far in some runs, as a transformer's padding does. They excuse no change of the rest."""
+    is_whole = _is_a_whole_float_output(sides)
+    only_the_steps_differ = is_whole and sides.precision == "f32" and not sides.reference.is_calibrated
+
+    def above(sizes: Sequence[float]) -> float:
+        loosely = thresholds.SCATTER * max(sizes)
+        return min(loosely, tolerances.closely_above(sizes)) if only_the_steps_differ else loosely
+
+    sizes = [cost.size for cost in costs]
+    tolerance = replace(most, rel_l2=min(most.rel_l2, sides.floor.rel_l2 + above(sizes)))
+    if not is_whole:
+        return tolerance
+    # Where half the elements are zeros, the median is chance, so it may always reach the `usual` error.
+    typical = max(above([cost.median for cost in costs]), usual)
+    return replace(tolerance, median=sides.floor.median + typical)
 
 
 def has_fused_quantisers(sides: SegmentSides) -> bool:
@@ -190,4 +227,4 @@ def second_opinion(sides: SegmentSides) -> Bound | None:
     answer = sides.reference.second_answer(sides.segment.output, sides.feeds)
     if answer is None:
         return None
-    return Bound(sides.tolerance, measure(sides.actual, answer, sides.precision), sides.segment.nodes)
+    return Bound(sides.tolerance, measure(sides.actual, sides.select(answer), sides.precision), sides.segment.nodes)

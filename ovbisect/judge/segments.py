@@ -13,6 +13,7 @@ from ovbisect.judge.allowances import Bound
 from ovbisect.judge.amplifying import may_amplify
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.parts import parts_to_judge
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
@@ -73,7 +74,7 @@ class Judge:
         # A fault of that size isn't lost: the check in f32 finds it.
         if precision != "f32" and kernels == {"f32"} and tolerances.floor("f32").admits(measure(actual, expected)):
             precision = "f32"
-        judgement = self._weigh(self._sides(segment, feeds, actual, expected, precision))
+        judgement = self._weigh_in_parts(self._sides(segment, feeds, actual, expected, precision))
         return replace(judgement, precision=precision, in_int8=not kernels.isdisjoint(("i8", "u8")))
 
     def with_reach(
@@ -91,6 +92,13 @@ class Judge:
             self.graph, self.reference, self.pins, given, unrounded, segment, feeds, actual, expected, precision
         )
 
+    def _weigh_in_parts(self, sides: SegmentSides) -> Judgement:
+        """Returns the judgement of the whole tensor, unless that of one of its parts is graver."""
+        judgement = self._weigh(sides)
+        if self.strict or (judgement.status == "faulty" and not self.reference.is_the_original):
+            return judgement
+        return max([judgement, *map(self._weigh, parts_to_judge(sides))], key=_gravity)
+
     def _weigh(self, sides: SegmentSides) -> Judgement:
         of_a_loss = None
         for allowance in table.ALLOWANCES:
@@ -105,7 +113,7 @@ class Judge:
                 status: Status = "not exercised" if self._shows_nothing(sides) else "healthy"
                 return Judgement(status, sides.error, bound.tolerance, allowance)
             nodes = bound.nodes or (sides.segment.output.node,)
-            judgement = Judgement("healthy", sides.error, bound.tolerance, allowance, nodes)
+            judgement = Judgement("healthy", sides.error, bound.tolerance, allowance, nodes, is_assumed=bound.is_flat)
             return judgement if allowance.is_a_loss else _capped(judgement, bound, sides)
         if self.strict:
             return Judgement("faulty", sides.error, sides.floor)
@@ -142,6 +150,13 @@ class Judge:
             return expected
         open_end = ((expected > 2**62) & (actual == _INT32.max)) | ((expected < -(2**62)) & (actual == _INT32.min))
         return np.where(open_end, actual, expected)
+
+
+def _gravity(judgement: Judgement) -> tuple[float, ...]:
+    if judgement.status == "faulty":
+        return True, judgement.size
+    is_a_loss = judgement.excuse in ("quantised", "compressed")
+    return False, judgement.status == "unchecked", is_a_loss, judgement.excuse is not None
 
 
 def _capped(judgement: Judgement, bound: Bound, sides: SegmentSides) -> Judgement:

@@ -44,6 +44,10 @@ class SegmentSides:
     def floor(self) -> Tolerance:
         return tolerances.segment_floor(self.precision)
 
+    def select(self, values: Array) -> Array:
+        """Returns what is judged here of a result of the segment. That is all of it, except for a part."""
+        return values
+
     def difference(self, first: Array, second: Array, slack: Array | None = None) -> Error:
         """With its median, and less the `slack` that each element has."""
         if slack is not None and slack.shape != first.shape:
@@ -72,6 +76,10 @@ class SegmentSides:
         return self._simulate(self.simulation)
 
     @cached_property
+    def noise_of_many_runs(self) -> Noise | None:
+        return self._simulate(replace(self.simulation, copies=thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL))
+
+    @cached_property
     def fused_noise(self) -> Noise | None:
         """The same, where the inner quantisers of a fused kernel only clamp; None if there are none."""
         if not self.unrounded:
@@ -81,7 +89,7 @@ class SegmentSides:
     def _simulate(self, simulation: Simulation) -> Noise | None:
         try:
             noise = simulation.size(self.segment.output, self.loaders)
-            if self._is_a_close_call(noise):
+            if simulation.copies < thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL and self._is_a_close_call(noise):
                 return replace(simulation, copies=thresholds.NOISY_RUNS_FOR_A_CLOSE_CALL).size(
                     self.segment.output, self.loaders
                 )

@@ -22,7 +22,7 @@ PEAK_OVER_L2 = 4
 SCATTER = 3.0
 """One draw of some noise can be so many times another. A healthy segment may lie this far beyond its simulation."""
 CLOSE_MARGIN = 1.75
-"""The same in bf16, whose kernels compute in f32, so that their noise can be predicted closely."""
+"""The same where noise can be predicted closely: in bf16, whose kernels compute in f32, and for compressed weights."""
 NOISY_RUNS = 3
 """So many noisy runs size a segment's noise, since each costs as much as the segment."""
 NOISY_RUNS_FOR_A_CLOSE_CALL = 12

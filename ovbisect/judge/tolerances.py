@@ -69,10 +69,13 @@ def for_noise(precision: str, errors: Sequence[Error]) -> Tolerance:
     tolerance = floor(precision).widened(largest_of(errors))
     if not is_judged_closely(precision):
         return tolerance
-    sizes = [error.rel_l2 for error in errors]
-    # Where few roundings decide the error, it scatters from run to run.
-    close = thresholds.CLOSE_MARGIN * max(sizes) + thresholds.SCATTER * statistics.pstdev(sizes)
+    close = closely_above([error.rel_l2 for error in errors])
     return replace(tolerance, rel_l2=max(close, segment_floor(precision).rel_l2))
+
+
+def closely_above(sizes: Sequence[float]) -> float:
+    """The bound on an error that simulated runs predict closely. Where few roundings decide it, they scatter."""
+    return thresholds.CLOSE_MARGIN * max(sizes) + thresholds.SCATTER * statistics.pstdev(sizes)
 
 
 def accumulated(precision: str, segments: int) -> Tolerance:

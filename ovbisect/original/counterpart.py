@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ovbisect.interpreter.quantising import rounds_to_codes
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.segments import Judge
@@ -28,8 +29,14 @@ class OriginalSide(Counterpart):
     def compressed(self) -> frozenset[int]:  # type: ignore[override]
         return self.storage.rounded
 
+    @property
+    def is_calibrated(self) -> bool:
+        return self.storage.is_calibrated or self.storage.rounds_activations
+
     def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
         nodes = self.graph.cone([output], feeds, updates=False).nodes
+        if self.storage.rounds_activations and any(rounds_to_codes(self.graph, self.graph.nodes[at]) for at in nodes):
+            return False
         return not self.storage.is_calibrated and self.storage.quantised.isdisjoint(nodes)
 
     def judge(self, port: Port, feeds: Tensors, of_the_ir: Array, own: Array) -> Judgement:

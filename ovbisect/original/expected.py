@@ -13,6 +13,7 @@ from ovbisect.errors import InputError
 from ovbisect.evidence.types import Evidence, Gap
 from ovbisect.judge import likeness, ratios, tolerances
 from ovbisect.judge.judgement import Judgement
+from ovbisect.judge.parts import parts_above_the_floor
 from ovbisect.model import arrays
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
@@ -37,6 +38,7 @@ from ovbisect.words import choices, counted, listed, percent
 
 _ONNX_OUTPUT = re.compile(r"output_\d+\.pb")
 _FORMATS = "Give an .npz, an .npy, or ONNX test data with output_N.pb."
+_NOT_SIMULATED = "the model's quantisation can't be simulated"
 
 Named = list[tuple[str, Array]]
 """One call's outputs in order. Their names may be empty."""
@@ -138,6 +140,11 @@ class SavedOriginal:
         return found, lost
 
 
+def _named(key: Key, judgement: Judgement) -> str:
+    """Returns the output's name, with the subscript of the part that was judged."""
+    return key[1] + (judgement.error.part if judgement.error else "")
+
+
 @dataclass(frozen=True)
 class _Comparer:
     ir: IrSide
@@ -157,17 +164,21 @@ class _Comparer:
         gaps, excused = dict[str, Gap](), list[Judgement]()
         compared = dict(self.expected)
         for key, judgement in self._judgements():
-            items, differs = (
-                self.scope.outputs([key[1]]),
-                f"{key[1]} differs from {self.label} by {percent(judgement.size)}",
-            )
+            items = self.scope.outputs([key[1]])
+            differs = f"{_named(key, judgement)} differs from {self.label} by {percent(judgement.size)}"
             if self._is_random(key[1]):
                 text = f"{differs}, and it depends on random values that were not saved."
                 gaps.setdefault(key[1], Gap(text, items, can_be_accepted=True))
                 del compared[key]
             elif judgement.status == "faulty":
-                original = OriginalOutputs(self.label, {**self.of_the_ir, **self.expected})
-                return Comparison(original=original, found=(FoundInTheIr(self._finding(key, judgement)),))
+                return self._with_a_finding(self._finding(key, judgement))
+            elif judgement.is_assumed:
+                if finding := self._over_its_limit(key, judgement):
+                    return self._with_a_finding(finding)
+                text = f"{differs}. {_NOT_SIMULATED.capitalize()}, so nothing shows that it made that difference."
+                remedy = "Say with --max-error what it may cost"
+                gaps.setdefault(key[1], Gap(text, items, can_be_accepted=True, remedy=remedy))
+                del compared[key]
             else:
                 excused.append(judgement)
                 if judgement.status == "unchecked" or (judgement.is_too_sensitive and ratios.is_gross(judgement.size)):
@@ -192,9 +203,9 @@ class _Comparer:
         ir, options = self.ir, self.ir.subject.options
         errors = errors_between({key: self.of_the_ir[key] for key in self.expected}, self.expected, "f32")
         for key in sorted(errors, key=lambda each: errors[each].size, reverse=True):
-            if tolerances.floor("f32").admits(errors[key]):
-                continue
             (number, name), sides = key, (self.of_the_ir[key].load(), self.expected[key].load())
+            if tolerances.floor("f32").admits(errors[key]) and not any(parts_above_the_floor(*sides, "f32")):
+                continue
             precision, limits = likeness.precision_of_digits(sides[1]), options.limits(name)
             if limits != (None, None, None):
                 statistics = describe_output(*sides, precision, limits.rtol, limits.atol)
@@ -228,14 +239,33 @@ class _Comparer:
                 return {**calls[number], **answer.last}
         return calls[number]
 
+    def _with_a_finding(self, finding: Finding) -> Comparison:
+        original = OriginalOutputs(self.label, {**self.of_the_ir, **self.expected})
+        return Comparison(original=original, found=(FoundInTheIr(finding),))
+
+    def _over_its_limit(self, key: Key, judgement: Judgement) -> Finding | None:
+        """A difference that would be too large even as a loss is a finding, whatever made it."""
+        options, name = self.ir.subject.options, key[1]
+        errors = errors_in_parts({key: self.of_the_ir[key]}, self.expected, "f32")
+        # What lies within the user's own limits was not judged.
+        if options.limits(name) == (None, None, None) and not options.is_over_a_limit(errors):
+            return None
+        judgement = replace(judgement, error=errors[key], tolerance=None)
+        text = (
+            f"{_named(key, judgement)} differs from {self.label} on {self.ir.baseline.references[0].label} too, by "
+            f"{percent(judgement.size, options.limits(name).most_loss)}, which is over its limit. "
+            f"{_NOT_SIMULATED.capitalize()}, so the cause may be that, the conversion or the inputs"
+        )
+        return replace(self._finding(key, judgement), cause="unknown", text=text)
+
     def _finding(self, key: Key, judgement: Judgement) -> Finding:
-        ir, (number, name), labels = self.ir, key, self.ir.baseline.workload.labels
+        ir, number, labels = self.ir, key[0], self.ir.baseline.workload.labels
         own = ir.baseline.references[0]
         # An independent reader of the file clears OpenVINO's conversion of it.
         where = "the conversion" if own.backend.shares_frontend else "the export"
         text = (
-            f"{name} differs from {self.label} on {own.label} too, which runs the same file with no device, "
-            f"so the fault lies in {where} or the inputs"
+            f"{_named(key, judgement)} differs from {self.label} on {own.label} too, which runs the same file with "
+            f"no device, so the fault lies in {where} or the inputs"
         )
         cause: Cause = "conversion" if own.backend.shares_frontend else "model"
         return replace(

@@ -136,5 +136,4 @@ def test_quantised_activations_pass_and_hide_no_larger_difference(tmp_path, meth
     assert (report.verdict, "own quantisation" in note(report, "loss").text) == ("pass", True)
     assert hunt(path, inputs=image, expected=[truth * 1.08], locate_only=True).verdict == "diverged"
     (finding,) = hunt(path, inputs=image, expected=[truth * 1.3], locate_only=True, allow_unchecked=True).findings
-    # The steps of dynamic quantisation aren't simulated, so only the limit on its loss sees that.
-    assert finding.is_loss == (method == "dynamic")
+    assert not finding.is_loss
