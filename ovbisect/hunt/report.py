@@ -77,6 +77,7 @@ def with_original(report: Report, comparison: Comparison) -> Report:
     """Adds what the comparison with the original measured."""
     return replace(
         report,
+        outputs=() if comparison.hides_outputs else report.outputs,
         notes=(*comparison.notes, *report.notes),
         layers=(*report.layers, *comparison.layers),
         coverage=(*report.coverage, *comparison.coverage),

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ovbisect.judge import ratios, thresholds, tolerances
+from ovbisect.model.module_run import Distribution
 from ovbisect.numerics.rounding import Array, lossiest, round_to
 
 
@@ -36,6 +37,14 @@ def comes_to_agree(after: float, before: float) -> bool:
 def is_removed(after: float, before: float) -> bool:
     """Whether an experiment accounts for an error so fully that it confirms a cause. Any error over 1 is total."""
     return ratios.is_far_below(after * thresholds.FAR, min(before, 1))
+
+
+def are_one_law(first: Distribution, second: Distribution, has_rounded_constants: bool) -> bool:
+    """Whether two distributions differ by no more than rounding their parameters explains."""
+    rounding = tolerances.still("f16") if has_rounded_constants else tolerances.floor("f32")
+    tails = abs(first.fourth_moment) ** 0.25 - abs(second.fourth_moment) ** 0.25
+    limit = rounding.rel_l2 * (abs(first.mean) + abs(first.fourth_moment) ** 0.25)
+    return all(abs(gap) <= limit for gap in (first.mean - second.mean, first.spread - second.spread, tails))
 
 
 def are_drawn_alike(first: Array, second: Array) -> bool:

@@ -34,6 +34,19 @@ class Line(NamedTuple):
     number: int
 
 
+class Distribution(NamedTuple):
+    """The law of a random op."""
+
+    mean: float
+    spread: float
+    """The standard deviation."""
+    fourth_moment: float
+    """About the mean. It tells a uniform law from a normal one."""
+
+    def mapped(self, factor: float, shift: float) -> "Distribution":
+        return Distribution(self.mean * factor + shift, self.spread * abs(factor), self.fourth_moment * factor**4)
+
+
 @dataclass(frozen=True)
 class Step:
     """One result of one aten op."""
@@ -63,6 +76,8 @@ class Step:
     """PyTorch's own result, for a paired step that disagrees."""
     kept: Stored | None = None
     """PyTorch's own result for any step, if the Setup asked for it."""
+    law: Distribution | None = None
+    """For a random step whose arguments tell it."""
 
     @property
     def size(self) -> float:
@@ -92,8 +107,8 @@ class ModuleOutput:
     name: str
     """Its key, if the module returns a dict."""
     value: Stored
-    is_extra: bool = False
-    """Whether it is one that `transformers` adds to a model's results, and that exports drop on purpose."""
+    extra: str = ""
+    """Its key, if it is one that `transformers` adds to a model's results, and that exports drop on purpose."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ovbisect.judge import likeness
 from ovbisect.model.module_run import OUTPUT, ConvertedOps, Line, Step, TracerWarning
 from ovbisect.original.following import FLOOR, Followed
 from ovbisect.original.reconverting import Reconversions
-from ovbisect.original.warnings import likeliest_warning, place_words, what_is_baked_in
+from ovbisect.original.warnings import is_at, likeliest_warning, place_words, what_is_baked_in
 from ovbisect.results import Cause
 from ovbisect.words import counted, listed, percent
 
@@ -21,6 +21,7 @@ _MOST_OPS, _MOST_WEIGHTS = 24, 6
 # A weight's effect is measured by scaling it so much.
 _NUDGE = 1.001
 _OPEN_SIGNS = ("aten::svd", "aten::linalg_svd", "aten::linalg_eigh", "aten::linalg_qr")
+_BY_TWO_TRACES = "traced on other inputs it goes wrong as the IR does, and converted on these it is right"
 _OTHER_ROUTE = {"trace": "export", "export": "trace"}
 _ROUTES = {
     "trace": "convert the module itself: ov.convert_model(module, example_input=example)",
@@ -53,6 +54,8 @@ class Suspects:
     reconversions: Reconversions
     unshared: frozenset[str]
     """The module's weights that were not found among the IR's constants."""
+    has_other_weights: bool
+    """Whether some weight of the IR is known to differ from the module's."""
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -91,8 +94,9 @@ class Suspects:
 
 
 def explain(suspects: Suspects) -> Explanation:
+    text = "the IR computes something else here than the module, and no experiment showed why"
     unknown = Explanation(
-        "unknown", "the IR computes something else here than the module, and no experiment showed why"
+        "unknown", text, (), "no change to the module removed the error", is_shared=bool(suspects.weights)
     )
     return first_cause(_RULES, suspects) or unknown
 
@@ -224,13 +228,19 @@ def _whole_conversion(suspects: Suspects) -> Explanation | None:
 
 
 def _tracing(suspects: Suspects) -> Explanation | None:
-    followed, warnings = suspects.followed, suspects.reconversions.warnings
-    warning = likeliest_warning(warnings, suspects.modules, suspects.steps, followed.run.steps)
+    """A warning alone proves nothing: most are harmless, and a new conversion also undoes any edit of the IR."""
+    followed, reconversions = suspects.followed, suspects.reconversions
+    warning = likeliest_warning(reconversions.warnings, suspects.modules, suspects.steps, followed.run.steps)
     if warning is None:
-        return None
-    explanation = baked_in(warning, suspects.reconversions, followed.run.steps)
+        if not reconversions.is_due_to_tracing:
+            return None
+        text = "tracing baked in a size with no warning, as in range(x.size(0))"
+        return Explanation("model", text, (), _BY_TWO_TRACES, "convert torch.jit.script(module) (not checked)")
     # The exporter of a Hugging Face model replaces the very code that the tracer warns of.
-    return explanation if explanation.confirmation or followed.follower.module.origin.kind != "hub" else None
+    is_likely = followed.follower.module.origin.kind != "hub" and is_at(warning, suspects.steps, followed.run.steps)
+    if reconversions.is_due_to_tracing or is_likely:
+        return baked_in(warning, reconversions, followed.run.steps)
+    return None
 
 
 def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequence[Step]) -> Explanation:
@@ -242,8 +252,8 @@ def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequen
     if others:
         text += f". It also warns at {_lines(others)}"
     confirmation = ""
-    if reconversions.by("trace") == "right":
-        confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
+    if reconversions.is_due_to_tracing:
+        confirmation = _BY_TWO_TRACES
     else:
         text = f"most likely {text}"
     return Explanation("model", text, (), confirmation, f"{remedy} (not checked)", warning)
@@ -253,11 +263,31 @@ def _lines(lines: Sequence[Line]) -> str:
     return listed([place_words(line) for line in dict.fromkeys(lines)][:3])
 
 
+def _missing_ops(suspects: Suspects) -> Explanation | None:
+    if not suspects.followed.is_skipped_in_the_ir(suspects.last):
+        return None
+    text = f"the IR has nothing for this {_ops(suspects.steps)}, and goes on with its input unchanged"
+    confirmation = "that input agrees with the module's, and is the very tensor that the IR has in the result's place"
+    return Explanation("model", text, (suspects.steps[-1],), confirmation, "convert the module again (not checked)")
+
+
+def _other_output(suspects: Suspects) -> Explanation | None:
+    if (owner := suspects.followed.owner_of_the_output(suspects.last)) is None:
+        return None
+    text = (
+        f"in place of the module's output {suspects.last.key.repeat + 1}, the IR gives "
+        f"the result of {owner.key.op} in {owner.key.module or 'the root'}"
+    )
+    remedy = "check the order of the outputs, or convert the module again (not checked)"
+    return Explanation("model", text, (), "the IR's output agrees with that result", remedy, is_shared=True)
+
+
 def _other_weights(suspects: Suspects) -> Explanation | None:
-    if not suspects.weights:
+    """A weight that wasn't found may just be folded. That hints at another checkpoint only if others do differ."""
+    if not (suspects.weights and suspects.has_other_weights):
         return None
     names = [name for _, name in suspects.weights]
-    some = listed(names[:3]) + (f" and {counted(len(names) - 3, 'more')}" if len(names) > 3 else "")
+    some = listed([*names[:3], f"{len(names) - 3} more"] if len(names) > 3 else names)
     text = f"most likely the weights differ: these ops convert rightly alone, and the IR has no constant like {some}"
     return Explanation("model", text, (suspects.weights[0][0],), workaround=OTHER_WEIGHTS, is_shared=True)
 
@@ -266,11 +296,12 @@ def _other_code(suspects: Suspects) -> Explanation | None:
     if suspects.reconversions.by(suspects.followed.follower.scopes.route) != "right":
         return None
     text = (
-        "the IR was converted from other code or settings, or by an OpenVINO that had a fault here; "
-        "or tracing baked in a size with no warning, as in range(x.size(0))"
+        "the IR differs from a fresh conversion of the module here. It was edited, or made from other code, weights, "
+        "settings or example inputs, or by another OpenVINO"
     )
     confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
-    return Explanation("model", text, (), confirmation, "convert the module again (checked on these inputs)")
+    remedy = "convert the module again (checked on these inputs)"
+    return Explanation("model", text, (), confirmation, remedy, is_shared=bool(suspects.weights))
 
 
 def differing_weight(name: str, error: float, factor: float | None, others: int) -> Explanation:
@@ -289,6 +320,8 @@ _RULES: list[Callable[[Suspects], Explanation | None]] = [
     _wrong_ops_together,
     _whole_conversion,
     _tracing,
+    _missing_ops,
+    _other_output,
     _other_weights,
     _other_code,
 ]

@@ -36,6 +36,8 @@ class Comparison:
     coverage: tuple[Coverage, ...] = ()
     layers: tuple[Layer, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
+    hides_outputs: bool = False
+    """Whether the outputs can't be held against the original. Their distance from another reference would mislead."""
 
     @property
     def all_evidence(self) -> Evidence:

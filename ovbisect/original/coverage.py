@@ -106,7 +106,7 @@ class Account:
         if not self.differences.is_complete:
             yield Note("unchecked", f"Later layers were not compared with {self.label}: the search ends after a few.")
         if drawn := [pair for pair in self._with("not exercised") if pair[0].key in self._draws]:
-            text = f"{self.label} was given the IR's random values, whose mean and spread fit its own."
+            text = f"{self.label} was given the IR's random values, which have the distribution of its own."
             yield Note("random", text, self._names(drawn))
         for excuse, (kind, template) in _EXCUSES.items():
             if excused := self._with("healthy", excuse):

@@ -1,16 +1,19 @@
 """Giving a module's random ops the values that the IR's are pinned to, so that later layers can be compared."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from ovbisect.judge import likeness
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.module_run import OUTPUT, Key, Step
+from ovbisect.model.module_run import OUTPUT, Distribution, Key, Step
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.stored import Stored
 from ovbisect.original.following import Followed
 from ovbisect.original.ir_side import IrSide
+from ovbisect.original.laws import law_at
 
 # OpenVINO folds these into the bounds of a RandomUniform, if their other operand is a number.
 _FOLDED = ("aten::mul", "aten::add", "aten::sub", "aten::rsub", "aten::div", "aten::mul_", "aten::add_", "aten::sub_")
@@ -24,8 +27,12 @@ class Draws:
     ports: Mapping[Key, Port] = field(default_factory=dict)
     unsure: frozenset[Port] = frozenset()
     """Those that may be another step's. A difference right after one of them proves nothing."""
+    unproven: frozenset[Port] = frozenset()
+    """Those whose law could not be worked out. Later layers are compared with them, and the op itself is a gap."""
     is_complete: bool = True
     """Whether every random step has one."""
+    mismatches: tuple[str, ...] = ()
+    """A sentence for each step that has none because the IR's op of that name has another law."""
 
     def pairs(self, calls: int) -> dict[Key, Port]:
         return {key._replace(call=call): port for call in range(calls) for key, port in self.ports.items()}
@@ -45,16 +52,36 @@ def pair_draws(followed: Followed) -> Draws:
     random = [step for step in _behind_the_outputs(followed) if step.is_random and not step.key.call]
     chains = [list(_with_folded_steps(followed, step)) for step in random]
     own = followed.again(pairs=(), kept=tuple(step.key for chain in chains for step in chain))
-    ends, ports, options = list(_random_results(followed)), dict[Key, Port](), dict[Key, list[Port]]()
+    laws = {port: law_at(followed.graph, port, followed.follower.original.pins) for port in _random_results(followed)}
+    ports, options, unproven = dict[Key, Port](), dict[Key, list[Port]](), set[Port]()
     for chain in chains:
         for step in chain:
-            fitting = [port for port in ends if _could_be(own, step, port)]
+            fitting = [port for port, law in laws.items() if _could_be(own, step, port, law)]
             if free := [port for port in fitting if port not in ports.values()]:
                 ports[step.key], options[step.key] = free[0], fitting
+                if not _is_a_permutation(own, step, free[0]):
+                    unproven.update(port for port in fitting if step.law is None or laws[port] is None)
                 break
     unsure = {port for fitting in options.values() if len(fitting) > 1 for port in fitting}
     unsure |= {port for port in ports.values() if followed.follower.scopes.of(port.node) is None}
-    return Draws(_in_the_best_order(followed, ports, options), frozenset(unsure), len(ports) == len(random))
+    ordered = _in_the_best_order(followed, ports, options)
+    unshared = [step for chain in chains if not any(each.key in ports for each in chain) for step in chain]
+    spare = {port: law for port, law in laws.items() if law is not None and port not in ports.values()}
+    mismatches = tuple(_mismatches(followed, unshared, spare))
+    return Draws(ordered, frozenset(unsure), frozenset(unproven), len(ports) == len(random), mismatches)
+
+
+def _mismatches(followed: Followed, steps: Sequence[Step], laws: Mapping[Port, Distribution]) -> Iterator[str]:
+    for step in steps:
+        named = [law for port, law in laws.items() if followed.follower.scopes.is_named_after(port.node, step.key)]
+        if step.law is not None and len(named) == 1:
+            own, theirs = _law_words(step.law), _law_words(named[0])
+            yield f"{step.key.op} draws with {own} in the module, and {theirs} in the IR."
+
+
+def _law_words(law: Distribution) -> str:
+    mean = round(law.mean, 3) or 0.0  # never -0.000
+    return f"a mean of {mean:.3f} and a spread of {law.spread:.3f}"
 
 
 def _behind_the_outputs(followed: Followed) -> list[Step]:
@@ -73,7 +100,17 @@ def _with_folded_steps(followed: Followed, step: Step) -> Iterator[Step]:
     at = followed.places[step.key]
     readers = [each for each in followed.run.steps[at:] if at in each.reads and each.key.op != OUTPUT]
     if len(readers) == 1 and readers[0].key.op in _FOLDED and readers[0].numbers and readers[0].reads == (at,):
-        yield from _with_folded_steps(followed, readers[0])
+        yield from _with_folded_steps(followed, replace(readers[0], law=_law_after(readers[0], step.law)))
+
+
+def _law_after(step: Step, law: Distribution | None) -> Distribution | None:
+    """Returns the law of a step that scales or shifts values with this one."""
+    op, number = step.key.op.removeprefix("aten::").removesuffix("_"), step.numbers[0]
+    if law is None or len(step.numbers) > 1 or (op == "div" and not number):
+        return None
+    if op == "div":
+        return law.mapped(1 / number, 0)
+    return law.mapped(*{"mul": (number, 0), "add": (1, number), "sub": (1, -number), "rsub": (-1, number)}[op])
 
 
 def _random_results(followed: Followed) -> Iterator[Port]:
@@ -93,16 +130,24 @@ def _random_results(followed: Followed) -> Iterator[Port]:
             pending += [each for index in inner for each in graph.ports(index)]
 
 
-def _could_be(own: Followed, step: Step, port: Port) -> bool:
-    """The name must fit if the IR has one. So must the mean and the spread, or a wrong distribution would be hidden."""
+def _could_be(own: Followed, step: Step, port: Port, law: Distribution | None) -> bool:
+    """The name must fit if the IR has one. So must the tensor's `law`, or a wrong distribution would be hidden."""
     scopes, tensor, drawn = own.follower.scopes, own.follower.tensors[0].get(port), own.step(step.key)
     if tensor is None or drawn is None or drawn.kept is None or tensor.shape != step.shape:
         return False
     if scopes.of(port.node) is not None and not scopes.is_named_after(port.node, step.key):
         return False
+    if step.law is not None and law is not None:
+        return likeness.are_one_law(step.law, law, has_rounded_constants=bool(own.follower.original.storage.rounded))
     # A Multinomial is pinned to its first class.
     is_a_choice = own.graph.nodes[port.node].op == "Multinomial"
     return is_a_choice or likeness.are_drawn_alike(drawn.kept.load(), tensor.load())
+
+
+def _is_a_permutation(own: Followed, step: Step, port: Port) -> bool:
+    """Such an op has no parameter but its length."""
+    values = own.follower.tensors[0][port].load()
+    return step.key.op == "aten::randperm" and np.array_equal(np.sort(values), np.arange(values.size))
 
 
 def _in_the_best_order(

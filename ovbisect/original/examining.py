@@ -1,10 +1,12 @@
 """One sample, layer by layer: where do the module and its IR part, and why?"""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from ovbisect.model.calls import Calls
+from ovbisect.errors import InputError
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.module_run import Setup, Step, WeightPair
 from ovbisect.model.outputs import Outputs
 from ovbisect.model.stored import Stored
@@ -21,7 +23,8 @@ from ovbisect.original.reconverting import Reconversions
 from ovbisect.original.scopes import Scopes
 from ovbisect.original.search import Differences, find_differences
 from ovbisect.original.storage import Storage
-from ovbisect.original.warnings import likeliest_warning
+from ovbisect.original.variants import variants_of
+from ovbisect.original.warnings import is_at, likeliest_warning
 from ovbisect.original.weights import SharedWeights, first_reader, foldable_weights, share_weights
 from ovbisect.results import Finding
 from ovbisect.runtimes.engines.pytorch import Module
@@ -119,8 +122,11 @@ class Examiner:
             tensors.feeds, {at: graph.outputs[name] for name, at in self.runs.positions.items()}
         )
         inputs, original = calls.only(graph.inputs.values()), OriginalSide(graph, self.storage, ir.subject.pins)
-        draws, unsure = self.runs.draws.pairs(len(calls)), self.runs.draws.unsure
-        return Follower(self.module, self._scopes, original, inputs, tensors, given, beside, draws, unsure)
+        draws = self.runs.draws
+        follower = Follower(self.module, self._scopes, original, inputs, tensors, given, beside)
+        return replace(
+            follower, draws=draws.pairs(len(calls)), unsure_draws=draws.unsure, unproven_draws=draws.unproven
+        )
 
     # Why
 
@@ -129,9 +135,19 @@ class Examiner:
             return {at: outputs[0, name] for name, at in self.runs.positions.items()}
 
         call = sample.calls.only(self.ir.graph.inputs.values())[0]
-        return Reconversions(
-            self.module, call, by_position(sample.own), by_position(sample.of_the_ir) if sample.of_the_ir else None
-        )
+        of_the_ir = by_position(sample.of_the_ir) if sample.of_the_ir else None
+        return Reconversions(self.module, call, by_position(sample.own), of_the_ir, partial(self._other_examples, call))
+
+    def _other_examples(self, call: Tensors) -> Iterator[Tensors]:
+        """Yields inputs that the IR may have been traced on, the likeliest first."""
+        graph = self.ir.graph
+        if self.module.facts.has_example:
+            with contextlib.suppress(InputError):  # the example needn't fit the IR if the user gave inputs
+                yield {graph.inputs[name]: each for name, each in self.module.example().items()}
+        if (first := self.ir.calls.only(graph.inputs.values())[0]) != call:
+            yield first
+        for _, variant in variants_of(self.ir.subject.pool, graph, call):
+            yield variant
 
     def found_in(self, sample: Sample, examined: Examined, only_baked_in: bool = False) -> list[FoundInTheIr]:
         found = [] if only_baked_in else [FoundInTheIr(finding) for finding in self._of_weights(examined)]
@@ -157,7 +173,8 @@ class Examiner:
         known = {pair.name for pair in self._weight_pairs if pair.status != "differs"}
         known |= {pair.name for pair in examined.weights.differing}
         unshared = frozenset(self._used_weights) - known
-        return causes.explain(Suspects(examined.differences.followed, step, reconversions, unshared))
+        has_other_weights = bool(examined.weights.differing)
+        return causes.explain(Suspects(examined.differences.followed, step, reconversions, unshared, has_other_weights))
 
     def _of_weights(self, examined: Examined) -> Iterator[Finding]:
         """One for each module, unless there are many."""
@@ -171,7 +188,7 @@ class Examiner:
         for (step, pair), *others in groups.values():
             explanation = causes.differing_weight(pair.name, pair.error, pair.factor, len(others))
             finding = self._writer.of_a_weight(followed, graph.consumers[pair.port], step, explanation)
-            yield replace(finding, own_error=pair.error, symptom=f"{pair.name} differs")
+            yield replace(finding, own_error=pair.error, symptom=f"the weight {pair.name} differs")
 
     def of_a_refusal(self, sample: Sample, reason: str) -> Finding:
         """The module runs these inputs, and neither the device nor the interpreter can run the IR on them."""
@@ -183,7 +200,8 @@ class Examiner:
         explanation = Explanation("model", "the IR was converted for other inputs, or from other code")
         if not self.ir.subject.options.locate_only:
             warnings = reconversions.warnings
-            if warning := likeliest_warning(warnings, modules, segment, steps) or next(iter(warnings), None):
+            warning = likeliest_warning(warnings, modules, segment, steps) or next(iter(warnings), None)
+            if warning and (reconversions.is_due_to_tracing or is_at(warning, segment, steps)):
                 explanation = causes.baked_in(warning, reconversions, steps)
             elif reconversions.by("trace") != "right":
                 explanation = Explanation("unknown", "a new conversion, with these inputs as its example, is no better")

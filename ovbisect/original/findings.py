@@ -33,7 +33,7 @@ class Writer:
         return replace(
             build_finding(self.device, explanation.cause, explanation.text, self.label, layers, measured),
             segment=1,
-            confirmed=bool(explanation.confirmation),
+            confirmed=bool(explanation.confirmation) and explanation.cause != "unknown",
             confirmation=explanation.confirmation,
             workaround=explanation.workaround,
             source=_source(explanation, step),
@@ -55,9 +55,22 @@ class Writer:
 def _nodes_of(followed: Followed, last: Step, culprits: Sequence[Step]) -> list[int]:
     """Those that are named after the culprits, or else the whole segment's."""
     graph, scopes = followed.graph, followed.follower.scopes
+    if followed.owner_of_the_output(last) is not None:  # every layer is right
+        return []
+    if followed.is_skipped_in_the_ir(last):
+        return _readers_of(followed, last)
     nodes = [index for index in followed.nodes_behind(last) if index not in graph.constant_nodes]
     named = [index for index in nodes if any(scopes.is_named_after(index, step.key) for step in culprits)]
     return named or nodes or list(followed.nodes_behind(last))
+
+
+def _readers_of(followed: Followed, last: Step) -> list[int]:
+    """Where the IR lacks an op, the layer before it is right. The first wrong ones are those that needed its result."""
+    assert last.port is not None
+    graph, scopes, place = followed.graph, followed.follower.scopes, followed.places[last.key]
+    readers = [index for index in graph.consumers.get(last.port, ()) if graph.nodes[index].op != "ShapeOf"]
+    keys = [step.key for step in followed.run.steps if place in step.reads]
+    return [index for index in readers if any(scopes.is_named_after(index, key) for key in keys)] or readers
 
 
 def _source(explanation: Explanation, step: Step | None) -> Source | None:

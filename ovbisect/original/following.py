@@ -8,7 +8,7 @@ from ovbisect.judge import tolerances
 from ovbisect.judge.judgement import Judgement, Unchecked
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Port
-from ovbisect.model.module_run import Key, ModuleRun, Setup, Step
+from ovbisect.model.module_run import OUTPUT, Key, ModuleRun, Setup, Step
 from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.scopes import Scopes
 from ovbisect.runtimes.engines.pytorch import Beside, Module
@@ -34,6 +34,7 @@ class Follower:
     draws: Mapping[Key, Port] = field(default_factory=dict)
     """The module's random steps, which always go on with these tensors of the IR."""
     unsure_draws: frozenset[Port] = frozenset()
+    unproven_draws: frozenset[Port] = frozenset()
     _judged: dict[object, Judgement] = field(default_factory=dict)
 
     @property
@@ -125,7 +126,9 @@ class Followed:
         follower, unchecked = self.follower, Judgement("unchecked", step.error, gap=OTHER_RANDOM_VALUES)
         if step.key in follower.draws:
             # Its values are the IR's own. That hides what it does with the values that it reads, if it reads any.
-            return unchecked if self._reads_values(step) else Judgement("not exercised", step.error, FLOOR)
+            if step.port in follower.unproven_draws or self._reads_values(step):
+                return unchecked
+            return Judgement("not exercised", step.error, FLOOR)
         if step.value is None:
             return Judgement("healthy", step.error, FLOOR)
         behind, cuts = self.steps_behind(step), self.cuts_behind(step)
@@ -144,6 +147,20 @@ class Followed:
         graph, cuts = self.graph, self._cuts[step.key.call]
         shapes = {Port(index) for index in self.nodes_behind(step) if graph.nodes[index].op == "ShapeOf"}
         return not shapes.issuperset(graph.cone([step.port], cuts | shapes, updates=False).inputs)
+
+    def is_skipped_in_the_ir(self, step: Step) -> bool:
+        """Whether the IR's tensor for this step is just what the module's segment starts from."""
+        behind = self.steps_behind(step)
+        starts = [self.run.steps[at] for each in behind for at in each.reads if self.run.steps[at].is_paired]
+        has_ops = any(each.key.op != OUTPUT for each in behind)
+        return has_ops and any(each.port == step.port and self.agrees_at(each.key) for each in starts)
+
+    def owner_of_the_output(self, step: Step) -> Step | None:
+        """Returns the step whose result the IR gives in place of this output of the module, if there is one."""
+        if step.key.op != OUTPUT:
+            return None
+        others = (each for each in self.paired if each.port == step.port and each.key.call == step.key.call)
+        return next((each for each in others if each.key.op != OUTPUT and self.agrees_at(each.key)), None)
 
     def differs_at(self, step: Step) -> bool:
         return self.judgement(step).status == "faulty"

@@ -29,6 +29,8 @@ class OwnRuns:
     outputs: Outputs
     lost: Sequence[str]
     """The module's outputs that the IR lacks."""
+    left_out: Sequence[str]
+    """Those that it lacks too, but that exports drop on purpose."""
     draws: Draws
     allows_float64: bool = True
 
@@ -60,6 +62,7 @@ def _on_every_sample(module: Module, ir: IrSide, draws: Draws, in_float64: bool)
     workload, first, positions = ir.baseline.workload, None, dict[str, int]()
     outputs: dict[tuple[int, str], Stored] = {}
     lost: list[str] = []
+    left_out: list[str] = []
     for numbers in workload.runs:
         ir.subject.options.progress(f"Running {module.label}", numbers.start, len(workload.calls))
         drawn = draws.values(ir, ir.calls.pick(numbers))
@@ -72,10 +75,13 @@ def _on_every_sample(module: Module, ir: IrSide, draws: Draws, in_float64: bool)
             if len(own) <= max(positions.values()):
                 raise InputError(f"{module.label} returns fewer tensors for some inputs. An IR can't follow that.")
             outputs.update({(number, name): own[at].value for name, at in positions.items()})
-            accounted_for = {*positions.values(), *(at for at, each in enumerate(own) if each.is_extra)}
-            lost = max(lost, lost_outputs(ir.graph, [(each.name, each.value) for each in own], accounted_for), key=len)
+            named = [(each.extra or each.name, each.value) for each in own]
+            extras = {at for at, each in enumerate(own) if each.extra}
+            others = set(range(len(own))) - extras
+            lost = max(lost, lost_outputs(ir.graph, named, {*positions.values(), *extras}), key=len)
+            left_out = left_out or lost_outputs(ir.graph, named, {*positions.values(), *others})
     assert first is not None
-    return OwnRuns(first, in_float64, positions, outputs, lost, draws)
+    return OwnRuns(first, in_float64, positions, outputs, lost, list(dict.fromkeys(left_out)), draws)
 
 
 def outputs_on(module: Module, ir: IrSide, calls: Calls, runs: OwnRuns, setup: Setup) -> Outputs | None:

@@ -97,7 +97,10 @@ class _Comparer:
         if comparison.original is None and not (comparison.found or comparison.evidence.gaps):
             text = f"{self.module.label} draws random values that the IR lacks, so the outputs were not compared."
             evidence += Evidence(gaps=(Gap(text, scope.outputs(paired), can_be_accepted=True),))
-        return replace(comparison, evidence=evidence + comparison.evidence)
+        mismatches = [Note("unchecked", text) for text in self.runs.draws.mismatches]
+        notes = (*mismatches, *scope.on_outputs_left_out(self.runs.left_out), *comparison.notes)
+        evidence += comparison.evidence
+        return replace(comparison, evidence=evidence, notes=notes, hides_outputs=comparison.original is None)
 
     def _of_the_samples(self) -> Comparison:
         """The layers are followed on the worst sample, and on every other whose outputs need a reason."""

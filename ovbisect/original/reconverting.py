@@ -1,6 +1,7 @@
 """Experiments on the whole module: trace it, or convert it again, with one call as the example."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -13,6 +14,7 @@ from ovbisect.numerics.metrics import measure
 from ovbisect.runtimes.engines.pytorch import Module
 
 Outcome = Literal["right", "as the IR", "unclear"]
+_MOST_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Reconversions:
     """The module's outputs that the IR has, by their position."""
     of_the_ir: Mapping[int, Stored] | None
     """None if the IR can't run this call."""
+    other_examples: Callable[[], Iterable[Tensors]]
+    """Gives inputs that the IR may have been traced on."""
     _outcomes: dict[str, Outcome] = field(default_factory=dict)
 
     @cached_property
@@ -35,18 +39,36 @@ class Reconversions:
             self._outcomes[route] = self._outcome(route)
         return self._outcomes[route]
 
+    @cached_property
+    def is_due_to_tracing(self) -> bool:
+        """Whether the example alone makes the difference: this call is right as one, and another gives the error."""
+        if self.by("trace") != "right":
+            return False
+        for example in itertools.islice(self.other_examples(), _MOST_EXAMPLES):
+            outputs = self.module.traced_on(example, self.call)
+            if self.of_the_ir is None and outputs == []:
+                return True
+            if self._outcome_of(outputs) == "as the IR":
+                return True
+        return False
+
+    @cached_property
+    def _gap(self) -> float:
+        return 1.0 if self.of_the_ir is None else min(_distance(self.of_the_ir, self.own), 1.0)
+
     def _outcome(self, route: str) -> Outcome:
-        gap = 1.0 if self.of_the_ir is None else min(_distance(self.of_the_ir, self.own), 1.0)
-        if gap <= tolerances.floor("f32").rel_l2:  # the outputs can't tell the two apart
+        if self._gap <= tolerances.floor("f32").rel_l2:  # the outputs can't tell the two apart
             return "unclear"
-        outputs = self.module.convert_again(self.call, route)
+        return self._outcome_of(self.module.convert_again(self.call, route))
+
+    def _outcome_of(self, outputs: Sequence[Stored] | None) -> Outcome:
         if outputs is None or len(outputs) <= max(self.own):
             return "unclear"
         new = dict(enumerate(outputs))
         left = _distance(new, self.own)
-        if ratios.is_far_below(left, gap) and left <= tolerances.OF_A_NEW_CONVERSION.rel_l2:
+        if ratios.is_far_below(left, self._gap) and left <= tolerances.OF_A_NEW_CONVERSION.rel_l2:
             return "right"
-        if self.of_the_ir is not None and ratios.is_far_below(_distance(new, self.of_the_ir), gap):
+        if self.of_the_ir is not None and ratios.is_far_below(_distance(new, self.of_the_ir), self._gap):
             return "as the IR"
         return "unclear"
 

@@ -10,6 +10,7 @@ from ovbisect.model.graph import Graph, Port
 from ovbisect.model.inputs.shapes import fits, show
 from ovbisect.model.stored import Stored
 from ovbisect.original.ir_side import IrSide
+from ovbisect.results import Note
 from ovbisect.words import listed
 
 _MOST_NAMED = 4
@@ -57,6 +58,12 @@ class OriginalScope:
             text = f"{self.label} gives {_some(lost)}, which the model has no output for."
             gaps.append(Gap(text, self.outputs(lost), True, "Export the model with every output"))
         return Evidence(self.outputs(lost), gaps=tuple(gaps))
+
+    def on_outputs_left_out(self, names: Sequence[str]) -> list[Note]:
+        if not names:
+            return []
+        text = f"The model has no output for {_some(names)}, which {self.label} gives. Exports often leave that out."
+        return [Note("unchecked", text)]
 
 
 def _some(names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ovbisect.interpreter.registry import Flow, traits_of
-from ovbisect.judge import likeness
+from ovbisect.judge import likeness, ratios
 from ovbisect.model import elements
 from ovbisect.model.graph import Port
 from ovbisect.model.module_run import OUTPUT, Key, Step
@@ -68,7 +68,19 @@ class _Search:
         computing = [index for index in self.followed.nodes_behind(step) if self._computes(index)]
         if len(computing) <= _SHORT and self.followed.agrees_at(step.key):
             return False
-        return self._release(step) or self._narrow(step)
+        return self._release(step) or self._pair_its_owner(step) or self._narrow(step)
+
+    def _pair_its_owner(self, step: Step) -> bool:
+        """If the IR's tensor is that of an earlier step, only the ops after that one can be wrong."""
+        assert step.port is not None
+        for earlier in self.followed.steps_behind(step)[:-1]:
+            is_nearer = earlier.port == step.port and ratios.is_far_below(earlier.size, step.size)
+            if is_nearer and earlier.key not in self._settled:
+                trial = self.followed.with_pairs({earlier.key: step.port})
+                if not trial.run.failure and trial.agrees_at(earlier.key):
+                    self.followed, self._settled[earlier.key] = trial, False
+                    return True
+        return False
 
     def _computes(self, index: int) -> bool:
         graph = self.followed.graph

@@ -30,6 +30,16 @@ def what_is_baked_in(warning: TracerWarning, steps: Sequence[Step]) -> tuple[str
     return _SIZE
 
 
+def _gives_a_number(warning: TracerWarning, segment: Sequence[Step], steps: Sequence[Step]) -> bool:
+    used = {number for step in segment for number in step.numbers} - {0.0, 1.0}
+    return any(not used.isdisjoint(step.numbers) for step in _python_values(warning, steps))
+
+
+def is_at(warning: TracerWarning, segment: Sequence[Step], steps: Sequence[Step]) -> bool:
+    """Whether an op of the segment is on the warning's line, or uses the number that it is about."""
+    return any(step.line == warning.line for step in segment) or _gives_a_number(warning, segment, steps)
+
+
 def likeliest_warning(
     warnings: Sequence[TracerWarning], modules: Sequence[str], segment: Sequence[Step], steps: Sequence[Step]
 ) -> TracerWarning | None:
@@ -37,10 +47,9 @@ def likeliest_warning(
 
     A warning counts if the segment uses the number that it is about, or lies in or under its module.
     """
-    used = {number for step in segment for number in step.numbers} - {0.0, 1.0}
 
     def gives_a_number(warning: TracerWarning) -> bool:
-        return any(not used.isdisjoint(step.numbers) for step in _python_values(warning, steps))
+        return _gives_a_number(warning, segment, steps)
 
     def is_around(warning: TracerWarning) -> bool:
         return any(not warning.module or f"{module}.".startswith(f"{warning.module}.") for module in modules)

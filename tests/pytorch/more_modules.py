@@ -43,6 +43,35 @@ DRAWS = {
 }
 
 
+class Samples(nn.Module):
+    """The sampling of a variational autoencoder, which also returns the two layers that it samples from."""
+
+    def __init__(self, exponent):
+        super().__init__()
+        torch.manual_seed(0)
+        self.mean, self.log_variance, self.exponent = nn.Linear(8, 8), nn.Linear(8, 8), exponent
+
+    def forward(self, x):
+        mean, log_variance = self.mean(x), self.log_variance(x)
+        return mean + torch.randn_like(mean) * torch.exp(self.exponent * log_variance), mean, log_variance
+
+
+class Masks(nn.Module):
+    def __init__(self, negates):
+        super().__init__()
+        self.negates = negates
+        self.register_buffer("mask", torch.arange(8) > 5)
+
+    def forward(self, x):
+        return (-x if self.negates else x).masked_fill(self.mask, 3)
+
+
+def warns_harmlessly(z):
+    if z.shape[-1] == 8:
+        return z.tanh()
+    return z
+
+
 class SwitchesInEval(nn.Module):
     def __init__(self):
         super().__init__()

@@ -186,6 +186,8 @@ def test_another_checkpoint_is_one_finding_about_weights(judge, tmp_path):
     report = judge(convert(module, tmp_path), reference_model=named("normalises"))
     assert {each.cause for each in report.findings} == {"model"}
     assert all("weights differ" in each.text for each in report.findings)
+    assert report.findings[0].symptom == "the weight first.weight differs"
+    assert not any("mores" in each.text for each in report.findings)
 
 
 def test_compressed_weights_are_a_loss_and_a_fault_beside_them_is_still_found(judge, tmp_path):

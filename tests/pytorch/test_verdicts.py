@@ -50,6 +50,62 @@ def test_a_random_op_that_cannot_be_shared_is_a_gap(against, converted, referenc
     assert (report.verdict, "random values" in report.doubts[0]) == ("inconclusive", True)
 
 
+@pytest.mark.parametrize(
+    ("draw", "mine", "theirs", "compress"),
+    [
+        ("normal_", (0, 2), (0, 1), True),
+        ("normal_", (0, 1.001), (0, 1), False),
+        ("normal_", (0.01, 1), (0, 1), True),
+    ],
+)
+def test_a_draw_with_another_law_never_passes(against, draw, mine, theirs, compress):
+    def drawing(parameters):
+        return more.Around(lambda z: z + getattr(torch.empty_like(z), draw)(*parameters))
+
+    report = against(drawing(mine), drawing(theirs), compress)
+    assert (report.verdict, report.outputs) == ("inconclusive", ())
+    assert any(each.text.startswith(f"aten::{draw} draws with a mean of") for each in report.notes)
+    assert against(drawing(mine), compress=compress).verdict == "pass"
+
+
+def test_a_scale_that_was_folded_into_a_draw_is_not_swallowed(against):
+    def drawing(scale):
+        return more.Around(lambda z: z + torch.rand_like(z) * scale)
+
+    assert against(drawing(2.02), drawing(2)).verdict != "pass"
+
+
+def test_the_outputs_of_a_module_with_its_own_draws_are_not_held_against_another_reference(against):
+    report = against(more.Around(lambda z: torch.nn.functional.dropout(z, 0.5)))
+    assert (report.verdict, report.outputs) == ("diverged", ())
+
+
+def test_a_harmless_warning_of_the_tracer_is_not_blamed_for_an_edit(against):
+    (finding,) = against(more.Around(more.warns_harmlessly, torch.cos), more.Around(more.warns_harmlessly)).findings
+    assert "differs from a fresh conversion" in finding.text
+    assert "trac" not in finding.text
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_the_layer_before_an_op_that_the_ir_lacks_is_not_blamed(against, compress):
+    (finding,) = against(more.Samples(1), more.Samples(0.5), compress).findings
+    assert (finding.ops, finding.source.module, finding.source.op) == (("Exp",), "", "aten::mul")
+    assert "has nothing for this aten::mul" in finding.text
+
+
+def test_outputs_in_another_order_blame_no_layer(against):
+    one, other = (
+        more.Around(torch.tanh, last) for last in (lambda y: (y.sin(), y.cos()), lambda y: (y.cos(), y.sin()))
+    )
+    (finding,) = against(one, other).findings
+    assert (finding.nodes, "output 1, the IR gives the result of aten::sin" in finding.text) == ((), True)
+
+
+def test_no_weight_is_blamed_without_evidence(against):
+    (finding,) = against(more.Masks(negates=True), more.Masks(negates=False)).findings
+    assert "differs from a fresh conversion" in finding.text
+
+
 def test_an_output_that_the_export_lost_is_a_gap(against):
     one, two = more.Around(torch.tanh), more.Around(torch.tanh, lambda y: {"y": y.sigmoid(), "boxes": y[..., :4]})
     report = against(one, two)
@@ -68,6 +124,8 @@ def test_what_transformers_adds_to_the_results_is_not_lost(against):
 
     report = against(more.Around(torch.tanh), more.Around(torch.tanh, with_extras))
     assert (report.verdict, report.doubts) == ("pass", ())
+    assert "no output for loss" in note(report, "unchecked").text
+    assert "[3,6,8]" in note(report, "unchecked").text
     assert against(more.Around(torch.tanh), more.Around(torch.tanh, with_two)).verdict == "inconclusive"
 
 

@@ -141,6 +141,11 @@ class Module:
         answer = self._ask("convert_again", call=tensors_to_json(call), route=route)
         return [Stored.from_json(each).owned() for each in answer] if isinstance(answer, list) else None
 
+    def traced_on(self, example: Tensors, call: Tensors) -> list[Stored] | None:
+        """Returns what PyTorch's trace of the example gives for the call. The list is empty if it can't run that."""
+        answer = self._ask("traced_on", example=tensors_to_json(example), call=tensors_to_json(call))
+        return [Stored.from_json(each).owned() for each in answer] if isinstance(answer, list) else None
+
     def tracer_warnings(self, call: Tensors) -> list[TracerWarning] | None:
         answer = self._ask("tracer_warnings", call=tensors_to_json(call))
         return None if isinstance(answer, Unrunnable) else _decoded(answer, list[TracerWarning])

@@ -149,6 +149,13 @@ class Actions:
         outputs = self._converting(lambda: converting.converted_outputs(loaded, inputs, route))
         return [self._stored(values).to_json() for values in outputs]
 
+    def traced_on(self, source: dict[str, Any], example: list[Any], call: list[Any]) -> list[Any]:
+        self._context.stage("compile")
+        outputs = converting.traced_outputs(
+            self._loaded(source), self._inputs(source, example), self._inputs(source, call)
+        )
+        return [self._stored(values).to_json() for values in outputs]
+
     def tracer_warnings(self, source: dict[str, Any], call: list[Any]) -> Any:
         self._context.stage("compile")
         return msgspec.to_builtins(converting.tracer_warnings(self._loaded(source), self._inputs(source, call)))

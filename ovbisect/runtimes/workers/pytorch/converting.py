@@ -47,16 +47,25 @@ def tracer_warnings(loaded: Loaded, inputs: Inputs) -> list[TracerWarning]:
     return list(dict.fromkeys(found))
 
 
+def traced_outputs(loaded: Loaded, example: Inputs, inputs: Inputs) -> list[Array]:
+    """Returns what the trace of one call gives for another, or nothing if it can't run that."""
+    with loaded.left_as_it_is(), torch.no_grad():
+        traced = torch.jit.trace(_OneCall(loaded, example), _copies(example), check_trace=False, strict=False)
+        try:
+            return [to_array(tensor) for tensor in traced(*_copies(inputs))]
+        except RuntimeError:
+            return []
+
+
 def converted_outputs(loaded: Loaded, inputs: Inputs, route: str) -> list[Array]:
     """Convert the module with these inputs as its example, and run that on the CPU in f32; or only trace it."""
     import openvino as ov
     from openvino.tools.ovc import convert_model
 
+    if route == "torchscript":
+        return traced_outputs(loaded, inputs, inputs)
     with loaded.left_as_it_is(), torch.no_grad():
         module, example = _OneCall(loaded, inputs), _copies(inputs)
-        if route == "torchscript":
-            traced = torch.jit.trace(module, example, check_trace=False, strict=False)
-            return [to_array(tensor) for tensor in traced(*_copies(inputs))]
         if route == "export":
             model = convert_model(torch.export.export(module, example))
         else:

@@ -86,11 +86,11 @@ class Loaded:
                 for buffer, values in buffers:
                     buffer.copy_(values)
 
-    def extras_in(self, returned: Any) -> list[torch.Tensor]:
-        """Returns the tensors that `transformers` adds to a model's results, such as a cache or a loss."""
+    def extras_in(self, returned: Any) -> list[tuple[str, torch.Tensor]]:
+        """Returns the tensors that `transformers` adds to a model's results, such as a loss, each with its key."""
         if not self._is_of_transformers(returned):
             return []
-        return [tensor for key, each in returned.items() if _EXTRAS.fullmatch(key) for _, tensor in leaves(each)]
+        return [(key, tensor) for key, each in returned.items() if _EXTRAS.fullmatch(key) for _, tensor in leaves(each)]
 
     def _is_of_transformers(self, returned: Any) -> bool:
         return any(each.__name__ == "ModelOutput" for each in type(returned).__mro__)

@@ -20,6 +20,7 @@ from ovbisect.model.module_run import OUTPUT, Key, Line, ModuleOutput, ModuleRun
 from ovbisect.model.stored import store
 from ovbisect.numerics.metrics import is_blank, measure
 from ovbisect.runtimes.workers.pytorch.float64 import in_float64, widened, written_arguments
+from ovbisect.runtimes.workers.pytorch.laws import law_of
 from ovbisect.runtimes.workers.pytorch.loading import Inputs, Loaded, described, is_library
 from ovbisect.runtimes.workers.pytorch.pairing import IrTensors
 from ovbisect.runtimes.workers.pytorch.programs import Program
@@ -95,8 +96,8 @@ class Recorder(TorchDispatchMode):
                 for returned in self._forward_all(calls, next_call):
                     named = [(name, tensor) for name, tensor in leaves(returned) if is_plain(tensor)]
                     if self._ir is None:
-                        extras = {id(tensor) for tensor in self._loaded.extras_in(returned)}
-                        kept.append(tuple(ModuleOutput(n, self._stored(t), id(t) in extras) for n, t in named))
+                        extras = {id(tensor): key for key, tensor in self._loaded.extras_in(returned)}
+                        kept.append(tuple(ModuleOutput(n, self._stored(t), extras.get(id(t), "")) for n, t in named))
                     self._add_outputs([tensor for _, tensor in named], outputs)
         except Exception as error:
             if isinstance(error, OSError | MemoryError):
@@ -149,7 +150,7 @@ class Recorder(TorchDispatchMode):
             args, kwargs = in_float64(op, args, kwargs)
         returned = op(*args, **kwargs)
         if before is not None and not torch.equal(before, torch.get_rng_state()):
-            template = replace(template, is_random=True)
+            template = replace(template, is_random=True, law=law_of(op, args, kwargs))
         if isinstance(returned, bool | int | float):
             self._steps.append(replace(template, numbers=(float(returned),)))
             return returned
