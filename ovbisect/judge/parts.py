@@ -68,7 +68,7 @@ def parts_above_the_floor(actual: Array, expected: Array, precision: str) -> Ite
             yield Part(axis, indices, error.rel_l2)
 
 
-def _keeps_its_parts_to_an_output(graph: Graph, port: Port) -> bool:
+def keeps_its_parts_to_an_output(graph: Graph, port: Port) -> bool:
     """Whether the tensor is an output, or reaches one through no sum that would mix its small and large values."""
     outputs, waiting, seen = set(graph.outputs.values()), [port], set[int]()
     while waiting:
@@ -85,7 +85,7 @@ def _keeps_its_parts_to_an_output(graph: Graph, port: Port) -> bool:
 def parts_to_judge(sides: SegmentSides) -> Iterator[PartSides]:
     """Yields those of a tensor near an output against another model, where the interpreter can size allowances."""
     graph, output = sides.graph, sides.segment.output
-    if not sides.reference.is_another_model or not _keeps_its_parts_to_an_output(graph, output):
+    if not sides.reference.is_another_model or not keeps_its_parts_to_an_output(graph, output):
         return
     op = known_op(graph.nodes[output.node])
     if op is not None and op.open_order(graph.nodes[output.node]) is not None:

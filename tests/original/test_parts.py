@@ -1,6 +1,9 @@
 """A source of loss answers only for what it was shown able to do: to each part of an output, and to most elements."""
 
+import runpy
+
 import numpy as np
+import openvino as ov
 import pytest
 from openvino import Type
 from openvino import opset13 as ops
@@ -102,3 +105,32 @@ def test_a_size_has_the_digits_that_tell_it_from_its_limit(tmp_path):
     (finding,) = hunt(model, expected={"y": Y}, max_error=limit, allow_unchecked=True, **EXACT).findings
     assert f" {percent(cost, limit)}, over" in finding.text
     assert percent(cost, limit) != percent(cost)
+
+
+DETECTOR = """
+import torch
+
+class Detector(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.head, self.factor = torch.nn.Linear(64, 7), factor
+
+    def forward(self, x):
+        return (self.head(x).sigmoid() * torch.tensor([640.0] * 4 + [self.factor] * 3)).T
+
+def model(factor=1.0):
+    torch.manual_seed(0)
+    return Detector(factor).eval()
+"""
+
+
+@pytest.mark.pytorch
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.004, "diverged"), (1.03, "diverged")])
+def test_scores_are_held_to_their_own_allowance_against_a_module(tmp_path, factor, verdict):
+    torch = pytest.importorskip("torch")
+    (source := tmp_path / "detector.py").write_text(DETECTOR)
+    module = runpy.run_path(str(source))["model"](factor)
+    ov.save_model(ov.convert_model(module, example_input=torch.from_numpy(X), input=[4, 64]), tmp_path / "m.xml")
+    report = hunt(tmp_path / "m.xml", reference_model=source, **EXACT)
+    assert (report.verdict, any(each.is_loss for each in report.findings)) == (verdict, False)

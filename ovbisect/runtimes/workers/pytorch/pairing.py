@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ovbisect.judge import likeness, ratios, tolerances
+from ovbisect.judge.parts import keeps_its_parts_to_an_output, parts_above_the_floor
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.lookalikes import Lookalikes
@@ -30,6 +31,12 @@ class IrTensors:
         """`convert_model` may turn a scalar into a vector of one element. Only an output must keep its rank."""
         found = self._calls[call][port].load()
         return found.reshape(like.shape) if {found.shape, like.shape} == {(), (1,)} else found
+
+    def hides_a_part(self, call: int, port: Port, values: Array) -> bool:
+        """Whether a small part of an output to be, such as its scores, differs by more than the whole shows."""
+        if not keeps_its_parts_to_an_output(self._graph, port):
+            return False
+        return any(parts_above_the_floor(self.values(call, port, values), values, "f32"))
 
     def nearest(self, call: int, values: Array, op: str, taken: set[tuple[int, Port]]) -> tuple[Port, Error] | None:
         """Among equal tensors, one that no step has `taken` comes first; then one that is named after the op."""

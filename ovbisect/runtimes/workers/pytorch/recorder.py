@@ -213,7 +213,8 @@ class Recorder(TorchDispatchMode):
             return step, result  # it could equal a tensor only by chance
         elif nearest := self._ir.nearest(self._call, values := to_array(result), step.key.op, self._taken):
             port, error = nearest
-            step = replace(step, port=port, error=error, is_paired=_FLOOR.admits(error), is_blank=is_blank(values))
+            agrees = _FLOOR.admits(error) and not self._ir.hides_a_part(self._call, port, values)
+            step = replace(step, port=port, error=error, is_paired=agrees, is_blank=is_blank(values))
         if not step.is_paired or step.port is None or step.error is None:
             return step, result
         self._taken.add((self._call, step.port))
@@ -226,7 +227,8 @@ class Recorder(TorchDispatchMode):
         assert self._ir is not None
         values = to_array(result)
         error = measure(self._ir.values(self._call, port, values), values)
-        value = None if _FLOOR.admits(error) else store(values, self._folder)
+        agrees = _FLOOR.admits(error) and not self._ir.hides_a_part(self._call, port, values)
+        value = None if agrees else store(values, self._folder)
         kept = step.kept
         if kept is None and step.key in self._setup.kept:  # an output is no op's result
             kept = store(values, self._folder)
