@@ -210,7 +210,8 @@ class Simulation:
         exact = constant(self.graph, index)
         if index not in self.compressed:
             return self._as_held(exact) if exact.size <= _SAMPLE else _Value(exact)
-        wide, number_format = exact.astype(np.float64), FORMATS[self.graph.nodes[index].outputs[0].element]
+        element = self.graph.nodes[index].outputs[0].element
+        wide, number_format = exact.astype(np.float64), FORMATS["f16" if element == "nf4" else element]
         # The original lay within half a step. The margin is applied later, so this is scaled down by most of it.
         reach = np.maximum(np.abs(wide), number_format.smallest_normal) * number_format.unit_roundoff / 2
         noisy = [wide + reach * self._random.choice([-1.0, 1.0], wide.shape) for _ in range(self.copies)]

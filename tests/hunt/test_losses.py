@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 from onnxruntime import quantization
 
@@ -101,3 +102,22 @@ def test_dynamic_quantisation_is_a_loss_where_the_device_does_it():
     report = hunt(model, inputs=inputs)
     is_noted = any("Dynamic quantisation" in each.text for each in report.notes)
     assert (report.verdict, is_noted) == ("pass", np.linalg.norm(on - off) > 1e-4 * np.linalg.norm(off))
+
+
+def nf4_product(size, scale=1.0):
+    codes = ov.Tensor(ov.Type.nf4, [size, size])
+    codes.data[:] = np.random.default_rng(0).integers(0, 256, codes.data.shape, np.uint8).view(codes.data.dtype)
+    scales = ops.constant(np.linspace(0.1, 0.3, size).astype(np.float16)[:, None] * np.float16(scale))
+    weights = ops.convert(ops.multiply(ops.convert(ov.op.Constant(codes), "f16"), scales), "f32")
+    x = ops.parameter([size, size], np.float32, name="x")
+    return ov.Model([ops.matmul(x, weights, False, True, name="product")], [x])
+
+
+@pytest.mark.parametrize("size", [16, 512])
+def test_a_kernel_may_skip_rounding_the_table_of_nf4(size):
+    assert hunt(nf4_product(size), config=NO_DYNAMIC).verdict == "pass"
+
+
+def test_a_small_fault_beside_nf4_weights_is_found():
+    report = hunt(nf4_product(16, scale=1.01), reference_model=nf4_product(16), config=NO_DYNAMIC, locate_only=True)
+    assert report.verdict == "diverged"
