@@ -23,6 +23,10 @@ class PartSides(SegmentSides):
     whole: SegmentSides
     part: Part
 
+    @property
+    def is_a_part(self) -> bool:
+        return True
+
     def select(self, values: Array) -> Array:
         if values.shape != self.whole.expected.shape:
             return values

@@ -36,8 +36,11 @@ def quantising(sides: SegmentSides) -> Bound:
     """
     is_whole = sides.reference.is_the_original and sides.segment.output in sides.graph.outputs.values()
     error, nodes = _without_labels(sides.error), sides.segment.nodes
-    most = tolerances.OF_QUANTISING_IN_ALL if is_whole else tolerances.OF_QUANTISING
-    flat, weights = Bound(tolerances.OF_QUANTISING, error, nodes, is_flat=True), coded_weights(sides.graph, nodes)
+    usual = tolerances.OF_QUANTISING
+    most = tolerances.OF_QUANTISING_IN_ALL if is_whole else usual
+    if sides.is_a_part and _quantises_activations(sides):
+        usual = most = tolerances.OF_QUANTISING_A_PART
+    flat, weights = Bound(usual, error, nodes, is_flat=True), coded_weights(sides.graph, nodes)
     # A few runs may all miss the one flip of a label. Where a later output's limit sees that, it is left to that limit.
     if weights is None or not most.admits(error) or not (is_whole or sides.actual.dtype.kind == "f"):
         return flat

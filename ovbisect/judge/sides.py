@@ -44,6 +44,10 @@ class SegmentSides:
     def floor(self) -> Tolerance:
         return tolerances.segment_floor(self.precision)
 
+    @property
+    def is_a_part(self) -> bool:
+        return False
+
     def select(self, values: Array) -> Array:
         """Returns what is judged here of a result of the segment. That is all of it, except for a part."""
         return values

@@ -103,6 +103,8 @@ def _in_l2_alone(rel_l2: float) -> Tolerance:
 
 OF_QUANTISING = _in_l2_alone(thresholds.MOST_QUANTISED)
 OF_QUANTISING_IN_ALL = _in_l2_alone(thresholds.MOST_QUANTISED_IN_ALL)
+OF_QUANTISING_A_PART = _in_l2_alone(math.inf)
+"""Steps that suit a tensor's large values can exceed all the values of a small part."""
 OF_A_NEW_CONVERSION = accumulated("f32", thresholds.USUAL_DEPTH)
 OF_SATURATION = _in_l2_alone(thresholds.INT8_STEP)
 OF_DYNAMIC_QUANTISATION = _in_l2_alone(thresholds.MOST_DYNAMIC_QUANTISATION)
