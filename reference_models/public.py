@@ -101,13 +101,18 @@ def resnet50() -> onnx.ModelProto:
     return b.model(b.op("Gemm", "logits", x, weights["classifier.1.weight"], weights["classifier.1.bias"], transB=1))
 
 
-def quantised_by_nncf(path: Path, shape: tuple[int, ...]) -> Any:
-    """An ov.Model, quantised with NNCF's defaults on Gaussian images."""
+def quantised_by_nncf(path: Path, shape: tuple[int, ...], seven_bits: bool = False) -> Any:
+    """An ov.Model, quantised with NNCF's defaults on Gaussian images.
+
+    Without `seven_bits` for its weights, ResNet-50 saturates on photographs where the CPU has no VNNI.
+    """
     import nncf
     import openvino as ov
 
     images = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in range(4)]
-    return nncf.quantize(ov.convert_model(path), nncf.Dataset(images), subset_size=len(images))
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE if seven_bits else None)
+    model, dataset = ov.convert_model(path), nncf.Dataset(images)
+    return nncf.quantize(model, dataset, subset_size=len(images), advanced_parameters=advanced)
 
 
 def with_a_bad_scale(model: Any, layer: str, factor: float) -> Any:

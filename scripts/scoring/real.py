@@ -22,7 +22,8 @@ def resnet(folder: Path) -> Path:
 
 
 def _quantised_resnet(folder: Path) -> Path:
-    ov.save_model(public.quantised_by_nncf(resnet(folder), (1, 3, 224, 224)), path := folder / "resnet-int8.xml")
+    quantised = public.quantised_by_nncf(resnet(folder), (1, 3, 224, 224), seven_bits=True)
+    ov.save_model(quantised, path := folder / "resnet-int8.xml")
     return path
 
 

@@ -60,7 +60,7 @@ def test_int4_weights_are_ranked():
 def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, tmp_path):
     download("resnet-weights")
     original = save(public.resnet50(), tmp_path / "float.onnx")
-    quantised = public.quantised_by_nncf(original, (1, 3, 224, 224))
+    quantised = public.quantised_by_nncf(original, (1, 3, 224, 224), seven_bits=True)
     report = hunt(quantised)
     assert (report.verdict, report.coverage[0].taps_dropped) == ("pass", 0)
     # Fused kernels leave out an inner quantiser's rounding.
@@ -69,7 +69,7 @@ def test_resnet_quantised_by_nncf_passes_and_a_bad_scale_ranks_first(download, t
 
     layer = [op.get_friendly_name() for op in quantised.get_ordered_ops() if op.get_type_name() == "Convolution"][20]
     ov.save_model(public.with_a_bad_scale(quantised, layer, 1.5), tmp_path / "bad.xml")
-    report = hunt(tmp_path / "bad.xml", reference_model=original, locate_only=True)
+    report = hunt(tmp_path / "bad.xml", reference_model=original, max_error=0.05, locate_only=True)
     assert (report.verdict, report.losses[0].name, report.findings[0].nodes[0]) == ("diverged", layer, layer)
 
 
