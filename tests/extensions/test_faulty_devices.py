@@ -5,6 +5,7 @@ import pytest
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
 from reference_models import healthy, traps
 from tests.helpers import hunt, needs_bf16
+from tests.hunt.test_draws import plus_uniform, times_noise
 
 
 @pytest.fixture
@@ -42,3 +43,19 @@ def test_a_workaround_for_a_crash_must_also_avoid_the_loss_that_the_crash_hid(wi
     (finding,) = hunt(model, inputs=inputs, precision="bf16").findings
     assert (finding.cause, finding.workaround) == ("crash", "set INFERENCE_PRECISION_HINT=f32 (checked)")
     assert any("SNIPPETS" in each.remedy and each.result == "heals" for each in finding.experiments)
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "cause", "nodes"),
+    [
+        ("half of each draw", plus_uniform, "kernel", ("noise",)),
+        ("one draw for ever", plus_uniform, "unknown", ("noise",)),
+        ("none", plus_uniform, None, None),
+        ("none", times_noise, None, None),
+    ],
+)
+def test_a_device_whose_draws_are_wrong_does_not_pass(fault, model, cause, nodes, with_fault):
+    with_fault(fault)
+    report = hunt(model())
+    assert [(each.cause, each.nodes) for each in report.findings] == ([(cause, nodes)] if cause else [])
+    assert report.verdict == ("diverged" if cause else "pass")

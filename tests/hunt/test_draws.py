@@ -9,7 +9,6 @@ from openvino import opset13 as ops
 
 from ovbisect.judge.draws import Law, moments_of
 from ovbisect.runtimes import releases
-from ovbisect.runtimes.engines.openvino.backend import OpenVino
 from reference_models.builder import Builder
 from tests.helpers import hunt, note
 
@@ -48,23 +47,6 @@ def test_whole_numbers_choices_and_bounds_from_an_input_pass():
     model = ov.Model([die, choices, ops.add(x, scaled)], [x, high])
     report = hunt(model, inputs={"x": Builder().normal(4, 6), "high": np.array(5, np.float32)}, allow_unchecked=True)
     assert (report.doubts, report.findings, [each for each in report.notes if each.kind == "loss"]) == ((), (), [])
-
-
-@pytest.mark.parametrize(
-    ("fault", "model", "cause", "nodes"),
-    [
-        ("half of each draw", plus_uniform, "kernel", ("noise",)),
-        ("one draw for ever", plus_uniform, "unknown", ("noise",)),
-        ("none", plus_uniform, None, None),
-        ("none", times_noise, None, None),
-    ],
-)
-def test_a_device_whose_draws_are_wrong_does_not_pass(fault, model, cause, nodes, monkeypatch):
-    monkeypatch.setattr(OpenVino, "worker_role", "tests.extensions.faulty_worker")
-    monkeypatch.setenv("FAULT", fault)
-    report = hunt(model())
-    assert [(each.cause, each.nodes) for each in report.findings] == ([(cause, nodes)] if cause else [])
-    assert report.verdict == ("diverged" if cause else "pass")
 
 
 def test_a_small_bias_of_the_draws_is_told():
