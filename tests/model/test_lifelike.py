@@ -1,11 +1,11 @@
 """Generated inputs that look like pictures, sound and text."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from ovbisect.model.inputs.companions import Companions
 from ovbisect.model.inputs.generate import GENERATOR, SIZE_CHOICES, complete
@@ -113,23 +113,27 @@ def test_some_tokens_are_common_and_the_whole_table_is_in_reach():
 
 
 def write_a_tokenizer(first_word=4):
-    split = pre_tokenizers.Whitespace()
-    words = sorted({word for word, _ in split.pre_tokenize_str(" ".join(_SENTENCES))})
+    """Writes the file itself, since the library's builders differ between its releases. Returns each id's token."""
+    words = sorted(set(re.findall(r"\w+|[^\w\s]+", " ".join(_SENTENCES))))
     vocabulary = {"[UNK]": 0, "[PAD]": 1, "[CLS]": 2, "[SEP]": 3} | {w: at for at, w in enumerate(words, first_word)}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, "[UNK]"))
-    tokenizer.pre_tokenizer = split
-    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", None, [("[CLS]", 2), ("[SEP]", 3)])
-    tokenizer.save("tokenizer.json")
-    return tokenizer
+    fields = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
+    }
+    Path("tokenizer.json").write_text(json.dumps(fields))
+    return {at: token for token, at in vocabulary.items()}
 
 
 def test_a_tokenizer_gives_sentences_that_end_where_the_mask_does():
-    tokenizer = write_a_tokenizer()
+    tokens = write_a_tokenizer()
     arrays = generated(embedding()).arrays
     ids = arrays["input_ids"]
     assert (ids[:, 0].tolist(), ids[0, -1], ids[1, -5:].tolist()) == ([2, 2], 3, [3, 1, 1, 1, 1])
     assert np.array_equal(ids != 1, arrays["attention_mask"])
-    start = "".join(map(tokenizer.id_to_token, ids[0, 1:6]))
+    start = "".join(tokens[each] for each in ids[0, 1:6])
     assert any(sentence.replace(" ", "").startswith(start) for sentence in _SENTENCES)
     assert hunt(save(embedding(), Path("model.onnx"))).inputs[0].origin == "generated: sentences, by tokenizer.json"
 

@@ -26,20 +26,21 @@ class Tokenizer:
         self.path = path
         try:
             fields = {**json.loads(path.read_bytes()), "padding": None, "truncation": None}
-            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
             # From version 1.0, a tokenizer is compiled before it encodes.
-            self._encoder = self._tokenizer.compile() if hasattr(self._tokenizer, "compile") else self._tokenizer
+            self._encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # older versions raise nothing more specific
             raise self._unusable(error) from error
 
-    def encode(self, text: str) -> Any:
+    def encode(self, text: str, with_special_tokens: bool = True) -> list[int]:
         try:
-            return self._encoder.encode(text.encode(errors="replace").decode())
+            encodable = text.encode(errors="replace").decode()
+            return list(self._encoder.encode(encodable, add_special_tokens=with_special_tokens).ids)
         except Exception as error:
             raise self._unusable(error) from error
 
     def padding_id(self, default: int) -> int:
-        ids = map(self._tokenizer.token_to_id, _PADDING_TOKENS)
+        ids = map(self._encoder.token_to_id, _PADDING_TOKENS)
         return next((each for each in ids if each is not None), default)
 
     def _unusable(self, error: Exception) -> InputError:

@@ -43,7 +43,7 @@ def token_ids(graph: Graph, model: Path, prompt: str) -> Array:
     path = model.with_name(TOKENIZER)
     if not path.is_file():
         raise InputError(f"--prompt needs {path}. Copy it there from the original model, or give {IDS} with -i.")
-    ids, rows = Tokenizer(path).encode(prompt).ids, uses(graph, graph.inputs[IDS]).rows
+    ids, rows = Tokenizer(path).encode(prompt), uses(graph, graph.inputs[IDS]).rows
     if not ids:
         raise InputError("The prompt has no tokens. Give --prompt some text.")
     if rows is not None and max(ids) >= rows:

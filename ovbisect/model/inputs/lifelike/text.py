@@ -54,14 +54,15 @@ def sentence_ids(
     count = math.prod(shape[:-1])
     for at in range(count):
         room = length - padding if at == count - 1 else length
+        text = " ".join(random.permutation(_SENTENCES))
         try:
-            encoded = tokenizer.encode(" ".join(random.permutation(_SENTENCES)))
+            ids, words = tokenizer.encode(text), tokenizer.encode(text, with_special_tokens=False)
         except InputError:
             return None
-        if len(set(encoded.ids)) < len(_SENTENCES):
+        start = next((at for at in range(len(ids)) if ids[at : at + len(words)] == words), None)
+        if start is None or len(set(ids)) < len(_SENTENCES):
             return None
-        words = np.flatnonzero(np.logical_not(encoded.special_tokens_mask))
-        before, body, after = np.split(np.array(encoded.ids), [words[0], words[-1] + 1])
+        before, body, after = np.split(np.array(ids), [start, start + len(words)])
         if room > len(before) + len(after) + 1:
             row = np.concatenate([before, np.resize(body, room - len(before) - len(after)), after])
         else:  # as in a step of decoding
