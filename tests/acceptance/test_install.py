@@ -89,7 +89,7 @@ def test_an_installed_copy_runs_demo_and_accuracy(source, environment, tmp_path,
 def test_the_manylinux_wheel_names_a_pass_where_no_compiler_is_on_the_path(environment, tmp_path):
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("micromamba"):
         pytest.skip("the wheel is built on x86-64 Linux, with micromamba")
-    wheel = Path(run(ROOT / "scripts" / "build-wheel", tmp_path / "dist").strip())
+    wheel = Path(run(ROOT / "scripts" / "build-wheel", tmp_path / "dist", "x86_64").strip())
     assert wheel.name.endswith("-cp310-abi3-manylinux_2_28_x86_64.whl")
     audit = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
     assert int(re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)_', audit)[1]) <= 28
