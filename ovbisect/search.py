@@ -1,4 +1,4 @@
-"""Bisection and delta debugging over a predicate. Nothing here knows of models."""
+"""Rules in order, bisection and delta debugging over a predicate. Nothing here knows of models."""
 
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 Shown = TypeVar("Shown")
+Case = TypeVar("Case")
 
 
 class Outcome(Enum):
@@ -19,6 +20,11 @@ class Boundary(NamedTuple):
 
     good: int
     bad: int
+
+
+def first_fit(rules: Sequence[Callable[[Case], Shown | None]], case: Case) -> Shown | None:
+    """Returns the answer of the first rule that has one. A rule's experiments run only if no earlier one fits."""
+    return next((answer for rule in rules if (answer := rule(case)) is not None), None)
 
 
 def first_bad(size: int, test: Callable[[int], Outcome], patience: int = 8) -> Boundary:

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ovbisect.check.baseline import Baseline
+from ovbisect.check.features import switched_on
 from ovbisect.check.tap_plan import candidate_taps, fit_in_one_run, tap_sizes, tapped_run, tapped_run_under
 from ovbisect.check.taps import Taps
+from ovbisect.judge.allowances import Feature
 from ovbisect.model.probe import Probe
-from ovbisect.results import Excuse
 from ovbisect.runtimes.runtime import Prefetch, Runtime
 from ovbisect.runtimes.variation import together
 
@@ -25,10 +26,10 @@ def start_tapped_run_on(target: Runtime, baseline: Baseline) -> None:
         start_tapped_run(replace(baseline, target=target, result=untouched).with_tap_forms())
 
 
-def keep_the_device_busy(baseline: Baseline, taps: Taps, features: Collection[Excuse]) -> None:
+def keep_the_device_busy(baseline: Baseline, taps: Taps, features: Collection[Feature]) -> None:
     """Start the run without these lossy features, which the allowances will ask for, and then what was deferred."""
     target = baseline.target
-    proofs = [proof for each in features if (proof := target.backend.switch_off(each, target, baseline.record))]
+    proofs = [way for feature, way in switched_on(target, baseline.record).items() if feature in features]
     if proofs and (run := tapped_run_under(baseline, taps, together(proofs))):
         run.start()
     target.ledger.start_deferred()

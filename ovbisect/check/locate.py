@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ovbisect.check.accounting import OutputSides, account_for
 from ovbisect.check.accounts import Account
-from ovbisect.check.allowances import lossy, table
-from ovbisect.check.allowances.granting import grant_allowances
-from ovbisect.check.allowances.outputs import OutputAllowance, OutputSides, judge_outputs
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.bisect import bisect_segments
 from ovbisect.check.check import Check
+from ovbisect.check.features import switched_on
+from ovbisect.check.proofs.granting import grant_allowances
 from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.scope import vouched_for
 from ovbisect.check.segment_results import SegmentResult, Sweep
@@ -80,8 +80,11 @@ def _sweep(check: Check, judge: ReferenceJudge) -> tuple[Taps, Sweep | None]:
     So such errors are first presumed to be the feature's. Segments for which that isn't proven are judged again.
     """
     baseline, with_statistics = check.baseline, check.subject.options.layers
-    can_be_proven = judge.reference.other_file is None and check.target.backend.can_rerun
-    presuming = replace(judge, presumptions=lossy.presumptions(check)) if can_be_proven else judge
+    presuming, target = judge, check.target
+    if judge.reference.other_file is None and target.backend.can_rerun:
+        cache_type = target.backend.cache_precision(baseline.record)
+        bounds = {feature: feature.tolerance(cache_type) for feature in switched_on(target, baseline.record)}
+        presuming = replace(judge, presumed=bounds)
     taps, sweep = sweep_segments(baseline, check.taps, presuming, with_statistics)
     sweep = sweep and _finished(replace(check, taps=taps), sweep)
     if sweep is None or not any(result.judgement.is_presumed for result in sweep.results):
@@ -101,7 +104,7 @@ def _finished(check: Check, sweep: Sweep) -> Sweep:
         unpaired = sum(not sweep.reference.pairs(port) for port in tappable_tensors(check.baseline))
         sweep = replace(sweep, unpaired=unpaired)
         sweep = check.file_comparison(sweep.reference).with_masked_differences(sweep, check.sweeps[0])
-    return grant_allowances(check, sweep, table.ALLOWANCES)
+    return grant_allowances(check, sweep)
 
 
 def _unchecked(graph: Graph, sweeps: Sequence[Sweep]) -> list[tuple[Unchecked, tuple[str, ...]]]:
@@ -118,7 +121,7 @@ def _unchecked(graph: Graph, sweeps: Sequence[Sweep]) -> list[tuple[Unchecked, t
 
 
 def _accounts(check: Check) -> tuple[Account, ...]:
-    baseline, allowances = check.baseline, table.of_kind(OutputAllowance)
+    baseline = check.baseline
     without_features = next(
         (each.outputs_without_features for each in check.sweeps if each.outputs_without_features), None
     )
@@ -126,7 +129,5 @@ def _accounts(check: Check) -> tuple[Account, ...]:
     for sweep, expected in zip(check.sweeps, baseline.expected, strict=True):
         if expected is not None:
             check.subject.options.progress("Explaining the outputs", 0, 0)
-            accounts += judge_outputs(
-                OutputSides(check, sweep, allowances, baseline.actual, expected, without_features)
-            )
+            accounts += account_for(OutputSides(check, sweep, baseline.actual, expected, without_features))
     return tuple(accounts)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ovbisect.check.allowances import table
-from ovbisect.check.allowances.granting import grant_allowances
 from ovbisect.check.check import Check
+from ovbisect.check.proofs.granting import grant_allowances
 from ovbisect.check.rerun import judge_under, outputs_under
 from ovbisect.check.sweep import sweep_segments
 from ovbisect.check.tap_plan import candidate_taps
 from ovbisect.check.taps import Taps
+from ovbisect.judge import table
 from ovbisect.model.probe import Result
 from ovbisect.runtimes.variation import Variation
 
@@ -36,6 +36,5 @@ def check_under(check: Check, variation: Variation, result: Result | None = None
     if sweep is None:
         return varied
     # A proof costs a compile, so only the features that the first check met are looked for again.
-    met = {each.judgement.allowance for each in check.results}
-    allowances = [each for each in table.ALLOWANCES if not each.is_a_feature or each in met or check.baseline.failure]
-    return replace(varied, sweeps=(grant_allowances(varied, sweep, allowances),))
+    met = table.FEATURES if check.baseline.failure else {each.judgement.allowance for each in check.results}
+    return replace(varied, sweeps=(grant_allowances(varied, sweep, met),))

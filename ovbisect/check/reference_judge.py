@@ -1,32 +1,16 @@
 """The judge as a check uses it: against a reference that can be run, and with a shortcut for lossy features."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from ovbisect.judge.allowances import Feature
 from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.segments import Judge
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.segments import Segment
-from ovbisect.results import Excuse
 from ovbisect.runtimes.pool import Pool
 from ovbisect.subject.reference import Reference
-
-
-class Presumption(NamedTuple):
-    """The errors that are put down to a lossy feature before their noise is sized."""
-
-    feature: Excuse
-    acts_in: Callable[[Segment], bool]
-    is_beyond_rounding: Callable[[float, float], bool]
-    """Takes the floor and the error. A smaller error is more likely to be plain rounding."""
-    bound: Tolerance
-
-    def covers(self, sides: SegmentSides) -> bool:
-        if not self.acts_in(sides.segment):
-            return False
-        return self.is_beyond_rounding(sides.floor.rel_l2, sides.error.size) and sides.error.size <= self.bound.rel_l2
 
 
 @dataclass(frozen=True)
@@ -36,14 +20,20 @@ class ReferenceJudge(Judge):
     reference: Reference
     states_coverage: bool = False
     """Whether to size the noise of segments below the floor too, where it may be large enough to hide a fault."""
-    presumptions: Sequence[Presumption] = ()
-    """One for each lossy feature that is switched on."""
+    presumed: Mapping[Feature, Tolerance] = field(default_factory=dict)
+    """The lossy features to which errors are put down before their noise is sized, each with its bound."""
 
     @property
     def pool(self) -> Pool:
         return self.reference.backend.pool
 
+    def features_in(self, segment: Segment) -> list[Feature]:
+        return [feature for feature in self.presumed if feature.acts_at(self.graph, segment)]
+
     def _weigh(self, sides: SegmentSides) -> Judgement:
-        if any(presumption.covers(sides) for presumption in self.presumptions):
-            return Judgement("faulty", sides.error, sides.floor, is_presumed=True)
+        size = sides.error.size
+        for feature, bound in self.presumed.items():
+            is_likely = feature.is_beyond_rounding(sides.floor.rel_l2, size) and size <= bound.rel_l2
+            if is_likely and feature.acts_at(self.graph, sides.segment):
+                return Judgement("faulty", sides.error, sides.floor, is_presumed=True)
         return super()._weigh(sides)

@@ -13,12 +13,12 @@ from ovbisect.check.replay import replay_record
 from ovbisect.check.segment_results import SegmentResult
 from ovbisect.interpreter.registry import traits_of
 from ovbisect.interpreter.run import PRODUCTS
+from ovbisect.judge.allowances import Feature
 from ovbisect.judge.judgement import Judgement
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Record
 from ovbisect.model.segments import Segment
-from ovbisect.results import Excuse
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,21 @@ class Screen:
     is_a_proof: bool = False
     """Whether all that counts is which segments are healthy. Then f32 decides for a run in f32 too."""
 
-    def features_at_work(self, segments: Sequence[Segment]) -> list[Excuse]:
+    def features_at_work(self, segments: Sequence[Segment]) -> list[Feature]:
         """Those that move the first segment at which they may act. One can be on, and do nothing on this CPU.
 
         In 16 bits a feature's error is near the floor, so one segment doesn't tell, and none is named.
         """
         if self.record.precision != "f32":
             return []
-        first: dict[Excuse, Segment] = {}
+        first: dict[Feature, Segment] = {}
         for segment in segments:
-            for feature in self._features_in(segment):
+            for feature in self.judge.features_in(segment):
                 first.setdefault(feature, segment)
         results = self._replay(list(dict.fromkeys(first.values())), products_in_f32=self._has_f32_products)
         return [feature for feature, segment in first.items() if results[segment].judgement.is_presumed]
 
-    def replay(self, segments: Sequence[Segment], features: Collection[Excuse] = ()) -> list[SegmentResult]:
+    def replay(self, segments: Sequence[Segment], features: Collection[Feature] = ()) -> list[SegmentResult]:
         """Every segment's result. `features` are those that are at work."""
         chosen = [segment for segment in segments if self._is_worth_screening(segment, features)]
         found = self._project(chosen) if self.is_a_proof else {}
@@ -72,10 +72,7 @@ class Screen:
     def _has_f32_products(self) -> bool:
         return self.judge.reference.is_the_interpreter
 
-    def _features_in(self, segment: Segment) -> list[Excuse]:
-        return [each.feature for each in self.judge.presumptions if each.acts_in(segment)]
-
-    def _is_worth_screening(self, segment: Segment, features: Collection[Excuse]) -> bool:
+    def _is_worth_screening(self, segment: Segment, features: Collection[Feature]) -> bool:
         graph = self.judge.graph
         nodes = [graph.nodes[index] for index in segment.nodes if index not in graph.constant_nodes]
         if not self._has_f32_products or not any(node.op in PRODUCTS for node in nodes):
@@ -85,7 +82,7 @@ class Screen:
             return False
         if self.is_a_proof or self.record.precision != "f32":
             return True
-        return any(feature in features for feature in self._features_in(segment))
+        return any(feature in features for feature in self.judge.features_in(segment))
 
     def _decides(self, judgement: Judgement) -> bool:
         if judgement.is_presumed:  # that is still to be proven

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from ovbisect.diagnose.diagnosis import Explanation
 from ovbisect.diagnose.experiments import Experiments
 from ovbisect.results import Cause
 from ovbisect.runtimes.variation import Setting
+from ovbisect.search import first_fit
 
-_Case = TypeVar("_Case")
-_Cause = TypeVar("_Cause")
 Rule = Callable[[Experiments], Explanation | None]
 
 
@@ -166,21 +164,13 @@ BY_VARIATION: Sequence[Rule] = (
 )
 
 
-def first_cause(rules: Sequence[Callable[[_Case], _Cause | None]], case: _Case) -> _Cause | None:
-    """Returns the answer of the first rule that fits. A rule's experiments run only if no earlier one fits."""
-    for rule in rules:
-        if explanation := rule(case):
-            return explanation
-    return None
-
-
 def explain_wrong_numbers(case: Experiments) -> Explanation:
-    if explanation := first_cause(WITHOUT_VARIATIONS, case):
+    if explanation := first_fit(WITHOUT_VARIATIONS, case):
         return case.noted(explanation)
     is_flaky = case.is_flaky
     if is_flaky:
         case.lab.repeat_every_probe()
-    explanation = first_cause(BY_VARIATION, case)
+    explanation = first_fit(BY_VARIATION, case)
     assert explanation is not None, "the last rule always fits"
     if is_flaky:
         text = f"{explanation.text}; its wrong values change from run to run"
@@ -203,7 +193,7 @@ def explain_crash(case: Experiments, text: str) -> Explanation:
 
 def explain_limit(case: Experiments, cause: Cause, text: str) -> Explanation:
     """For the whole model, whose outputs break a limit. `cause` and `text` are what the check found."""
-    lossy = first_cause((_precision, _setting), case)
+    lossy = first_fit((_precision, _setting), case)
     if lossy is None and (omitted := case.omitted_rounding):
         return case.with_remedies(replace(omitted, text=f"{omitted.text}; {text}"))
     if lossy is None:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ovbisect.check.allowances import table
-from ovbisect.check.allowances.granting import grant_allowances
 from ovbisect.check.bisect import Prefixes, in_prefix_order
 from ovbisect.check.check import Check
 from ovbisect.check.failures import outcome_of
 from ovbisect.check.problems import Crash, FaultySegment
+from ovbisect.check.proofs.granting import grant_allowances
 from ovbisect.check.replay import replay
 from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.case import CrashCase
@@ -147,5 +146,5 @@ def _where_the_files_part(check: Check) -> list[Diagnosis]:
 
 def _differences(check: Check, source: Reference, segments: Sequence[Segment], tensors: Calls) -> list[FaultySegment]:
     sweep = Sweep(source, replay(check.judge(source), segments, tensors))
-    sweep = grant_allowances(check, sweep, table.ALLOWANCES)
+    sweep = grant_allowances(check, sweep)
     return [FaultySegment(check, sweep, result, 0) for result in sorted(sweep.faulty, key=lambda each: each.call)]

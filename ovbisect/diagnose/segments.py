@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ovbisect.check.allowances.kinds import KnownCause, ProvenAllowance
 from ovbisect.check.problems import FaultySegment
 from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.diagnose.causes import explain_known, explain_wrong_numbers, wrong_graph
@@ -14,6 +13,7 @@ from ovbisect.diagnose.lab import Lab
 from ovbisect.diagnose.lengths import at_the_step
 from ovbisect.diagnose.ranges import Excess, Ranges
 from ovbisect.diagnose.shrink import MinimalCase, in_place, shrink
+from ovbisect.judge.allowances import Feature, KnownCause
 from ovbisect.model.graph import Graph
 from ovbisect.model.naming import named_layers
 from ovbisect.results import Cause
@@ -77,7 +77,7 @@ class _Segment:
         locate_only = check.subject.options.locate_only
         if not check.target.backend.can_rerun:
             return [self._without_experiments()]
-        if isinstance(allowance, ProvenAllowance) and allowance.finding:
+        if isinstance(allowance, Feature) and allowance.finding:
             return [self._with_known_cause(allowance.finding, is_among_the_first and not locate_only)]
         if locate_only:
             return [at_segment(self.problem, "unknown", "not looked for, since --locate-only was given")]

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from ovbisect.check.accounts import Amplification, OutputLoss, cost_words
-from ovbisect.check.allowances import table
 from ovbisect.check.check import Check
 from ovbisect.check.gathering import ReuseGap
 from ovbisect.check.problems import CheckLoss
@@ -17,7 +16,7 @@ from ovbisect.diagnose.draws import moments_in_words
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.non_finite import origin_of_non_finite
 from ovbisect.evidence.decide import Decision
-from ovbisect.judge import table as local_table
+from ovbisect.judge import table
 from ovbisect.model.bodies import all_bodies, node_count, owner_of, part_name
 from ovbisect.model.naming import layer_names, names_of
 from ovbisect.results import LayerLoss, Note
@@ -69,9 +68,7 @@ def _on_allowances(check: Check, sweep: Sweep) -> Iterator[Note]:
     """One for each kind of error that was accepted, in the order of the table."""
     second = sweep.reference.second_opinion()
     names = {"reference": sweep.reference.runtime.name, "second": second.runtime.name if second else ""}
-    for text in dict.fromkeys(
-        allowance.note for allowance in (*local_table.ALLOWANCES, *table.ALLOWANCES) if allowance.note
-    ):
+    for text in dict.fromkeys(allowance.note for allowance in table.ALLOWANCES if allowance.note):
         excused = [result.judgement for result in sweep.results if result.judgement.note == text]
         if not excused:
             continue

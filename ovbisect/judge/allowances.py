@@ -1,12 +1,15 @@
 """An allowance is a reason to accept an error, up to a bound that doesn't depend on that error."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovbisect.interpreter.noise import Noise
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.judge.tolerances import Tolerance
+from ovbisect.model.graph import Graph
+from ovbisect.model.segments import Segment
 from ovbisect.numerics.metrics import Error
 from ovbisect.results import Excuse, NoteKind
 
@@ -53,8 +56,6 @@ class Allowance:
     note: NoteText | None = None
     is_a_loss: bool = False
     """Whether it accepts the cost of quantising, which the limit on the model's outputs then judges."""
-    is_a_feature: bool = False
-    """Whether it accepts the error of a device's feature that trades accuracy for speed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,3 +65,28 @@ class LocalAllowance(Allowance):
     applies: Callable[[SegmentSides], bool] = lambda sides: True
     bound: Callable[[SegmentSides], Bound | None]
     """None if it turns out that nothing can be allowed."""
+
+
+class KnownCause(NamedTuple):
+    evidence: str
+    confirmation: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature(Allowance):
+    """A device's way to trade accuracy for speed. It excuses a segment only if that is right when it runs without."""
+
+    excuse: Excuse
+    acts_at: Callable[[Graph, Segment], tuple[int, ...]]
+    tolerance: Callable[[str], Tolerance]
+    """Takes the type in which the run kept its KV cache."""
+    is_beyond_rounding: Callable[[float, float], bool] = operator.lt
+    """Takes the floor and an error. A smaller error is more likely to be plain rounding than the feature's."""
+    finding: KnownCause | None = None
+    """Set if it is still the cause of an error beyond its bound."""
+
+    def bound(self, graph: Graph, segment: Segment, errors: Iterable[Error], cache_type: str) -> Bound:
+        """Each of these errors must keep within it."""
+        tolerance = self.tolerance(cache_type)
+        return Bound(tolerance, tolerance.furthest_of(errors), self.acts_at(graph, segment))

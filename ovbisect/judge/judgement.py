@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ovbisect.judge import tolerances
-from ovbisect.judge.allowances import Allowance, NoteText
+from ovbisect.judge.allowances import Allowance, Feature, NoteText
 from ovbisect.judge.thresholds import MOST_ALLOWED, PROMISE_IF_SIZED, PROMISE_IF_UNSIZED
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.numerics.metrics import Error
@@ -97,7 +97,7 @@ class Judgement:
     @property
     def has_lossy_feature(self) -> bool:
         """Whether the error is that of a feature which trades accuracy for speed."""
-        return self.allowance is not None and self.allowance.is_a_feature
+        return isinstance(self.allowance, Feature)
 
     @property
     def note(self) -> NoteText | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ovbisect.interpreter.registry import Rounds, traits_of
 from ovbisect.judge import table, tolerances
-from ovbisect.judge.allowances import Bound
+from ovbisect.judge.allowances import Bound, LocalAllowance
 from ovbisect.judge.amplifying import may_amplify
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.judgement import Judgement
@@ -102,7 +102,9 @@ class Judge:
     def _weigh(self, sides: SegmentSides) -> Judgement:
         of_a_loss = None
         for allowance in table.ALLOWANCES:
-            if (self.strict and allowance.excuse) or not allowance.applies(sides):
+            if self.strict and allowance.excuse:
+                continue
+            if not isinstance(allowance, LocalAllowance) or not allowance.applies(sides):
                 continue
             bound = allowance.bound(sides)
             if bound is not None and allowance.is_a_loss:

@@ -1,10 +1,7 @@
-"""The allowances that one segment's own tensors decide. The first whose bound holds accepts the error.
+"""Every allowance. docs/method.md explains them, and `thresholds.py` has their figures."""
 
-Those that take an experiment on the device follow in `check/allowances/table.py`. docs/method.md explains them all.
-"""
-
-from ovbisect.judge import rounding
-from ovbisect.judge.allowances import LocalAllowance, NoteText
+from ovbisect.judge import features, ratios, rounding, tolerances
+from ovbisect.judge.allowances import Allowance, Feature, KnownCause, LocalAllowance, NoteText
 
 _TIE = NoteText(
     "tie",
@@ -25,7 +22,59 @@ _SENSITIVE = NoteText(
 )
 _REFERENCE = NoteText("reference", "{reference} is off by up to {error} in {count}: {second} sides with the target.")
 
-ALLOWANCES = [
+_FEWER_BITS = (
+    "quantise the weights to 7 bits (NNCF's overflow_fix=ENABLE, onnxruntime's reduce_range), or use a CPU with VNNI"
+)
+
+# These take an experiment, which `check/proofs/` makes for the segments that no other allowance accepts.
+LOST_DIGITS = Allowance(
+    name="digits that a text dump lost",
+    excuse="digits",
+    note=NoteText("scope", "The digits that the text lost explain the own error of {count}, of up to {error}."),
+)
+DYNAMIC_QUANTISATION = Feature(
+    name="dynamic quantisation",
+    excuse="dynamic",
+    note=NoteText(
+        "loss",
+        "Dynamic quantisation rounds the activations to 8 bits in {count}, with an error of up to {error} there. "
+        "To avoid it, set DYNAMIC_QUANTIZATION_GROUP_SIZE=0.",
+    ),
+    acts_at=features.products_with_compressed_weights,
+    tolerance=lambda cache_type: tolerances.OF_DYNAMIC_QUANTISATION,
+)
+KV_CACHE = Feature(
+    name="the KV cache's precision",
+    excuse="cache",
+    note=NoteText(
+        "loss",
+        "Keys and values are rounded in the cache of {count}, with an error of up to {error} there. "
+        "To avoid it, raise KV_CACHE_PRECISION.",
+    ),
+    acts_at=features.products_that_read_a_state,
+    tolerance=tolerances.of_a_cache,
+    is_beyond_rounding=ratios.is_far_below,
+)
+SATURATION = Feature(
+    name="int8 saturation",
+    excuse="saturation",
+    note=NoteText(
+        "loss",
+        "A few int8 products saturate in {count}, as on CPUs without VNNI, with an error of up to {error} there. "
+        f"To avoid it, {_FEWER_BITS}.",
+    ),
+    acts_at=features.products,
+    tolerance=lambda cache_type: tolerances.OF_SATURATION,
+    finding=KnownCause(
+        evidence="int8 products saturate, as on CPUs without VNNI",
+        confirmation="with 7-bit weights in the whole model, the segment is right",
+        remedy=_FEWER_BITS,
+    ),
+)
+FEATURES = (DYNAMIC_QUANTISATION, KV_CACHE, SATURATION)
+
+# The first whose bound holds accepts the error.
+ALLOWANCES: list[Allowance] = [
     LocalAllowance(name="the floor", bound=rounding.floor),
     LocalAllowance(
         name="quantisers that the other file lacks",
@@ -70,4 +119,6 @@ ALLOWANCES = [
         applies=rounding.interpreter_does_not_object,
         bound=rounding.second_opinion,
     ),
+    LOST_DIGITS,
+    *FEATURES,
 ]

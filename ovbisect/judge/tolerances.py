@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ovbisect.judge import thresholds
+from ovbisect.model.quantisation import SIGNIFICANT_BITS
 from ovbisect.numerics.metrics import Error, largest_of
 from ovbisect.numerics.rounding import FORMATS, op_noise
 
@@ -110,9 +111,9 @@ OF_SATURATION = _in_l2_alone(thresholds.INT8_STEP)
 OF_DYNAMIC_QUANTISATION = _in_l2_alone(thresholds.MOST_DYNAMIC_QUANTISATION)
 
 
-def of_a_cache(significant_bits: int) -> Tolerance:
-    """What a KV cache of this precision may cost the attention that reads it."""
-    return _in_l2_alone(min(thresholds.CACHE_STEPS * 2.0**-significant_bits, thresholds.MOST_CACHE_LOSS))
+def of_a_cache(element: str) -> Tolerance:
+    """What a KV cache of this type may cost the attention that reads it."""
+    return _in_l2_alone(min(thresholds.CACHE_STEPS * 2.0 ** -SIGNIFICANT_BITS[element], thresholds.MOST_CACHE_LOSS))
 
 
 def of_a_recorded_error(recorded: float, rounding: float = 0.0) -> float:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ovbisect.diagnose.causes import first_cause
 from ovbisect.judge import likeness
 from ovbisect.model.module_run import OUTPUT, ConvertedOps, Line, Step, TracerWarning
 from ovbisect.original.following import FLOOR, Followed
 from ovbisect.original.reconverting import Reconversions
 from ovbisect.original.warnings import is_at, likeliest_warning, place_words, what_is_baked_in
 from ovbisect.results import Cause
+from ovbisect.search import first_fit
 from ovbisect.words import counted, listed, percent
 
 _MOST_OPS, _MOST_WEIGHTS = 24, 6
@@ -98,7 +98,7 @@ def explain(suspects: Suspects) -> Explanation:
     unknown = Explanation(
         "unknown", text, (), "no change to the module removed the error", is_shared=bool(suspects.weights)
     )
-    return first_cause(_RULES, suspects) or unknown
+    return first_fit(_RULES, suspects) or unknown
 
 
 def _ops(steps: Sequence[Step]) -> str:

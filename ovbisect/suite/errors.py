@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ovbisect.check.allowances import table
-from ovbisect.check.allowances.kinds import ProvenAllowance
-from ovbisect.judge import tolerances
+from ovbisect.judge import table, tolerances
 from ovbisect.judge.limits import Limits
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.numerics.sketch import Sketch
@@ -16,7 +14,7 @@ from ovbisect.suite.baseline import Recorded
 from ovbisect.suite.fingerprint import same_inputs
 
 _LARGEST = 1e30
-_LOSSY_FEATURES = {allowance.excuse: allowance.name for allowance in table.of_kind(ProvenAllowance)}
+_LOSSY_FEATURES = {feature.excuse: feature.name for feature in table.FEATURES}
 _BY_CHANCE = ("tie", "sensitive")
 # Only a CPU with VNNI has the first, and only one without it the second.
 _BY_HARDWARE = ("dynamic", "saturation")

@@ -1,19 +1,20 @@
 """The allowances, on plain data: what each accepts, and that each stops at its bound."""
 
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from ovbisect.check.accounting import OutputSides, account_for
 from ovbisect.check.accounts import OutputLoss, Unexplained
-from ovbisect.check.allowances import granting, table
-from ovbisect.check.allowances.granting import grant_allowances
-from ovbisect.check.allowances.kinds import ContextAllowance, KnownCause, ProvenAllowance
-from ovbisect.check.allowances.outputs import OutputAllowance, OutputSides, judge_outputs
 from ovbisect.check.check import Check
+from ovbisect.check.features import switched_on
+from ovbisect.check.proofs import granting
+from ovbisect.check.proofs.granting import grant_allowances
 from ovbisect.check.segment_results import SegmentResult, Sweep
-from ovbisect.judge import tolerances
-from ovbisect.judge.allowances import Bound
+from ovbisect.judge import table, tolerances
+from ovbisect.judge.allowances import Feature, KnownCause
 from ovbisect.judge.judgement import Judgement
 from ovbisect.model.segments import segment_at, split
 from ovbisect.numerics.metrics import Error
@@ -103,7 +104,8 @@ SEGMENTS = split(GRAPH, [port_of(GRAPH, "Exp"), port_of(GRAPH, "Tanh")])
 
 
 def faulty(segment, size=0.01, tensors=None):
-    return SegmentResult(segment, Judgement("faulty", Error(size, size), tolerances.floor("f32")), tensors or {})
+    tensors = tensors or {segment.output: tensor(X)}
+    return SegmentResult(segment, Judgement("faulty", Error(size, size), tolerances.floor("f32")), tensors)
 
 
 def statuses(sweep):
@@ -116,7 +118,7 @@ def test_only_a_nan_that_an_earlier_fault_made_is_inherited(made, expected):
     between = {first.output: tensor([made, 1])}
     results = [faulty(first, tensors=between), faulty(second, tensors={**between, second.output: tensor([0, 1])})]
     check = Check(plain.baseline(GRAPH))
-    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results), table.of_kind(ContextAllowance))
+    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results))
     assert statuses(sweep) == ["faulty", expected]
 
 
@@ -126,7 +128,7 @@ def test_a_layer_is_not_blamed_for_values_that_an_earlier_fault_blew_up(size, ex
     between = {first.output: tensor([size, 1])}
     results = [faulty(first, size, between), faulty(second, tensors={**between, second.output: tensor([0, 1])})]
     check = Check(plain.baseline(GRAPH))
-    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results), table.of_kind(ContextAllowance))
+    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results))
     assert statuses(sweep) == ["faulty", expected]
 
 
@@ -154,20 +156,25 @@ def _proofs_follow_the_script(monkeypatch):
 
 
 def feature(key, at=SEGMENTS, **fields):
-    return ProvenAllowance(
+    return Feature(
         name=key,
         excuse="dynamic",
-        applies=lambda check, result: result.segment in at,
-        bound=lambda check, result: Bound(tolerances.up_to(0.05), result.judgement.error),
-        proof=lambda check, suspects: Variation({key: "off"}),
+        acts_at=lambda graph, segment: segment.nodes if segment in at else (),
+        tolerance=lambda cache_type: tolerances.up_to(0.05),
         **fields,
     )
 
 
-def grant(allowances, sizes, healed):
+def grant_to(check, results, features):
+    ways = {each: Variation({each.name: "off"}) for each in features}
+    with mock.patch.object(granting, "switched_on", return_value=ways):
+        return grant_allowances(check, Sweep(check.baseline.references[0], results), features)
+
+
+def grant(features, sizes, healed):
     check = Scripted(plain.baseline(GRAPH), healed=tuple(healed), tried=[])
     results = [faulty(segment, size) for segment, size in zip(SEGMENTS, sizes, strict=True)]
-    return grant_allowances(check, Sweep(check.baseline.references[0], results), allowances), check.tried
+    return grant_to(check, results, features), check.tried
 
 
 def test_a_lossy_feature_is_granted_only_where_switching_it_off_heals():
@@ -179,10 +186,10 @@ def test_a_lossy_feature_is_granted_only_where_switching_it_off_heals():
 def test_an_error_that_was_only_presumed_to_be_a_features_must_halve_without_it():
     check = Scripted(plain.baseline(GRAPH), healed=tuple(SEGMENTS), tried=[], left=0.004)
     results = [
-        SegmentResult(segment, Judgement("faulty", Error(size, size), is_presumed=True))
+        SegmentResult(segment, Judgement("faulty", Error(size, size), is_presumed=True), {segment.output: tensor(X)})
         for segment, size in zip(SEGMENTS, (0.009, 0.007), strict=True)
     ]
-    sweep = grant_allowances(check, Sweep(check.baseline.references[0], results), [feature("A")])
+    sweep = grant_to(check, results, [feature("A")])
     assert statuses(sweep) == ["healthy", "faulty"]
     assert [result.judgement.is_presumed for result in sweep.results] == [False, True]
 
@@ -203,13 +210,16 @@ def test_features_share_one_run():
 
 
 @pytest.mark.parametrize(("cache", "bound"), [("f16", 2**-5), ("u8", 0.25), ("u4", 0.5)])
-def test_the_caches_bound_follows_its_type_and_holds_for_every_call(cache, bound):
-    (allowance,) = (each for each in table.ALLOWANCES if each.excuse == "cache")
-    check = Check(plain.baseline(GRAPH, settings={"KV_CACHE_PRECISION": cache}))
-    result = faulty(SEGMENTS[0], 0.01)
-    assert allowance.proof(check, [result]).properties == {"KV_CACHE_PRECISION": "f32"}
-    assert (allowance.bound(check, result).tolerance.rel_l2, allowance.bound(check, result).holds) == (bound, True)
-    assert not allowance.bound(check, replace(result, later=[Error(0.6, 0.6)])).holds
+def test_the_caches_bound_follows_its_type(cache, bound):
+    baseline = plain.baseline(GRAPH, settings={"KV_CACHE_PRECISION": cache})
+    assert switched_on(baseline.target, baseline.record)[table.KV_CACHE].properties == {"KV_CACHE_PRECISION": "f32"}
+    assert table.KV_CACHE.tolerance(baseline.target.backend.cache_precision(baseline.record)).rel_l2 == bound
+
+
+def test_a_features_bound_holds_for_every_call():
+    check = Scripted(plain.baseline(GRAPH), healed=tuple(SEGMENTS), tried=[])
+    results = [faulty(SEGMENTS[0]), replace(faulty(SEGMENTS[1]), later=[Error(0.06, 0.06)])]
+    assert statuses(grant_to(check, results, [feature("A")])) == ["healthy", "faulty"]
 
 
 # The outputs
@@ -218,7 +228,7 @@ def test_the_caches_bound_follows_its_type_and_holds_for_every_call(cache, bound
 def accounts(scale, precision="f32"):
     check = plain.check("healthy", of=plain.baseline(precision=precision))
     actual, expected = {(0, "y"): tensor(X * scale)}, {(0, "y"): tensor(X)}
-    return judge_outputs(OutputSides(check, check.sweeps[0], table.of_kind(OutputAllowance), actual, expected))
+    return account_for(OutputSides(check, check.sweeps[0], actual, expected))
 
 
 def test_outputs_within_rounding_need_no_account_in_f32_and_are_a_loss_in_f16():

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from ovbisect.diagnose.causes import BY_VARIATION, WITHOUT_VARIATIONS, first_cause
+from ovbisect.diagnose.causes import BY_VARIATION, WITHOUT_VARIATIONS
 from ovbisect.diagnose.diagnosis import Blame, Candidates, Explanation
 from ovbisect.diagnose.experiments import HealingTap
 from ovbisect.diagnose.history import Dependence
 from ovbisect.model.graph import Layer
 from ovbisect.runtimes.variation import IN_F32, Setting, Variation
+from ovbisect.search import first_fit
 
 ONE, TWO = (Layer(0, "pad", "Pad"),), (Layer(0, "scale", "Mul"), Layer(1, "conv", "Conv"))
 A_PASS = Explanation("transformation", "the pass Fusion", blame=Blame(("Fusion",), "the pass Fusion"))
@@ -51,7 +52,7 @@ class Results:
 
 
 def explain(**results):
-    return first_cause((*WITHOUT_VARIATIONS, *BY_VARIATION), Results(**results))
+    return first_fit((*WITHOUT_VARIATIONS, *BY_VARIATION), Results(**results))
 
 
 @pytest.mark.parametrize(

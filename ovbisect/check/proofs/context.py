@@ -1,4 +1,4 @@
-"""The rules of the allowances that depend on other segments, or on how the tensors were recorded."""
+"""Faults that other segments explain, or the way the tensors were recorded. Each function returns all the results."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,7 @@ import numpy as np
 from ovbisect.check.check import Check
 from ovbisect.check.replay import needs
 from ovbisect.check.segment_results import SegmentResult, Sweep
-from ovbisect.judge import ratios, tolerances
-from ovbisect.judge.allowances import Allowance
+from ovbisect.judge import ratios, table, tolerances
 from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Unrunnable
@@ -27,7 +26,7 @@ def _not_exercised(result: SegmentResult) -> SegmentResult:
     return replace(result, judgement=replace(result.judgement, status="not exercised"), tensors={})
 
 
-def inherited_nans(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def inherited_nans(check: Check, sweep: Sweep) -> list[SegmentResult]:
     """Runtimes differ on what a NaN or an Inf becomes. Where a fault made those, later segments aren't to blame."""
 
     def has_nans(result: SegmentResult, port: Port) -> bool:
@@ -44,7 +43,7 @@ def inherited_nans(check: Check, sweep: Sweep, allowance: Allowance) -> list[Seg
     return found
 
 
-def inherited_magnitudes(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def inherited_magnitudes(check: Check, sweep: Sweep) -> list[SegmentResult]:
     """A healthy layer can overflow on values that a fault has blown up, as a norm does when it squares them."""
 
     def peak(result: SegmentResult, port: Port) -> float:
@@ -65,16 +64,12 @@ def inherited_magnitudes(check: Check, sweep: Sweep, allowance: Allowance) -> li
     return found
 
 
-def was_printed(check: Check, sweep: Sweep) -> bool:
-    return bool(check.target.lost_digits)
-
-
-def lost_digits(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def lost_digits(check: Check, sweep: Sweep) -> list[SegmentResult]:
     found = []
     for result in sweep.results:
-        if result.is_faulty and (tolerance := _tolerance_for_digits(check, sweep, result)):
+        if result.is_faulty and check.target.lost_digits and (tolerance := _tolerance_for_digits(check, sweep, result)):
             nodes = (result.segment.output.node,)
-            judgement = replace(result.judgement, status="healthy", allowance=allowance, nodes=nodes)
+            judgement = replace(result.judgement, status="healthy", allowance=table.LOST_DIGITS, nodes=nodes)
             judgement = replace(judgement, tolerance=tolerance, unexplained=None)
             result = replace(result, judgement=judgement.capped(judgement.error or Error()))
         found.append(result)
@@ -108,11 +103,7 @@ def _tolerance_for_digits(check: Check, sweep: Sweep, result: SegmentResult) -> 
     return widest
 
 
-def compares_files(check: Check, sweep: Sweep) -> bool:
-    return sweep.compares_files
-
-
-def losses_of_the_device(check: Check, sweep: Sweep, allowance: Allowance) -> list[SegmentResult]:
+def losses_of_the_device(check: Check, sweep: Sweep) -> list[SegmentResult]:
     """Where the device was excused for a lossy feature, its tensors say nothing of the files. Compare those instead."""
     losses: dict[int, Judgement] = {}
     for result in check.results:
@@ -130,7 +121,7 @@ def losses_of_the_device(check: Check, sweep: Sweep, allowance: Allowance) -> li
     return found
 
 
-def undone_by_a_later_layer(check: Check, sweep: Sweep, allowance: Allowance) -> Sequence[SegmentResult]:
+def undone_by_a_later_layer(check: Check, sweep: Sweep) -> Sequence[SegmentResult]:
     """A conversion may move a scale or a transpose past a tensor and leave it its name.
 
     The segments on both sides of that tensor then differ, and agree as one.

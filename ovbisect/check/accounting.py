@@ -1,4 +1,7 @@
-"""The rules of the allowances for a model's outputs. With no faulty segment, every difference still needs a reason."""
+"""Why a model's outputs differ though no segment is faulty. The first rule that fits gives the account.
+
+No rule allows anything: `decide` holds each loss that they find against its limit.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,19 +9,19 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ovbisect.check.accounts import Account, Amplification, OutputLoss, Unexplained
-from ovbisect.check.allowances.kinds import ProvenAllowance
-from ovbisect.check.allowances.sensitivity import Nudged, Sensitivity
 from ovbisect.check.check import Check
 from ovbisect.check.rerun import outputs_under
 from ovbisect.check.segment_results import Sweep
+from ovbisect.check.sensitivity import Nudged, Sensitivity
 from ovbisect.check.sweep import accumulated_errors
 from ovbisect.judge import ratios, tolerances
-from ovbisect.judge.allowances import Allowance
+from ovbisect.judge.allowances import Feature
 from ovbisect.judge.symptoms import difference_in_words
 from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, largest, worst
 from ovbisect.results import Cause
 from ovbisect.runtimes.variation import IN_F32
+from ovbisect.search import first_fit
 from ovbisect.words import percent
 
 _MOST_NAMED = 3
@@ -37,7 +40,6 @@ class OutputSides:
 
     check: Check
     sweep: Sweep
-    allowances: Sequence["OutputAllowance"]
     actual: Outputs
     expected: Outputs
     without_features: Outputs | None = None
@@ -91,6 +93,10 @@ class OutputSides:
             return None
         return worst(errors_between(in_f32.actual, self.expected, "f32"))
 
+    @property
+    def is_healed_by_f32(self) -> bool:
+        return self.error_in_f32 is not None and ratios.is_far_below(self.error_in_f32, self.size)
+
     @cached_property
     def _sensitivity(self) -> Sensitivity:
         calls, symptoms = self.check.baseline.calls_for(self.sweep.reference), self.beyond_rounding or self.errors
@@ -100,15 +106,12 @@ class OutputSides:
     def nudged(self) -> Nudged | None:
         return self._sensitivity.by_nudging()
 
-    @cached_property
-    def grafted(self) -> str | None:
-        """The evidence, if the excused segments account for the error. Those with lossy features are left out."""
+    def grafted(self, with_features: bool) -> str | None:
+        """Returns the evidence, if the excused segments account for the error, with or without the lossy features'."""
         excused = [each for each in self.sweep.results if each.judgement.excuse]
-        return self._sensitivity.by_grafting([each for each in excused if not each.judgement.has_lossy_feature])
-
-    @cached_property
-    def grafted_with_features(self) -> str | None:
-        return self._sensitivity.by_grafting([each for each in self.sweep.results if each.judgement.excuse])
+        return self._sensitivity.by_grafting(
+            [each for each in excused if with_features or not each.judgement.has_lossy_feature]
+        )
 
     @cached_property
     def amplifiers(self) -> tuple[Layer, ...]:
@@ -116,32 +119,22 @@ class OutputSides:
         return self.check.graph.layers(self._sensitivity.amplifiers(accumulated))
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputAllowance(Allowance):
-    """A reason for the model's outputs to differ though no segment is faulty."""
-
-    applies: Callable[[OutputSides], bool]
-    account: Callable[[OutputSides], Sequence[Account]]
-    """What there is to tell. The verdict holds each loss against the user's limit."""
+Accounts = Sequence[Account]
 
 
-def judge_outputs(sides: OutputSides) -> Sequence[Account]:
-    """The account of the first allowance that applies."""
-    for allowance in sides.allowances:
-        if allowance.applies(sides):
-            return allowance.account(sides)
-    return [Unexplained(sides.label, largest(sides.errors))]
+def account_for(sides: OutputSides) -> Accounts:
+    """Returns what there is to tell, which is nothing for the mere rounding of f32."""
+    accounts = first_fit(_RULES, sides)
+    return [Unexplained(sides.label, largest(sides.errors))] if accounts is None else accounts
 
 
-# The model's own quantisers, against its float original
+# The model's own storage, against its float original
 
 
-def is_quantised(sides: OutputSides) -> bool:
-    return "quantised" in sides.sweep.excuses
-
-
-def quantisation(sides: OutputSides) -> list[Account]:
+def _quantisation(sides: OutputSides) -> Accounts | None:
     """A device can lose less than the file says, where a fused kernel leaves a rounding out. The next may not."""
+    if "quantised" not in sides.sweep.excuses:
+        return None
     on_the_device = as_written = sides.losses
     if (own_file := sides.check.baseline.expected[0]) is not None:
         as_written = errors_in_parts(own_file, sides.expected, "f32")
@@ -154,20 +147,15 @@ def quantisation(sides: OutputSides) -> list[Account]:
     ]
 
 
-# Weights that were saved in f16, against a file that has them in full
-
-
-def has_rounded_weights(sides: OutputSides) -> bool:
-    return sides.sweep.reference.rounds_weights and not sides.weights_are_accounted_for
-
-
-def rounded_weights(sides: OutputSides) -> Sequence[Account]:
-    """The reference ran with its weights rounded like the target's. The loss is against its own."""
+def _rounded_weights(sides: OutputSides) -> Accounts | None:
+    """The reference ran with its weights rounded to f16, like the target's. The loss is against its own."""
     reference, original = sides.sweep.reference, sides.check.baseline.original or sides.expected
+    if not reference.rounds_weights or sides.weights_are_accounted_for:
+        return None
     errors = errors_between(sides.actual, original, sides.precision)
-    rest: Sequence[Account] = []
+    rest: Accounts = []
     if "compressed" not in sides.sweep.excuses:
-        rest = judge_outputs(replace(sides, weights_are_accounted_for=True))
+        rest = account_for(replace(sides, weights_are_accounted_for=True))
     costs_nothing = worst(errors) <= tolerances.floor(sides.precision).rel_l2
     # In a model that amplifies any rounding, the weights' is not to blame.
     if costs_nothing or (rest and not ratios.is_clearly_below(sides.size, worst(errors))):
@@ -184,33 +172,41 @@ def rounded_weights(sides: OutputSides) -> Sequence[Account]:
 # Lossy features of the device
 
 
-def features_make_half(sides: OutputSides) -> bool:
-    if not sides.without_features:
-        return False
-    return ratios.is_clearly_below(_without_features(sides).size, sides.size)
-
-
-def features_and_the_rest(sides: OutputSides) -> list[Account]:
+def _features(sides: OutputSides) -> Accounts | None:
+    """They make at least half of the error."""
     rest = _without_features(sides)
+    if rest is None or not ratios.is_clearly_below(rest.size, sides.size):
+        return None
     loss = replace(_loss_of_features(sides), removed_by=f"Without that the error is {percent(rest.size)}.")
-    return [loss, *judge_outputs(rest)]
+    return [loss, *account_for(rest)]
 
 
-def _without_features(sides: OutputSides) -> OutputSides:
-    assert sides.without_features is not None
-    return replace(sides, actual=sides.without_features, without_features=None)
+def _amplified_features(sides: OutputSides) -> Accounts | None:
+    if not sides.sweep.has_lossy_features or sides.grafted(with_features=True) is None:
+        return None
+    if _is_due_to_the_type(sides):
+        return _loss_of_the_type(sides)
+    if (rest := _without_features(sides)) is None:
+        return [_loss_of_features(sides)]
+    # Most of the error stays without the features, so they answer only for how far they move the outputs.
+    moved = errors_in_parts(sides.actual, rest.actual, sides.precision)
+    return [replace(_loss_of_features(sides), errors=moved), *account_for(rest)]
+
+
+def _without_features(sides: OutputSides) -> OutputSides | None:
+    return replace(sides, actual=sides.without_features, without_features=None) if sides.without_features else None
 
 
 def _loss_of_features(sides: OutputSides) -> OutputLoss:
     """At the layers that lose most, the worst first."""
     excused = [result.judgement for result in sides.sweep.results if result.judgement.has_lossy_feature]
-    features = sorted({each.allowance for each in excused if isinstance(each.allowance, ProvenAllowance)}, key=_name)
+    features = {each.allowance for each in excused if isinstance(each.allowance, Feature)}
     excused.sort(key=lambda judgement: judgement.size, reverse=True)
     layers = [layer for each in excused[:_MOST_NAMED] for layer in sides.check.graph.layers(each.nodes)]
     return OutputLoss(
         sides.label,
         "setting",
-        " together with ".join(feature.name for feature in features),
+        " together with ".join(sorted(feature.name for feature in features)),
         sides.losses,
         tuple(dict.fromkeys(layers)),
         more_layers=max(len(excused) - _MOST_NAMED, 0),
@@ -218,39 +214,46 @@ def _loss_of_features(sides: OutputSides) -> OutputLoss:
     )
 
 
-def _name(allowance: ProvenAllowance) -> str:
-    return allowance.name
-
-
 # Rounding, and what the model makes of it
 
 
-def is_within_rounding(sides: OutputSides) -> bool:
+def _sum_of_the_floors(sides: OutputSides) -> Accounts | None:
     """A loss over its limit goes on to the later rules, which find its layers."""
     if sides.beyond_rounding:
-        return False
-    return sides.narrow_type is None or not sides.check.subject.options.is_over_a_limit(sides.losses)
-
-
-def accumulated_rounding(sides: OutputSides) -> list[Account]:
+        return None
     if sides.narrow_type is None or not sides.size:
         return []
+    if sides.check.subject.options.is_over_a_limit(sides.losses):
+        return None
     return [OutputLoss(sides.label, sides.narrow_type.cause, sides.narrow_type.words, sides.losses)]
 
 
-def is_healed_by_f32(sides: OutputSides) -> bool:
-    if sides.narrow_type is None or sides.error_in_f32 is None:
-        return False
-    return ratios.is_far_below(sides.error_in_f32, sides.size)
+def _sixteen_bits(sides: OutputSides) -> Accounts | None:
+    return _loss_of_the_type(sides) if sides.narrow_type and sides.is_healed_by_f32 else None
 
 
-def narrow_type(sides: OutputSides) -> list[Account]:
-    assert sides.narrow_type is not None
-    cause, words = sides.narrow_type
-    removed_by = ""
-    if sides.error_in_f32 is not None and is_healed_by_f32(sides):
-        removed_by = f"With {IN_F32.words} the error is {percent(sides.error_in_f32)}."
-    return [OutputLoss(sides.label, cause, words, sides.losses, sides.amplifiers, removed_by=removed_by)]
+def _excused_segments(sides: OutputSides) -> Accounts | None:
+    """A nudge that moves the outputs by much less than their error explains it only if nothing else does."""
+    if sides.nudged is not None and ratios.is_within_scatter(sides.size, sides.nudged.moved):
+        return None
+    if (evidence := sides.grafted(with_features=False)) is None:
+        return None
+    if sides.sweep.excuses == {"reference"}:  # the note on those segments says it all
+        return []
+    return _amplified(sides, f"only through the segments that were excused: {evidence}")
+
+
+def _amplified_rounding(sides: OutputSides) -> Accounts | None:
+    if sides.nudged is None:
+        return None
+    return _amplified(sides, f"because the model amplifies rounding: {sides.nudged.evidence}")
+
+
+def _amplified(sides: OutputSides, reason: str) -> Accounts:
+    if _is_due_to_the_type(sides):
+        return _loss_of_the_type(sides)
+    how = difference_in_words(largest(sides.errors))
+    return [Amplification(sides.label, f"The outputs differ {how} {reason}.", sides.amplifiers)]
 
 
 def _is_due_to_the_type(sides: OutputSides) -> bool:
@@ -260,44 +263,22 @@ def _is_due_to_the_type(sides: OutputSides) -> bool:
     return sides.error_in_f32 is None or ratios.is_clearly_below(sides.error_in_f32, sides.size)
 
 
-def _amplified(sides: OutputSides, reason: str) -> list[Account]:
-    if _is_due_to_the_type(sides):
-        return narrow_type(sides)
-    how = difference_in_words(largest(sides.errors))
-    return [Amplification(sides.label, f"The outputs differ {how} {reason}.", sides.amplifiers)]
+def _loss_of_the_type(sides: OutputSides) -> Accounts:
+    assert sides.narrow_type is not None
+    cause, words = sides.narrow_type
+    removed_by = ""
+    if sides.error_in_f32 is not None and sides.is_healed_by_f32:
+        removed_by = f"With {IN_F32.words} the error is {percent(sides.error_in_f32)}."
+    return [OutputLoss(sides.label, cause, words, sides.losses, sides.amplifiers, removed_by=removed_by)]
 
 
-def comes_from_excused_segments(sides: OutputSides) -> bool:
-    """A nudge that moves the outputs by much less than their error explains it only if nothing else does."""
-    nudged = sides.nudged
-    is_explained_by_nudging = nudged is not None and ratios.is_within_scatter(sides.size, nudged.moved)
-    return not is_explained_by_nudging and sides.grafted is not None
-
-
-def excused_segments(sides: OutputSides) -> list[Account]:
-    if sides.sweep.excuses == {"reference"}:  # the note on those segments says it all
-        return []
-    return _amplified(sides, f"only through the segments that were excused: {sides.grafted}")
-
-
-def reference_amplifies_too(sides: OutputSides) -> bool:
-    return sides.nudged is not None
-
-
-def amplified_rounding(sides: OutputSides) -> list[Account]:
-    assert sides.nudged is not None
-    return _amplified(sides, f"because the model amplifies rounding: {sides.nudged.evidence}")
-
-
-def comes_from_features(sides: OutputSides) -> bool:
-    return sides.sweep.has_lossy_features and sides.grafted_with_features is not None
-
-
-def amplified_features(sides: OutputSides) -> list[Account]:
-    if _is_due_to_the_type(sides):
-        return narrow_type(sides)
-    if sides.without_features is None:
-        return [_loss_of_features(sides)]
-    # Most of the error stays without the features, so they answer only for how far they move the outputs.
-    moved = errors_in_parts(sides.actual, sides.without_features, sides.precision)
-    return [replace(_loss_of_features(sides), errors=moved), *judge_outputs(_without_features(sides))]
+_RULES: list[Callable[[OutputSides], Accounts | None]] = [
+    _quantisation,
+    _rounded_weights,
+    _features,
+    _sum_of_the_floors,
+    _sixteen_bits,
+    _excused_segments,
+    _amplified_rounding,
+    _amplified_features,
+]

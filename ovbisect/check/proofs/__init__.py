@@ -1,0 +1,1 @@
+"""The experiments by which a check claims an allowance of the judge's table for a segment that looks faulty."""

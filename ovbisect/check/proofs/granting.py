@@ -1,0 +1,113 @@
+"""A second look at a sweep's faulty segments, with what a segment's own tensors don't tell."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ovbisect.check.check import Check
+from ovbisect.check.features import switched_on
+from ovbisect.check.proofs import context, saturation
+from ovbisect.check.rerun import proven
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.judge import ratios, table
+from ovbisect.judge.allowances import Allowance, Bound, Feature
+from ovbisect.model.segments import Segment
+from ovbisect.numerics.metrics import Error
+from ovbisect.runtimes.variation import Variation, together
+
+
+class _Claim(NamedTuple):
+    """A faulty segment that a lossy feature may explain."""
+
+    result: SegmentResult
+    feature: Feature
+    bound: Bound
+
+
+def grant_allowances(check: Check, sweep: Sweep, features: Collection[Allowance | None] = table.FEATURES) -> Sweep:
+    """Returns the sweep without the faults that something else explains. Only these features are tried."""
+    for look in (context.inherited_nans, context.inherited_magnitudes, context.lost_digits):
+        sweep = replace(sweep, results=look(check, sweep))
+    if sweep.compares_files:  # the device's features were judged against its own file
+        sweep = replace(sweep, results=context.losses_of_the_device(check, sweep))
+        return replace(sweep, results=context.undone_by_a_later_layer(check, sweep))
+    if sweep.faulty:
+        sweep = _without_settings(check, sweep, features)
+    return _without_saturation(check, sweep) if table.SATURATION in features else sweep
+
+
+def _without_settings(check: Check, sweep: Sweep, features: Collection[Allowance | None]) -> Sweep:
+    """The features that a property switches off share one run. Every call must keep within a feature's bound."""
+    ways, claims = switched_on(check.target, check.baseline.record), dict[Segment, _Claim]()
+    for feature in (each for each in ways if each in features):
+        for result in sweep.faulty:
+            assert result.judgement.error is not None
+            claims |= _claim(check, result, feature, [result.judgement.error, *result.later])
+    if not claims:
+        return sweep
+    needed = list(dict.fromkeys(claim.feature for claim in claims.values()))
+    proof = together(ways[feature] for feature in needed)
+    proof = replace(proof, description=" and ".join(ways[feature].words for feature in needed))
+    if not check.target.backend.can_rerun:
+        # A recording can't run again. The verdict tells the user how to make one that proves this.
+        return replace(_granted(sweep, claims), unproven={**sweep.unproven, **proof.properties})
+    return _proved(check, sweep, claims, proof)
+
+
+def _without_saturation(check: Check, sweep: Sweep) -> Sweep:
+    claims: dict[Segment, _Claim] = {}
+    for result in sweep.faulty:
+        error = result.judgement.unexplained or result.judgement.error
+        if error is not None and check.target.backend.can_rerun and saturation.runs_in_int8(check, result.segment):
+            claims |= _claim(check, result, table.SATURATION, [error])
+    proof = saturation.seven_bit_weights(check, {index for claim in claims.values() for index in claim.bound.nodes})
+    return _proved(check, sweep, claims, proof) if proof else sweep
+
+
+def _claim(check: Check, result: SegmentResult, feature: Feature, errors: Sequence[Error]) -> dict[Segment, _Claim]:
+    """It is empty if the feature doesn't act there, or can't have made errors of that size."""
+    cache_type = check.target.backend.cache_precision(check.baseline.record)
+    bound = feature.bound(check.graph, result.segment, errors, cache_type)
+    if bound.nodes and (bound.holds or feature.finding):
+        return {result.segment: _Claim(result, feature, bound)}
+    return {}
+
+
+def _proved(check: Check, sweep: Sweep, claims: Mapping[Segment, _Claim], proof: Variation) -> Sweep:
+    """Runs the model once without the features, and excuses the segments which that heals."""
+    without = proven(check, proof, [claim.result for claim in claims.values()], sweep.reference)
+    healed = {each.segment: claims[each.segment] for each in without.results if _heals(claims[each.segment], each)}
+    if healed and not proof.constants:
+        sweep = replace(sweep, outputs_without_features=without.baseline.actual)
+    return _granted(sweep, healed)
+
+
+def _heals(claim: _Claim, without: SegmentResult) -> bool:
+    """Where the noise was not sized, it may be what made the error. Then that doesn't fall."""
+    has_fallen = ratios.is_clearly_below(without.judgement.size, claim.bound.error.size)
+    return without.is_healthy and (has_fallen or not claim.result.judgement.is_presumed)
+
+
+def _granted(sweep: Sweep, claims: Mapping[Segment, _Claim]) -> Sweep:
+    results = []
+    for result in sweep.results:
+        claim = claims.get(result.segment)
+        results.append(result if claim is None else _excused(claim))
+    return replace(sweep, results=results)
+
+
+def _excused(claim: _Claim) -> SegmentResult:
+    """Beyond its bound, an allowance names the cause and leaves the segment faulty."""
+    bound = claim.bound
+    judgement = replace(claim.result.judgement, allowance=claim.feature, nodes=bound.nodes)
+    if bound.holds:
+        error = bound.error if bound.error.size > judgement.size else judgement.error
+        judgement = replace(
+            judgement,
+            status="healthy",
+            error=error,
+            tolerance=bound.tolerance,
+            unexplained=bound.error,
+            is_presumed=False,
+        ).capped(bound.error)
+    return replace(claim.result, judgement=judgement)

@@ -1,0 +1,26 @@
+"""The nodes at which each of a device's lossy features acts. No graph shows the features themselves."""
+
+from ovbisect.model.graph import Graph
+from ovbisect.model.paging import PAGED_ATTENTION
+from ovbisect.model.quantisation import are_compressed_weights
+from ovbisect.model.segments import Segment
+
+_OF_ATTENTION = ("ScaledDotProductAttention", PAGED_ATTENTION, "MatMul")
+_IN_INT8 = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")
+
+
+def products(graph: Graph, segment: Segment) -> tuple[int, ...]:
+    return tuple(index for index in segment.nodes if graph.nodes[index].op in _IN_INT8)
+
+
+def products_with_compressed_weights(graph: Graph, segment: Segment) -> tuple[int, ...]:
+    found = [index for index in segment.nodes if graph.nodes[index].op == "MatMul"]
+    return tuple(index for index in found if are_compressed_weights(graph, graph.nodes[index].inputs[1:]))
+
+
+def products_that_read_a_state(graph: Graph, segment: Segment) -> tuple[int, ...]:
+    after = {port.node for port in graph.states(segment.nodes)}
+    for index in segment.nodes:
+        if any(port.node in after for port in graph.nodes[index].inputs):
+            after.add(index)
+    return tuple(index for index in segment.nodes if index in after and graph.nodes[index].op in _OF_ATTENTION)
