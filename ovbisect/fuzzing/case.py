@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-
 from ovbisect.diagnose.region import Region
+from ovbisect.interpreter.program import inline, source_node, static_shape
 from ovbisect.interpreter.run import Interpreter
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import STATE_OPS, Dimension, Graph, Layer, Node, Port, Tensor
 from ovbisect.model.probe import tensors_from_json, tensors_to_json
-from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import Array
 
 Form = Literal["ir", "onnx"]
@@ -119,20 +117,6 @@ class Case:
     def from_json(fields: Mapping[str, Any]) -> "Case":
         calls = [{port: each.load() for port, each in tensors_from_json(call).items()} for call in fields["calls"]]
         return Case(Graph.from_json(fields["graph"]), calls, fields["form"])
-
-
-def static_shape(shape: Iterable[int]) -> tuple[Dimension, ...]:
-    return tuple(Dimension(size, size) for size in shape)
-
-
-def inline(values: Array, element: str = "") -> Stored:
-    if element and element not in elements.NATIVE:
-        return Stored(element, values.shape, elements.encode(values, element).tobytes())
-    return Stored(elements.name_of(values.dtype), values.shape, np.ascontiguousarray(values).tobytes())
-
-
-def source_node(op: str, tensor: Tensor, value: Stored | None = None) -> Node:
-    return Node(op, 1, Layer(0, "", op), (), (tensor,), value=value)
 
 
 def part_of(nodes: Sequence[Node], calls: Sequence[Values], outputs: Sequence[Port], form: Form) -> Case:

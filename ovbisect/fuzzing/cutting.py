@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovbisect.errors import InputError
-from ovbisect.fuzzing.case import Case, part_of, source_node, static_shape
+from ovbisect.fuzzing.case import Case, part_of
 from ovbisect.fuzzing.generator.pieces import MOST_ELEMENTS, write_piece
+from ovbisect.interpreter.program import source_node, static_shape
 from ovbisect.interpreter.run import lacks
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ovbisect.fuzzing.case import Case, inline, side_by_side
-from ovbisect.fuzzing.ir_file import write_ir
+from ovbisect.fuzzing.case import Case, side_by_side
 from ovbisect.fuzzing.onnx_file import to_onnx
+from ovbisect.interpreter.program import inline
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.segments import Judge
 from ovbisect.model.graph import Port
+from ovbisect.model.ir_file import write_ir
 from ovbisect.model.probe import Executed, Record, Unrunnable
 from ovbisect.model.segments import segment_at
 from ovbisect.model.stored import Stored

@@ -10,12 +10,12 @@ import pytest
 from ovbisect import InputError
 from ovbisect.fuzzing.case import Case, part_of, side_by_side
 from ovbisect.fuzzing.generator.maker import STEPS
-from ovbisect.fuzzing.generator.program import Program, Rejected
 from ovbisect.fuzzing.generator.recipe import Ingredient, Recipe, build
 from ovbisect.fuzzing.guide import Experience, Guide
-from ovbisect.fuzzing.ir_file import write_ir
 from ovbisect.fuzzing.onnx_file import to_onnx
 from ovbisect.fuzzing.screen import judged, judged_in_f32
+from ovbisect.interpreter.program import Program, Rejected
+from ovbisect.model.ir_file import write_ir
 from ovbisect.model.trace import Trace
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run
 from tests.helpers import graph_of, on_onnxruntime

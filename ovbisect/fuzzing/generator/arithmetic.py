@@ -4,7 +4,7 @@ import math
 
 from ovbisect.fuzzing.generator import single_ops
 from ovbisect.fuzzing.generator.maker import Maker, pattern
-from ovbisect.fuzzing.generator.program import Value, require
+from ovbisect.interpreter.program import Value, require
 
 
 def _plus(m: Maker, x: Value, number: float) -> Value:

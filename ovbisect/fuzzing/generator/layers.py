@@ -4,7 +4,7 @@ import numpy as np
 
 from ovbisect.fuzzing.generator import single_ops as ops
 from ovbisect.fuzzing.generator.maker import Maker, pattern
-from ovbisect.fuzzing.generator.program import Value, require
+from ovbisect.interpreter.program import Value, require
 
 
 def post_ops(m: Maker, x: Value, channel_axis: int) -> Value:

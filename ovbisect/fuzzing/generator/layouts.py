@@ -6,7 +6,7 @@ import numpy as np
 
 from ovbisect.fuzzing.generator import single_ops as ops
 from ovbisect.fuzzing.generator.maker import Maker, pattern
-from ovbisect.fuzzing.generator.program import Value, require
+from ovbisect.interpreter.program import Value, require
 
 _RESHAPES = (ops.reshape, ops.squeeze)
 _TRANSPARENT = (

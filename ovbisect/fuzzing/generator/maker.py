@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ovbisect.fuzzing.generator.program import Operand, Program, Value, require
+from ovbisect.interpreter.program import Operand, Program, Value, require
 from ovbisect.numerics.rounding import Array
 
 Option = TypeVar("Option")

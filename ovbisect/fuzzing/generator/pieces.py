@@ -11,7 +11,7 @@ import numpy as np
 from ovbisect.fuzzing.case import Case
 from ovbisect.fuzzing.generator import quantised, single_ops
 from ovbisect.fuzzing.generator.maker import STEPS, Maker, Step
-from ovbisect.fuzzing.generator.program import Value, require
+from ovbisect.interpreter.program import Value, require
 from ovbisect.model.graph import Node, Port
 
 PIECE = "piece_"

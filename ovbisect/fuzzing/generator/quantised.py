@@ -8,7 +8,7 @@ import numpy as np
 from ovbisect.fuzzing.generator import layers
 from ovbisect.fuzzing.generator import single_ops as ops
 from ovbisect.fuzzing.generator.maker import Maker, pattern, single_op
-from ovbisect.fuzzing.generator.program import Value
+from ovbisect.interpreter.program import Value
 from ovbisect.model import elements
 from ovbisect.numerics.rounding import Array
 

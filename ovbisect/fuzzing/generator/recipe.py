@@ -12,7 +12,7 @@ import numpy as np
 from ovbisect.errors import InputError
 from ovbisect.fuzzing.case import ANY_SIZE, Case, Form, part_of
 from ovbisect.fuzzing.generator.maker import STEPS, Maker, Step
-from ovbisect.fuzzing.generator.program import Program, Rejected, Value
+from ovbisect.interpreter.program import Program, Rejected, Value
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.numerics.metrics import is_blank
 from ovbisect.words import choices

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ovbisect.fuzzing.generator.maker import Maker, single_op
-from ovbisect.fuzzing.generator.program import Value, require
+from ovbisect.interpreter.program import Value, require
 
 REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2")
 _UNARY = (

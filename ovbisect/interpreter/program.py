@@ -1,17 +1,17 @@
 """A model under construction. The interpreter computes each node as it is added, so every shape and value is known."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovbisect.fuzzing.case import inline, source_node, static_shape
 from ovbisect.interpreter.open_results import undefined_elements
 from ovbisect.interpreter.registry import OPS, Unsupported
 from ovbisect.interpreter.run import apply
 from ovbisect.model import elements
-from ovbisect.model.graph import Layer, Node, Port, Tensor
+from ovbisect.model.graph import Dimension, Graph, Layer, Node, Port, Tensor
+from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import Array
 
 # Every release that ovbisect drives reads this one.
@@ -92,6 +92,18 @@ class Program:
             self.results += found
         return found
 
+    def op(self, name: str, *operands: Operand, to: str = "", **attributes: Any) -> Value:
+        """Adds a node with one output, of the type `to` or else of its first operand's."""
+        return self.add(name, operands, [to], attributes)[0]
+
+    def graph(self, output: Value) -> Graph:
+        """Returns the model with this one output. Each node is named after its op and its place."""
+        nodes = [
+            replace(node, layer=Layer(at, f"{node.op.lower()}_{at}", node.op)) for at, node in enumerate(self.nodes)
+        ]
+        inputs = {nodes[each.port.node].layer.name: each.port for each in self.inputs}
+        return Graph(nodes, inputs, {"output": output.port})
+
     def is_tame(self, values: Array) -> bool:
         if not 0 < values.size <= self.most_elements or values.ndim > _MOST_AXES:
             return False
@@ -107,6 +119,20 @@ class Program:
         value = inline(array, element) if op == "Constant" else None
         self.nodes.append(source_node(op, Tensor(element, static_shape(array.shape)), value))
         return Value(Port(len(self.nodes) - 1), array, element)
+
+
+def static_shape(shape: Iterable[int]) -> tuple[Dimension, ...]:
+    return tuple(Dimension(size, size) for size in shape)
+
+
+def inline(values: Array, element: str = "") -> Stored:
+    if element and element not in elements.NATIVE:
+        return Stored(element, values.shape, elements.encode(values, element).tobytes())
+    return Stored(elements.name_of(values.dtype), values.shape, np.ascontiguousarray(values).tobytes())
+
+
+def source_node(op: str, tensor: Tensor, value: Stored | None = None) -> Node:
+    return Node(op, 1, Layer(0, "", op), (), (tensor,), value=value)
 
 
 def _as_array(values: Operand) -> Array:
