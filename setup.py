@@ -1,7 +1,7 @@
 """Builds the pass filter and the recorder. Without a compiler, or off Linux, the install goes on without them."""
 
-import platform
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -23,7 +23,7 @@ def library(folder: str, name: str, source: str, *flags: str) -> Extension:
 
 
 LIBRARIES = [library(WORKERS, "_pass_filter", "pass_filter.cpp", "-std=c++17")]
-if platform.machine() == "x86_64":  # the recorder relies on its calling convention
+if sysconfig.get_platform().endswith("x86_64"):  # the recorder relies on its calling convention
     LIBRARIES += [
         # OpenVINO's exceptions pass through the shim.
         library(RECORDER, "_shim", "shim.c", "-fasynchronous-unwind-tables"),
