@@ -57,7 +57,7 @@ class Report:
     records: tuple[RecordSummary, ...] = ()
     warnings: tuple[str, ...] = ()
     """Losses of over 5% that are no finding only because the inputs were generated."""
-    reports: tuple["Report", ...] = ()
+    reports: "tuple[Report, ...]" = ()
     """For a folder or a capture: that of each model."""
     skipped: tuple[Skipped, ...] = ()
     program: Program | None = None
