@@ -7,14 +7,17 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ovbisect.errors import DiskFullError, InputError, OvbisectError
 
-# The last is for a limit on the size of one file, as `ulimit -f` and FAT set.
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The second is for a limit on the size of one file, as `ulimit -f` and FAT set.
+_NO_ROOM: tuple[int, ...] = (errno.ENOSPC, errno.EFBIG)
+if sys.platform != "win32":  # where its text is "Unknown error"
+    _NO_ROOM += (errno.EDQUOT,)
 _TRIAL_BYTES = 2**16
 _NEARLY_NO_BYTES = 2**20
 

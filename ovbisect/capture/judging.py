@@ -14,6 +14,7 @@ from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.several import combined, own_folders, without_a_verdict
 from ovbisect.model.files import short_name
 from ovbisect.model.folders import TOKENIZER
+from ovbisect.quoting import quoted
 from ovbisect.results import Note, Program, Report, Skipped
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options
@@ -88,7 +89,7 @@ def summary_of(folder: Path) -> Report:
         )
         for name, each in _named(capture).items()
     ]
-    doubt = f"Nothing was judged. For that, run `ovbisect accuracy {folder}`."
+    doubt = f"Nothing was judged. For that, run `ovbisect accuracy {quoted(str(folder))}`."
     has_calls = any(each.calls for each in capture.models.values())
     evidence = Evidence(gaps=(Gap(doubt),)) if has_calls else evidence_of_the_program(capture, [])
     report = combined(str(folder), [], listing, evidence)

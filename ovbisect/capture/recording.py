@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
+import shutil
 import signal
 import struct
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,14 +20,15 @@ from ovbisect.capture import events
 from ovbisect.disks import writing
 from ovbisect.errors import DiskFullError, InputError
 from ovbisect.files import write_atomically
+from ovbisect.runtimes.children import wait_for
 
 DEFAULT_LIMIT = "16G"
 LEAST_LIMIT = 2**17
 _OWNER_ONLY = 0o700
 _HERE = Path(__file__).parent
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGBREAK")
 # A terminal sends these to every process in its foreground.
-_FROM_A_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH")
+_FROM_A_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH", "SIGBREAK")
 
 
 def record(command: Sequence[str], folder: Path, limit: int, environment: dict[str, str]) -> None:
@@ -61,7 +65,7 @@ def _prepare(folder: Path, manifest: events.Manifest) -> bool:
     with writing("The capture", folder, "give --save another folder"):
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Give --save a new one.")
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)  # Windows heeds a mode only here
         folder.chmod(_OWNER_ONLY)  # it will hold the program's weights, inputs and command line
         (folder / events.BLOBS).mkdir()
         size = _write_manifest(folder, manifest)
@@ -103,7 +107,13 @@ def _with_recorder(environment: dict[str, str], folder: Path, scratch: Path) -> 
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:
     """Each signal reaches the program once. Away from a terminal it gets a group of its own, and only ours."""
     shares_a_terminal = _is_in_the_foreground()
-    own_group = None if shares_a_terminal or os.name != "posix" else os.setpgrp
+    own_group = None
+    if sys.platform == "win32":
+        # Windows would look beside our own Python before the PATH, and so miss a virtual environment's.
+        path = next((value for name, value in environment.items() if name.upper() == "PATH"), None)
+        command = [shutil.which(command[0], path=path) or command[0], *command[1:]]
+    elif not shares_a_terminal:
+        own_group = os.setpgrp
     process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=own_group)
 
     def pass_on(number: int, frame: object) -> None:
@@ -114,10 +124,14 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
                 process.send_signal(number)
 
     with _handling(pass_on):
-        return process.wait()
+        status = wait_for(process, math.inf)
+    assert status is not None
+    return status
 
 
 def _is_in_the_foreground() -> bool:
+    if sys.platform == "win32":  # a console sends Ctrl-C to all its processes
+        return True
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

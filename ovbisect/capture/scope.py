@@ -1,17 +1,14 @@
 """What a verdict on a program covers besides its models' calls: its exit, its compiles and the capture itself."""
 
-import signal
 from collections.abc import Iterator, Sequence
 
+from ovbisect import endings
 from ovbisect.capture.reading import Capture
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.report.several import ending_in_words
 from ovbisect.results import Report
 from ovbisect.words import counted
 
-_CRASHES = {-getattr(signal, name, 0) for name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")} - {0}
-# These are how a user ends a program that would run for ever. A shell reports a signal as 128 and its number.
-_ORDERLY = (0, -signal.SIGINT, 128 + signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM)
 _EXIT = frozenset([ScopeItem("program", "exit")])
 
 
@@ -23,13 +20,14 @@ def evidence_of_the_program(capture: Capture, reports: Sequence[Report]) -> Evid
             text += " It may link OpenVINO statically, or clear LD_PRELOAD and PYTHONPATH for the process that uses it."
         gaps.append(Gap(text))
     is_explained = any(finding.cause == "crash" for report in reports for finding in report.findings)
-    if capture.manifest.exit_status in _ORDERLY or is_explained:
+    status = capture.manifest.exit_status
+    if status == 0 or (status and endings.was_interrupted(status)) or is_explained:
         return Evidence(_EXIT, _EXIT, gaps=tuple(gaps))
     return Evidence(_EXIT, gaps=(*gaps, _of_the_exit(capture)))
 
 
 def _of_the_exit(capture: Capture) -> Gap:
-    if capture.manifest.exit_status in _CRASHES:
+    if endings.is_a_crash(capture.manifest.exit_status or 0):
         if any(each.used is None for each in capture.models.values()):
             return Gap("The program crashed while a model was compiling, and that did not happen here.", _EXIT)
         calls = (call for each in capture.models.values() for call in each.calls)

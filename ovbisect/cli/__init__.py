@@ -51,6 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that workers and temporary files are cleaned up on the way out.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.default_int_handler)
+        if arguments is None:
+            # Left to itself, click would expand every * and $NAME, even in a prompt or a recorded program's arguments.
+            arguments = [os.path.expanduser(each) if each[:2] in ("~/", "~\\") else each for each in sys.argv[1:]]
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a name from a model may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")

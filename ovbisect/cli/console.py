@@ -1,6 +1,7 @@
 """Results go to stdout, and progress to stderr."""
 
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -96,9 +97,16 @@ def _print_with_verdict(text: str, verdict: str) -> None:
     print_text(f"{styled} {rest}")
 
 
-def print_text(text: str) -> None:
+def print_document(text: str) -> None:
+    """What a program will read is in UTF-8, as it would be in a file, whatever the encoding of the pipe."""
+    print_text(text if sys.stdout.isatty() else text.encode(errors="backslashreplace"))
+
+
+def print_text(text: str | bytes) -> None:
     try:
         click.echo(text)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno != errno.EPIPE and not (sys.platform == "win32" and error.errno == errno.EINVAL):
+            raise
         # The reader, such as `head`, has seen enough; the exit status must still be the verdict.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

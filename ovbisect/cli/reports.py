@@ -54,7 +54,7 @@ class ReportFiles:
             if is_final or not (name == "html" or path == STDOUT or is_stream(path)):
                 text = getattr(import_module(f"ovbisect.report.{name}"), f"to_{name}")(report)
                 if path == STDOUT:
-                    console.print_text(text.rstrip())
+                    console.print_document(text.rstrip())
                 else:
                     write_atomically(path, self._to_keep(name) + text.encode())
 

@@ -17,6 +17,7 @@ from ovbisect.diagnose.passes import PassSearch, PassSet
 from ovbisect.diagnose.snapshots import search_snapshots
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
+from ovbisect.quoting import quoted
 from ovbisect.results import Experiment
 from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.engines import Frontend
@@ -179,7 +180,7 @@ class Experiments:
         if not search.is_possible:
             self.doubt_about_passes = "the fault doesn't show under the pass filter"
         for names in sets:
-            options = " ".join(f"--skip-pass {name}" for name in names)
+            options = " ".join(f"--skip-pass {quoted(name)}" for name in names)
             self._log.append(Experiment(f"skipping {listed(names)}", "heals", options))
         proofs = Candidates(search.proofs(sets))
         best = proofs.first

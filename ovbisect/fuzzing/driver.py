@@ -1,7 +1,6 @@
 """A campaign from its options to its Report."""
 
 import contextlib
-import shlex
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from ovbisect.fuzzing.tasks import Task, perform_alone, perform_warm
 from ovbisect.fuzzing.triage import CLEARED, SHARED
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import Graph
+from ovbisect.quoting import quoted
 from ovbisect.repair.publish import check_folder
 from ovbisect.report.building import build_report
 from ovbisect.results import Cost, Note, Report
@@ -86,7 +86,7 @@ def _what_is_kept(run: Run) -> str:
     """It names some suspects, since there may have been no room to save even those."""
     faults, suspects = counted(len(run.state.entries), "fault"), run.state.unhunted[:_MOST_NAMED]
     due = f" A hunt is still due for {listed(suspects)}." if suspects else ""
-    return f"The campaign keeps {faults}.{due} Go on with -o {shlex.quote(str(run.folder))}."
+    return f"The campaign keeps {faults}.{due} Go on with -o {quoted(str(run.folder))}."
 
 
 def _subject(target: Target, model: Path | None) -> str:

@@ -68,7 +68,8 @@ def _on_the_hub(name: str) -> ModuleSource:
     if not name.strip():
         raise InputError(f"{HUB} names no model. Write its id or its folder after it, as in {HUB}google-t5/t5-small.")
     folder = Path(name).expanduser()
-    return ModuleSource("hub", str(folder.absolute()) if folder.is_dir() else name)
+    # The id came as a path, whose slash Windows has turned round.
+    return ModuleSource("hub", str(folder.absolute()) if folder.is_dir() else name.replace(os.sep, "/"))
 
 
 def _how_to_load(path: Path) -> InputError:

@@ -1,6 +1,7 @@
 """Tensors that pass between processes: small ones inline, big ones as memory-mapped files."""
 
 import base64
+import collections
 import contextlib
 import hashlib
 import mmap
@@ -20,6 +21,9 @@ from ovbisect.numerics.rounding import Array
 INLINE_BYTES = 1024
 _READ_BYTES = 2**16
 _PACK_BYTES = 2**20
+# Windows deletes no file that is mapped, as by an array that outlives its tensor. Each later deletion retries a few.
+_still_mapped: collections.deque[str] = collections.deque()
+_RETRIES = 8
 
 
 @dataclass(frozen=True)
@@ -142,5 +146,14 @@ def _new_path(folder: Path) -> Path:
 
 
 def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
+    due = [path]
+    with contextlib.suppress(IndexError):
+        for _ in range(_RETRIES):
+            due.append(_still_mapped.popleft())
+    for each in due:
+        try:
+            os.unlink(each)
+        except PermissionError:
+            _still_mapped.append(each)
+        except OSError:
+            pass

@@ -1,6 +1,5 @@
 """A folder that shows a fault without ovbisect. It is handed over only once its script was seen to fail."""
 
-import contextlib
 import re
 import shutil
 import subprocess
@@ -23,6 +22,7 @@ from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.repair.repair import Repair, Repairs
 from ovbisect.repair.synthetic.search import synthetic_case
 from ovbisect.runtimes.backend import ReproducerPlan
+from ovbisect.runtimes.children import wait_for
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.runtimes.runtime import Ends, Runtime
@@ -37,7 +37,6 @@ _MOST_WHOLE_MODELS = 1
 _SAFE_IN_AN_ARCHIVE = re.compile(r"\w[\w.:-]*", re.ASCII)
 # Beyond the script's own timeout, for starting Python.
 _GRACE_SECONDS = 60
-_LONGEST_WAIT = 1e6
 _SHOWS_THE_FAULT = 1
 
 
@@ -50,8 +49,7 @@ def start_check(
     """
 
     def shows_the_fault(process: "subprocess.Popen[bytes]", what: str) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(min(pool.timeout + _GRACE_SECONDS, _LONGEST_WAIT))
+        wait_for(process, pool.timeout + _GRACE_SECONDS)
         pool.ledger.log(f"{what} exits with {process.returncode}")
         return process.returncode == _SHOWS_THE_FAULT
 

@@ -1,9 +1,9 @@
 """What the report of `ovbisect fuzz` says, in no format."""
 
-import shlex
 import textwrap
 from pathlib import Path
 
+from ovbisect.quoting import quoted
 from ovbisect.report.findings import ISSUE, finding_rows
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import Finding, Report
@@ -100,4 +100,4 @@ def _facts(report: Report, campaign: Campaign, everything: bool) -> list[Row]:
             campaign.folder, next((each for each in campaign.faults if each.is_new), campaign.faults[0]).folder
         )
         rows.append(("Next", f"Each folder has reproduce.py and a bug report, such as {first / ISSUE}."))
-    return [*rows, ("To go on", f"Run the same command with -o {shlex.quote(campaign.folder)}.")]
+    return [*rows, ("To go on", f"Run the same command with -o {quoted(campaign.folder)}.")]

@@ -1,12 +1,12 @@
 """What a report on several models says before the models' own reports, in no format."""
 
-import shlex
-import signal
 import textwrap
 from collections import Counter
 from pathlib import Path
 
+from ovbisect import endings
 from ovbisect.model.files import short_name
+from ovbisect.quoting import command_line
 from ovbisect.report.gate import finding_in_short
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import WORST_FIRST, Program, Report
@@ -87,7 +87,7 @@ def _in_short(report: Report) -> str:
 
 
 def _program(program: Program) -> str:
-    command = textwrap.shorten(shlex.join(program.command), 2 * _SHORT, placeholder=" ...")
+    command = textwrap.shorten(command_line(program.command), 2 * _SHORT, placeholder=" ...")
     return f"{command} {ending_in_words(program.exit_status)}."
 
 
@@ -95,5 +95,5 @@ def ending_in_words(status: int | None) -> str:
     """Completes "The program ..."."""
     if status is None:
         return "had not ended when the capture did"
-    names = {-each.value: each.name for each in signal.Signals}
-    return f"was ended by {names[status]}" if status in names else f"exited with {status}"
+    cause = endings.cause_of(status)
+    return f"was ended by {cause}" if cause else f"exited with {status}"

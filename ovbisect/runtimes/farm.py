@@ -16,6 +16,7 @@ import msgspec
 from ovbisect.disks import using_temporary_files
 from ovbisect.errors import DiskFullError, OvbisectError
 from ovbisect.model.probe import Unrunnable
+from ovbisect.runtimes.children import short_waits
 from ovbisect.runtimes.cluster import Cluster
 from ovbisect.runtimes.process import Worker
 
@@ -83,7 +84,9 @@ class _Processes:
 
     def finished(self, futures: list[Future[Any]]) -> list[Future[Any]]:
         """Waits until there is at least one."""
-        wait(futures, return_when=FIRST_COMPLETED)
+        for timeout in short_waits(math.inf):
+            if wait(futures, timeout, FIRST_COMPLETED).done:
+                break
         return [future for future in futures if future.done()]
 
     def _perform(self, job: str, task: object) -> dict[str, Any]:

@@ -18,7 +18,10 @@ def machine_memory() -> int:
     """All that this process could get: memory and swap, or a container's limit."""
     import psutil
 
-    return min(psutil.virtual_memory().total + psutil.swap_memory().total, _container_limit())
+    swap = 0
+    with contextlib.suppress(RuntimeError, OSError):  # on Windows this takes performance counters, which may be off
+        swap = psutil.swap_memory().total
+    return min(psutil.virtual_memory().total + swap, _container_limit())
 
 
 def free_memory() -> int:

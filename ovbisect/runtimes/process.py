@@ -4,7 +4,6 @@ import collections
 import contextlib
 import json
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -14,9 +13,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from ovbisect import endings
 from ovbisect.disks import check_temporary_room, no_room_for_temporary_files
 from ovbisect.errors import OvbisectError, WorkerBug
 from ovbisect.model.probe import Stage, Unrunnable
+from ovbisect.runtimes.children import OUT_OF_REACH, kill, kill_with_children, short_waits, wait_for
 from ovbisect.runtimes.releases import INSTALLED, Release
 
 Progress = Callable[[int, int], None]
@@ -24,10 +25,11 @@ _LAUNCHER = Path(__file__).parent / "workers" / "launch.py"
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
 # Otherwise the idle threads of NumPy's BLAS spin on the cores that the other runtime needs.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "10"}
+# Its log is read as that, whatever the code page.
+_IN_UTF8 = {"PYTHONIOENCODING": "utf-8:backslashreplace"}
 # Starting Python and reading a model are not part of a probe, so a short timeout doesn't apply to them.
 _LEAST_SECONDS_TO_READ = 60.0
 _LOG_TAIL = 400
-_SIGKILL = 9
 _ABANDONED = Unrunnable("died", "read", "its worker was ended")
 _FOR_MORE_MEMORY = "Lower --memory-limit, give smaller inputs with --data-shape, or use a machine with more memory."
 _KILLED = f"The system killed a worker, as it does when memory runs out, so there is no verdict. {_FOR_MORE_MEMORY}"
@@ -55,7 +57,7 @@ class Worker:
         """
         lent = [sys.implementation.cache_tag, *sys.path] if borrows_packages and release.label else []
         self._command = [release.python, str(_LAUNCHER), role, str(folder), *lent]
-        self._environment = {**_NO_SPINNING, **release.environment, **_NO_TELEMETRY, **(environment or {})}
+        self._environment = {**_NO_SPINNING, **release.environment, **_NO_TELEMETRY, **_IN_UTF8, **(environment or {})}
         self.log = folder / f"{role}-{uuid.uuid4().hex}.log"
         self.timeout, self._is_other_release = timeout, bool(release.label)
         self._process: subprocess.Popen[bytes] | None = None
@@ -63,6 +65,7 @@ class Worker:
         self._lines: queue.Queue[tuple[bytes, float]] = queue.Queue()
         self._unanswered: collections.deque[Answer] = collections.deque()
         self._heard = 0.0
+        self._own_pid: int | None = None
         self._has_models = False
         self.has_run_a_model = False
         """Whether the process that gets the next request may hold memory that a model corrupted."""
@@ -96,22 +99,23 @@ class Worker:
         self._end_process()
 
     def _end_process(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._own_pid = self._process, None, None
         if not self._unanswered:
             self.has_run_a_model = self._has_models = False
         if process is not None:
-            process.kill()
+            kill(process)
             process.wait()
             self._requests.put(b"")
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+        """Once it has answered, this is the Python's own, and not that of a launcher in front of it."""
+        return (self._own_pid or self._process.pid) if self._process else None
 
     def kill(self) -> None:
         """Unlike `close`, this is safe while another thread waits for an answer."""
         if process := self._process:
-            process.kill()
+            kill(process)
 
     def start(self) -> None:
         """Start the process unless it is running, so that it can import while others work."""
@@ -120,14 +124,13 @@ class Worker:
             return
         self._end_process()
         with self.log.open("wb") as log:
-            # In its own session, Ctrl-C reaches only the parent, which then ends the worker.
             self._process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=self._environment,
-                start_new_session=True,
+                **OUT_OF_REACH,
             )
         self._requests, self._lines = queue.Queue(), queue.Queue()
         threading.Thread(target=_feed, args=(self._process.stdin, self._requests), daemon=True).start()
@@ -149,10 +152,8 @@ class Worker:
         stage_began = time.monotonic()
         while True:
             limit = max(self.timeout, _LEAST_SECONDS_TO_READ) if stage == "read" else self.timeout
-            try:
-                left = max(limit - (time.monotonic() - stage_began), 0)
-                line, self._heard = self._lines.get(timeout=min(left, threading.TIMEOUT_MAX))
-            except queue.Empty:
+            line = self._next_line(limit - (time.monotonic() - stage_began))
+            if line is None:
                 self._end_process()
                 self._heard = time.perf_counter()
                 return Unrunnable("hung", stage, f"no answer within {limit:g} s")
@@ -161,6 +162,8 @@ class Worker:
             message = json.loads(line)
             if "stage" in message:
                 stage, stage_began = message["stage"], time.monotonic()
+            elif "pid" in message:
+                self._own_pid = message["pid"]
             elif "progress" in message:
                 if progress:
                     progress(*message["progress"])
@@ -168,6 +171,13 @@ class Worker:
                 return self._refusal(message, stage)
             else:
                 return message["result"]
+
+    def _next_line(self, seconds: float) -> bytes | None:
+        for timeout in short_waits(seconds):
+            with contextlib.suppress(queue.Empty):
+                line, self._heard = self._lines.get(timeout=timeout)
+                return line
+        return None
 
     def _refusal(self, message: Mapping[str, Any], stage: Stage) -> Unrunnable:
         """Raises for every error that is neither the runtime's own nor a request that can't be built."""
@@ -184,16 +194,13 @@ class Worker:
 
     def _cause_of_death(self) -> str:
         assert self._process is not None
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode
+        code = wait_for(self._process, 5)
         self._end_process()
-        if code == -_SIGKILL:  # no fault of a runtime sends this
+        if code and endings.was_killed(code):
             raise OvbisectError(_KILLED)
-        cause = f"exit status {code}"
-        if code is not None and code < 0:
-            with contextlib.suppress(ValueError):
-                cause = signal.Signals(-code).name
+        if code and endings.was_interrupted(code):
+            raise OvbisectError("A worker was ended from outside, so there is no verdict. Run the command again.")
+        cause = (code and endings.cause_of(code)) or f"exit status {code}"
         last_words = self.log.read_bytes()[-_LOG_TAIL:].decode(errors="replace").strip().splitlines()[-1:]
         return f"{cause} ({last_words[0]})" if last_words else cause
 
@@ -237,17 +244,11 @@ def _pump(stream: IO[bytes], lines: "queue.Queue[tuple[bytes, float]]") -> None:
 def start_script(path: Path, release: Release) -> "subprocess.Popen[bytes]":
     quiet, environment = subprocess.DEVNULL, {**release.environment, **_NO_TELEMETRY}
     return subprocess.Popen(
-        [release.python, str(path)], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
+        [release.python, str(path)], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, **OUT_OF_REACH
     )
 
 
 def end_script(process: "subprocess.Popen[bytes]") -> None:
     """A script that shows a hang has a child of its own."""
-    if process.poll() is None:
-        import psutil
-
-        with contextlib.suppress(psutil.Error):
-            for each in psutil.Process(process.pid).children(recursive=True):
-                each.kill()
-        process.kill()
-        process.wait()
+    kill_with_children(process)
+    process.wait()

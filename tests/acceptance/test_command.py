@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -117,7 +116,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_a_terminal_gets_a_progress_bar(model):
-    leader, follower = pty.openpty()
+    leader, follower = os.openpty()
     process = subprocess.Popen(
         [*COMMAND, "accuracy", model], stdout=subprocess.PIPE, stderr=follower, env={**os.environ, "TERM": "xterm"}
     )

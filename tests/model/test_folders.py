@@ -83,7 +83,7 @@ def test_what_may_be_a_model_has_its_cause():
     assert {name: causes[name] in problem for name, problem in found.items()} == dict.fromkeys(causes, True)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can read anything")
+@pytest.mark.skipif(os.name == "posix" and os.geteuid() == 0, reason="root can read anything")
 def test_what_cannot_be_opened_has_its_cause():
     folder = folder_with({"a.xml": IR, "inner/b.xml": IR})
     for name in ("a.xml", "inner"):

@@ -13,12 +13,14 @@ import hashlib
 import json
 import os
 import struct
+import sys
 import tempfile
 import threading
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -36,12 +38,31 @@ class Store:
     def __init__(self, folder: str) -> None:
         self.folder, self.lock = Path(folder), threading.RLock()
 
-    def take_room(self, size: int, is_urgent: bool = False) -> None:
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[IO[bytes]]:
+        """Yields the file that counts the room, and keeps the program's other threads and processes waiting."""
         with self.lock, (self.folder / "room").open("r+b", buffering=0) as file:
-            with contextlib.suppress(ImportError):  # Windows has no such lock
+            if sys.platform == "win32":
+                import msvcrt
+
+                while True:  # its own way of waiting sleeps a second at a time
+                    with contextlib.suppress(PermissionError):
+                        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                        break
+                    time.sleep(0.001)
+                try:
+                    yield file
+                finally:
+                    file.seek(0)
+                    msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+            else:
                 import fcntl
 
                 fcntl.flock(file, fcntl.LOCK_EX)
+                yield file
+
+    def take_room(self, size: int, is_urgent: bool = False) -> None:
+        with self._alone() as file:
             left = struct.unpack("<q", file.read(8))[0] - size
             if left < (0 if is_urgent else _KEPT_BACK):
                 raise NoRoom
@@ -51,7 +72,8 @@ class Store:
     def add_event(self, event: str, is_urgent: bool = False, **fields: Any) -> None:
         line = json.dumps({"event": event, **fields}).encode() + b"\n"
         self.take_room(len(line), is_urgent)
-        with (self.folder / "events.jsonl").open("ab", buffering=0) as file:
+        # On Windows two processes that append at once overwrite each other.
+        with self._alone(), (self.folder / "events.jsonl").open("ab", buffering=0) as file:
             file.write(line)
 
     def add_blob(self, data: bytes) -> dict[str, Any]:
@@ -62,7 +84,12 @@ class Store:
             self.take_room(len(data))
             partial = path.with_name(f".partial-{uuid.uuid4().hex}")
             partial.write_bytes(data)
-            partial.replace(path)
+            try:
+                partial.replace(path)
+            except PermissionError:  # on Windows, while another process writes the same blob
+                partial.unlink()
+                if not path.exists():
+                    raise
         return {"size": len(data), "file": path.name}
 
     def add_tensor(self, tensor: dict[str, Any] | None) -> dict[str, Any] | None:

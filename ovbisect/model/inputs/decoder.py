@@ -14,6 +14,7 @@ from ovbisect.model.inputs.generate import GENERATOR, Sizes, complete
 from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.uses import uses
 from ovbisect.numerics.rounding import Array
+from ovbisect.quoting import quoted
 
 IDS, LOGITS = "input_ids", "logits"
 _EMBEDDINGS, _MASK, _BEAMS = "inputs_embeds", "attention_mask", "beam_idx"
@@ -128,7 +129,8 @@ class Conversation:
             width = shapes.get(_EMBEDDINGS, self._shape(_EMBEDDINGS))[-1]
             if width < 0:
                 raise InputError(
-                    f"The width of {_EMBEDDINGS} is not declared. Give --data-shape '{_EMBEDDINGS}[1,32,WIDTH]'."
+                    f"The width of {_EMBEDDINGS} is not declared. "
+                    f"Give --data-shape {quoted(_EMBEDDINGS + '[1,32,WIDTH]')}."
                 )
             shapes[_EMBEDDINGS] = batch, length, width
         return shapes

@@ -18,6 +18,7 @@ from ovbisect.model.inputs.ranges import comparisons, dividend_limit, raw_range
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.inputs.uses import Uses, required_sizes, uses
 from ovbisect.numerics.rounding import Array
+from ovbisect.quoting import quoted
 
 GENERATOR = 3
 """The version of these rules. A gate's baseline keeps the one that it was made with, so that its inputs stay the same.
@@ -101,7 +102,8 @@ def choose_shapes(graph: Graph, known: Mapping[str, tuple[int, ...]], sizes: Siz
     settled: dict[str, int] = {}
     for name, shape in declared.items():
         if shape is None and name not in known:
-            raise InputError(f"The input {name} has no declared rank. Give its shape with --data-shape '{name}[...]'.")
+            example = quoted(f"{name}[...]")
+            raise InputError(f"The input {name} has no declared rank. Give its shape with --data-shape {example}.")
         fixed = {} if name in known else required_sizes(graph, graph.inputs[name])
         for axis, dimension in enumerate(shape or ()):
             if not dimension.is_static:

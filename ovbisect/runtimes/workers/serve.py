@@ -27,6 +27,7 @@ _SOURCE_PLACE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|\S
 _LONGEST_REASON = 600
 _IDLE_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
+_NO_ERROR_DIALOGS = 0x8003
 _CONVERTER = "openvino.tools.ovc"
 # How a file that is no model, or a cut that can't be built, is refused. OpenVINO's graph API raises RuntimeError.
 _REFUSALS = (RuntimeError, ValueError, OSError, InputError)
@@ -72,11 +73,17 @@ def serve(role: str, folder: Path) -> None:
     # Runtimes print to stdout, so the protocol takes a private copy of it.
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
+    # On Windows a library that looks at stdin as it loads, as SciPy's BLAS does, waits until any read of it has ended.
+    incoming = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform == "win32":  # or a crash would wait behind a dialog, and pass for a hang
+        ctypes.windll.kernel32.SetErrorMode(_NO_ERROR_DIALOGS)
 
     def say(**message: Any) -> None:
         channel.write(json.dumps(message, default=str) + "\n")
         channel.flush()
 
+    say(pid=os.getpid())
     last_report = 0.0
     stage: Stage = "read"
 
@@ -94,7 +101,7 @@ def serve(role: str, folder: Path) -> None:
             say(progress=[done, total])
 
     requests: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, folder), daemon=True).start()
+    threading.Thread(target=_listen, args=(incoming, requests, folder), daemon=True).start()
     # Without this module OpenVINO uses a stub, and can send nothing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     # OpenVINO does without its converter too. That takes a fifth of a worker's start, and few need it.

@@ -1,0 +1,56 @@
+"""Starting, awaiting and ending child processes, alike on every system."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+OUT_OF_REACH: dict[str, Any] = {"start_new_session": True}
+"""Arguments for Popen. With them Ctrl-C reaches only this process, which then ends the child."""
+if sys.platform == "win32":
+    OUT_OF_REACH = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+_LONGEST_WAIT = 0.25
+_SECONDS_TO_DIE = 5
+
+
+def short_waits(seconds: float) -> Iterator[float]:
+    """Yields timeouts until `seconds` have passed, and at least one. On Windows, Ctrl-C can't break into a wait."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > _LONGEST_WAIT:
+        yield _LONGEST_WAIT
+    yield max(left, 0)
+
+
+def wait_for(process: "subprocess.Popen[bytes]", seconds: float) -> int | None:
+    """Returns its exit status, or None if it still runs."""
+    for timeout in short_waits(seconds):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(timeout)
+    return None
+
+
+def kill(process: "subprocess.Popen[bytes]") -> None:
+    """On Windows a virtual environment's Python is only a launcher, and its child holds files that must be deleted."""
+    if sys.platform == "win32":
+        kill_with_children(process)
+    else:
+        process.kill()
+
+
+def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
+    if process.poll() is not None:
+        return
+    import psutil
+
+    children = []
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    if sys.platform == "win32":  # which deletes no file that is open
+        with contextlib.suppress(psutil.Error):
+            psutil.wait_procs(children, _SECONDS_TO_DIE)
