@@ -1,12 +1,20 @@
-"""Builds the pass filter and the recorder. Without a compiler, or off Linux, the install goes on without them."""
+"""Builds the pass filter, and on Linux the recorder. Where that fails, the install goes on without them."""
 
+import os
+import subprocess
 import sys
 import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 WORKERS, RECORDER = "ovbisect/runtimes/workers", "ovbisect/capture/recorder"
+# _PYTHON_HOST_PLATFORM sets this, to build for another system.
+TARGET = sysconfig.get_platform()
+# One series only, since workers/windows_runtime.h fits its libc++.
+ZIG = "ziglang==0.17.*"
 
 
 def library(folder: str, name: str, source: str, *flags: str) -> Extension:
@@ -22,15 +30,46 @@ def library(folder: str, name: str, source: str, *flags: str) -> Extension:
     )
 
 
-LIBRARIES = [library(WORKERS, "_pass_filter", "pass_filter.cpp", "-std=c++17")]
-if sysconfig.get_platform().endswith("x86_64"):  # the recorder relies on its calling convention
-    LIBRARIES += [
-        # OpenVINO's exceptions pass through the shim.
-        library(RECORDER, "_shim", "shim.c", "-fasynchronous-unwind-tables"),
-        library(RECORDER, "_recorder", "recorder.cpp", "-std=c++17", "-fvisibility=hidden"),
-    ]
+class BuildWithZig(build_ext):
+    """Makes DLLs with the Clang in the package ziglang, so that Windows needs no Visual Studio."""
 
-if sys.platform == "linux":
-    setup(ext_modules=LIBRARIES, options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".dll"
+
+    def build_extension(self, ext: Extension) -> None:
+        path = self.get_ext_fullpath(ext.name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.makedirs(self.build_temp, exist_ok=True)
+        compiled = os.path.join(self.build_temp, "filter.obj")
+        # workers/windows_runtime.h says why it links no runtime but that of Windows.
+        compiling = [
+            *("c++", "-c", "-O2", "-g0", "-std=c++20", "-fms-extensions", "-Wno-nullability-completeness"),
+            *("-fno-exceptions", "-fno-threadsafe-statics", "-fno-c++-static-destructors"),
+            *("-Werror=global-constructors", *ext.sources, "-o", compiled),
+        ]
+        linking = [
+            *("build-lib", "-dynamic", "-fstrip", "-fno-entry", "-fno-compiler-rt", "-fno-ubsan-rt"),
+            *("-fno-emit-implib", "-OReleaseSmall", compiled, "-lkernel32", "-lucrtbase", f"-femit-bin={path}"),
+        ]
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), os.path.abspath(self.build_temp))
+        for step in (compiling, linking):
+            command = [sys.executable, "-m", "ziglang", *step, "-target", "x86_64-windows-gnu"]
+            if subprocess.run(command, env={**os.environ, **caches}).returncode:
+                raise CompileError(f"zig could not build {ext.name}")
+
+
+LIBRARIES = [library(WORKERS, "_pass_filter", "pass_filter.cpp", "-std=c++17")]
+ANY_PYTHON = {"bdist_wheel": {"py_limited_api": "cp310"}}
+
+if TARGET == "win-amd64":
+    setup(ext_modules=LIBRARIES, options=ANY_PYTHON, cmdclass={"build_ext": BuildWithZig}, setup_requires=[ZIG])
+elif TARGET.startswith("linux"):
+    if TARGET == "linux-x86_64":  # the recorder relies on its calling convention
+        LIBRARIES += [
+            # OpenVINO's exceptions pass through the shim.
+            library(RECORDER, "_shim", "shim.c", "-fasynchronous-unwind-tables"),
+            library(RECORDER, "_recorder", "recorder.cpp", "-std=c++17", "-fvisibility=hidden"),
+        ]
+    setup(ext_modules=LIBRARIES, options=ANY_PYTHON)
 else:
     setup()

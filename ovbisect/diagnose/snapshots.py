@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ovbisect.diagnose.lab import Lab
 from ovbisect.errors import OvbisectError
 from ovbisect.model.probe import Probe, Record
+from ovbisect.model.trace import snapshot_name
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.runtime import Ends
 from ovbisect.search import Outcome, first_bad
@@ -76,7 +77,7 @@ def _distinct(folder: Path) -> list[tuple[str, Path]]:
     """The groups that changed the model, in order. Their return values can't be trusted, so the files are compared."""
     named = []
     for path in folder.glob("*.xml"):
-        if match := _NAME.match(path.stem):
+        if match := _NAME.match(snapshot_name(path)):
             named.append((int(match["index"]), match["model"], match["group"], path))
     named.sort()
     steps, previous = [], b""

@@ -20,7 +20,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.exec_graph import read_exec_graph
 from ovbisect.model.probe import Probe, Unrunnable, cut_name
 from ovbisect.model.stored import Stored
-from ovbisect.model.trace import short_name
+from ovbisect.model.trace import short_name, snapshot_name
 from ovbisect.words import choices, in_units
 
 READ, EXECUTED = "read", "executed"
@@ -64,15 +64,16 @@ def _snapshot(bench: Bench, given: str) -> tuple[Path, str]:
     copies = sum(step.name in each.name for each in steps)
     bench.pool.check_disk(copies * sum(node.value.nbytes for node in graph.nodes if node.value), "OpenVINO's snapshots")
     more = {"trace": str(folder / "trace")} if bench.subject.skips else {}
-    environment = {"OV_ENABLE_SERIALIZE_TRACING": step.name}
-    bench.worker().send(
-        "compile", environment=environment, folder=str(folder), **more, **bench.request(Calls.of())
-    ).get()
-    pattern = re.compile(rf".*?_(\d{{3,}})_(.*::)?{re.escape(step.name)}\.xml")
-    files = sorted((int(match[1]), path) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))
+    answer = (
+        bench.worker().send("compile", snapshots=[str(folder), step.name], **more, **bench.request(Calls.of())).get()
+    )
+    pattern = re.compile(rf".*?_(\d{{3,}})_(.*::)?{re.escape(step.name)}")
+    matches = ((pattern.fullmatch(snapshot_name(path)), path) for path in folder.glob("*.xml"))
+    files = sorted((int(match[1]), path) for match, path in matches if match)
     place = [each for each in steps if each.name == step.name].index(step)
     if place >= len(files):
-        raise OvbisectError(f"OpenVINO saved no graph after {name}. Name an earlier pass: this one may not have ended.")
+        why = f"It {answer}".rstrip(".") if isinstance(answer, Unrunnable) else "That pass may not have ended"
+        raise OvbisectError(f"OpenVINO saved no graph after {name}. {why}. Name an earlier pass.")
     words = name if step.name == name else f"{step.name}, the group that holds {name}"
     return files[place][1], words + f" (run {runs.index(step) + 1} of {len(runs)})" * (len(runs) > 1)
 

@@ -23,8 +23,7 @@ def trace_passes(bench: Bench, with_nodes: bool = True, watch: str = "", changes
     executed = log.with_suffix(".xml")
     bench.subject.options.progress(f"Compiling for {bench.device}", 0, 0)
     if problem := bench.filter_problem:
-        environment = {"OV_ENABLE_PROFILE_PASS": str(log)}
-        answer = bench.worker().send("compile", environment=environment, **request).get()
+        answer = bench.worker().send("compile", profile=str(log), **request).get()
         passes = read_pass_log(log) if log.exists() else Passes(title)
         passes = replace(passes, limit=f"The pass filter can't be used: {problem}. So there are only times.")
     else:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_NAMESPACE = re.compile(r"^[^<]*::")
+# On Windows, OpenVINO's own logs put a keyword before each type.
+_NAMESPACE = re.compile(r"^[^<]*::|\b(class|struct) ")
+# Windows takes none of the first in the name of a file.
+_IN_A_PASS, _IN_A_FILE = ":<>", ";{}"
 # These annotate nodes for later passes or for the plugin, and rewrite nothing.
 _ONLY_MARKS = re.compile(
     r"Mark|^(Disable|Enable|Keep|Init|Validate)|RuntimeInfo|Attribute|Preserved|^(Propagate|Align)"
@@ -63,6 +66,16 @@ class Trace:
 
 def short_name(name: str) -> str:
     return _NAMESPACE.sub("", name)
+
+
+def fit_for_a_file(name: str) -> str:
+    """Returns a pass's name as it stands in the names of snapshots on Windows."""
+    return name.translate(str.maketrans(_IN_A_PASS, _IN_A_FILE))
+
+
+def snapshot_name(path: Path) -> str:
+    """Returns the name that OpenVINO meant to give: the model's, a number and the pass's."""
+    return path.stem.translate(str.maketrans(_IN_A_FILE, _IN_A_PASS))
 
 
 def op_name(cpp_type: str) -> str:

@@ -23,6 +23,7 @@ _VERSION = re.compile(r"(\d{4})\.(\d{1,3})(?:\.(\d{1,3}))?", re.ASCII)
 _INTERPRETERS = ("bin/python", "Scripts/python.exe")
 _SECONDS_TO_INSTALL = 1800
 _WHEELS_ONLY = ("--only-binary", ":all:")
+_FOR_WORKERS = ("numpy", "cyminhook; sys_platform == 'win32' and platform_machine == 'AMD64'")
 _MIRROR = "For a mirror of the package index, set UV_DEFAULT_INDEX."
 
 
@@ -143,7 +144,7 @@ def _install(version: str) -> None:
             partial = Path(scratch, "environment")
             for step in (
                 ("venv", "--relocatable", "--no-project", "--python", sys.executable, str(partial)),
-                ("pip", "install", "--python", str(partial), *_WHEELS_ONLY, f"openvino=={version}", "numpy"),
+                ("pip", "install", "--python", str(partial), *_WHEELS_ONLY, f"openvino=={version}", *_FOR_WORKERS),
             ):
                 if (done := _uv(*step)).returncode:
                     raise NotInstallable(f"OpenVINO {version} can't be installed: {_reason(done)} {_MIRROR}")

@@ -17,6 +17,7 @@ from ovbisect.runtimes.workers import openvino_cuts, openvino_worker, pass_filte
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.openvino_tensors import to_tensor
+from ovbisect.runtimes.workers.openvino_tracing import snapshots_into, times_into
 
 _MOST_RUNS = 100_000
 _SETTINGS = ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
@@ -35,21 +36,22 @@ class Actions(openvino_worker.Actions):
         exec_graph: str | None = None,
         trace: str | None = None,
         detail: int = 0,
-        environment: dict[str, str] | None = None,
-        folder: str = ".",
+        profile: str | None = None,
+        snapshots: tuple[str, str] | None = None,
     ) -> float:
-        """Returns its seconds. A dynamic model gets its kernels only when it runs, so the probe's calls follow."""
-        asked, model, before = Probe.from_json(probe), self._load(source).copy().model, os.getcwd()
-        os.chdir(folder)
-        os.environ.update(environment or {})
-        began = time.perf_counter()
-        try:
+        """Returns its seconds. A dynamic model gets its kernels only when it runs, so the probe's calls follow.
+
+        `profile` is a file for the times of the passes, and `snapshots` a folder and the pass to save the model after.
+        """
+        asked, model = Probe.from_json(probe), self._load(source).copy().model
+        with contextlib.ExitStack() as stack:
+            if profile:
+                stack.enter_context(times_into(Path(profile)))
+            if snapshots:
+                stack.enter_context(snapshots_into(*snapshots))
+            began = time.perf_counter()
             with pass_filter.armed(trace, (Skip(*skip) for skip in asked.changes.skips), asked.watch, detail):
                 self._compiled = self._compile(model, engine, asked.properties)
-        finally:
-            os.chdir(before)
-            for name in environment or ():
-                del os.environ[name]
         seconds = time.perf_counter() - began
         if len(asked.calls):
             self._prepare(asked)

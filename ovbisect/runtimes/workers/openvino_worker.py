@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,11 +24,11 @@ from ovbisect.runtimes.workers.openvino_names import convert_model, ops
 from ovbisect.runtimes.workers.openvino_shapes import ShapeInference
 from ovbisect.runtimes.workers.openvino_taps import TAP_NAME
 from ovbisect.runtimes.workers.openvino_timing import median_times
+from ovbisect.runtimes.workers.openvino_tracing import snapshots_into
 from ovbisect.runtimes.workers.serve import Context
 
 _INT8 = ("i8", "u8")
 _PRECISION = "INFERENCE_PRECISION_HINT"
-_SNAPSHOTS = "OV_ENABLE_SERIALIZE_TRACING"
 # The GPU plugin renames a node that takes in a change of precision, or one of whose outputs it lists apart.
 _GPU_SUFFIX = re.compile(r"(_decompressed_to_f32|_compressed_to_f16)*([.:]\d+)?$")
 
@@ -147,14 +146,9 @@ class Actions:
     def snapshots(self, source: dict[str, Any], engine: str, probe: dict[str, Any], folder: str) -> dict[str, Any]:
         """Compile, and have OpenVINO save the model in `folder` after each pass."""
         asked = Probe.from_json(probe)
-        cut, before = openvino_cuts.build(self._load(source), asked), os.getcwd()
-        os.chdir(folder)
-        os.environ[_SNAPSHOTS] = "1"
-        try:
+        cut = openvino_cuts.build(self._load(source), asked)
+        with snapshots_into(folder):
             self._compile(cut.model, engine, asked.properties)
-        finally:
-            del os.environ[_SNAPSHOTS]
-            os.chdir(before)
         return {"inputs": cut.inputs, "outputs": cut.outputs}
 
     def _from_the_cache(self, path: str, engine: str, properties: Mapping[str, str]) -> Any:

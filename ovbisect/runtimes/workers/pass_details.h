@@ -18,7 +18,7 @@ long long now() {
 }
 
 struct Known {
-    std::weak_ptr<Object> node;  // so that no other node gets its address
+    Weak node;  // so that no other node gets its address
     std::string type, name;
     std::vector<const Object*> inputs, readers;  // only in a large model
 };
@@ -33,9 +33,7 @@ thread_local std::map<const Object*, Seen> models;
 // nodes near the match are compared then. A change further away is logged when its pass ends.
 constexpr size_t LARGE = 300, NEAR = 200;
 
-bool is_large(const Seen& seen) {
-    return seen.nodes.size() > LARGE && input_count && input_node && shared_input_node;
-}
+bool is_large(const Seen& seen) { return seen.nodes.size() > LARGE; }
 
 std::vector<const Object*> inputs_of(const Object* node) {
     std::vector<const Object*> found(input_count(node));
@@ -75,7 +73,7 @@ std::vector<const Object*> link_anew(Seen& seen, const Object* changed) {
         const auto& inputs = seen.nodes[node].inputs = inputs_of(node);
         for (size_t at = 0; at < inputs.size(); ++at) {
             if (!seen.nodes.count(inputs[at])) {
-                seen.nodes[inputs[at]] = {shared_input_node(node, at), type_of(*inputs[at]), name_of_node(inputs[at]).text};
+                seen.nodes[inputs[at]] = {shared_input_node(node, at), type_of(*inputs[at]), name_of_node(inputs[at])};
                 pending.push_back(inputs[at]);
             }
             seen.nodes[inputs[at]].readers.push_back(node);
@@ -112,7 +110,7 @@ void find_changes_near(Seen& seen, const Object* root) {
     for (const Object* each : made) record('N', seen.nodes[each].type, seen.nodes[each].name);
     for (const Object* each : near) {
         const auto known = seen.nodes.find(each);
-        if (known != seen.nodes.end() && !known->second.node.expired()) known->second.name = name_of_node(each).text;
+        if (known != seen.nodes.end() && !known->second.node.expired()) known->second.name = name_of_node(each);
     }
     seen.order.clear();
 }
@@ -126,9 +124,9 @@ void find_changes(Seen& seen, const std::vector<Shared>& ops, bool is_logged) {
         seen.order.push_back(node.get());
         if (auto kept = before.extract(node.get())) {
             Known& known = after.insert(std::move(kept)).position->second;
-            known.name = name_of_node(node.get()).text;
+            known.name = name_of_node(node.get());
         } else {
-            const Known& made = after[node.get()] = {node, type_of(*node), name_of_node(node.get()).text};
+            const Known& made = after[node.get()] = {node, type_of(*node), name_of_node(node.get())};
             if (is_logged) record('N', made.type, made.name);
         }
     }
@@ -142,7 +140,7 @@ void find_changes(Seen& seen, const std::vector<Shared>& ops, bool is_logged) {
 
 // Most rewrites only mark a node, and leave the order as it was. A pass's start reads the names anew.
 void compare_nodes(bool is_logged, const Object* matched = nullptr) {
-    if (level < nodes || !current_model || !ordered_ops) return;
+    if (level < nodes || !current_model || !can_walk_models()) return;
     const long long began = now();
     Seen& seen = models[current_model];
     if (seen.is_linked && seen.nodes.count(matched)) {
@@ -169,7 +167,7 @@ std::string begin_pass() {
     return std::to_string(now());
 }
 
-std::string end_pass(const Object* outer_model) {
+std::string end_pass(const Object* outer_model, bool threw) {
     if (!level || running.empty()) return "";
     const long long ended = now();
     for (const auto& [name, tries] : running.back()) {
@@ -177,7 +175,7 @@ std::string end_pass(const Object* outer_model) {
     }
     running.pop_back();
     // A model that a pass left by throwing may not be whole.
-    if (!std::uncaught_exceptions()) compare_nodes(true);
+    if (!threw) compare_nodes(true);
     if (outer_model != current_model) models.erase(current_model);
     return std::to_string(ended);
 }
@@ -188,23 +186,18 @@ struct Match {
 };
 thread_local Match* match = nullptr;
 
-bool apply(Object* matcher, Shared* node, const std::string& root) {
-    const std::string name = name_of_pass(matcher).text;
-    if (is_vetoed(name, root)) return false;
-    const bool is_watched = !watched.empty() && without_namespace(name) == watched;
+bool apply(Object* matcher, Shared* node, const std::string& root, bool is_watched) {
+    const std::string name = name_of_pass(matcher);
     const long long began = now();
     const Object* const matched = node->get();
     Match reached;
-    bool rewrote;
-    try {
-        match = is_watched ? &reached : nullptr;
-        rewrote = real_apply(matcher, node);
-        match = nullptr;
-    } catch (...) {
+    match = is_watched ? &reached : nullptr;
+    const auto after_a_throw = [&] {
         match = nullptr;
         record('R', name, root);
-        throw;
-    }
+    };
+    const bool rewrote = run_or_tidy([&] { return real_apply(matcher, node); }, after_a_throw);
+    match = nullptr;
     if (!running.empty()) {
         Tries& tries = running.back()[name];
         tries.count += 1;

@@ -1,13 +1,17 @@
-"""Loads and arms the pass filter. It must be loaded before OpenVINO is imported."""
+"""Loads and arms the pass filter. On Linux it must be loaded before OpenVINO is imported."""
 
 import contextlib
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ovbisect.model.trace import Skip
+from ovbisect.runtimes.workers import windows_hooks
+
+_FILES = "_pass_filter.dll" if sys.platform == "win32" else "_pass_filter*.so"
 
 
 @functools.cache
@@ -15,11 +19,13 @@ def library() -> ctypes.CDLL:
     """Raises OSError, with the reason for users."""
     if os.environ.get("OVBISECT_PASS_FILTER") == "off":
         raise OSError("OVBISECT_PASS_FILTER is off")
-    built = next(Path(__file__).parent.glob("_pass_filter*.so"), None)
+    built = next(Path(__file__).parent.glob(_FILES), None)
     if built is None:
-        raise OSError("it was not built: it needs Linux, and a C++ compiler when ovbisect is installed from source")
+        raise OSError("it was not built: it needs Windows on x86-64, or Linux and a C++ compiler or one of the wheels")
     loaded = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
     loaded.ovbisect_attach.restype = ctypes.c_bool
+    if sys.platform == "win32":
+        windows_hooks.lead_to(loaded)
     return loaded
 
 
