@@ -11,8 +11,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 WORKERS, RECORDER = "ovbisect/runtimes/workers", "ovbisect/capture/recorder"
-# _PYTHON_HOST_PLATFORM sets this, to build for another system.
-TARGET = sysconfig.get_platform()
+# With _PYTHON_HOST_PLATFORM alone, a build for Windows on another system would fetch the zig for Windows.
+TARGET = os.environ.get("OVBISECT_BUILD_FOR") or sysconfig.get_platform()
 # One series only, since workers/windows_runtime.h fits its libc++.
 ZIG = "ziglang==0.17.*"
 
@@ -59,7 +59,7 @@ class BuildWithZig(build_ext):
 
 
 LIBRARIES = [library(WORKERS, "_pass_filter", "pass_filter.cpp", "-std=c++17")]
-ANY_PYTHON = {"bdist_wheel": {"py_limited_api": "cp310"}}
+ANY_PYTHON = {"bdist_wheel": {"py_limited_api": "cp310", "plat_name": TARGET}}
 
 if TARGET == "win-amd64":
     setup(ext_modules=LIBRARIES, options=ANY_PYTHON, cmdclass={"build_ext": BuildWithZig}, setup_requires=[ZIG])
