@@ -1,6 +1,7 @@
 """A quantised model's layers, ranked by what they cost against its float original. No device has a part in this."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,15 +9,15 @@ from typing import NamedTuple
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.check import Check
 from ovbisect.check.files import as_declared
+from ovbisect.diagnose.ranking import LARGEST_ERROR, Ranked, rank
 from ovbisect.model import elements
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Graph, Layer, Port
 from ovbisect.model.naming import layer_names
-from ovbisect.model.outputs import Outputs, errors_between, of_calls, worst
+from ovbisect.model.outputs import Outputs, errors_in_parts, of_calls, worst
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.quantisation import STATIC_QUANTISERS, are_compressed_weights, is_quantised
 from ovbisect.model.segments import Segment, split
-from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.statistics import sqnr_db
 from ovbisect.results import LayerLoss
@@ -24,8 +25,8 @@ from ovbisect.subject.memory import windows
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
 
-# Each costs a run of the float model.
-_MOST_TRACED = 10
+# A round of the ranking tries so many groups of parts, each for about one run of the model.
+_GROUPS_IN_A_ROUND = 8
 # Three runs, each in up to 64 bits.
 _BYTES_PER_ELEMENT = 24
 
@@ -52,11 +53,9 @@ def layers_of_loss(graph: Graph, loss: OutputLoss, ranking: Sequence[LayerLoss])
     return (*main, *(layer for layer in layers if layer not in main and layer.op in STATIC_QUANTISERS))
 
 
-class _Measured(NamedTuple):
-    loss: LayerLoss
-    port: Port
-    own: Stored | None
-    """The part's result from the float model's tensors."""
+class _Sides(NamedTuple):
+    own: Tensors
+    exact: Tensors
 
 
 @dataclass(frozen=True)
@@ -72,15 +71,47 @@ class _Ranking:
 
     def ranked(self) -> list[LayerLoss]:
         """Empty if a reference can't run its file."""
-        measured: list[_Measured] = []
+        losses: dict[Segment, LayerLoss] = {}
         for window in self._windows():
             if (fresh := self._measure(window)) is None:
                 return []
-            measured = sorted([*measured, *fresh], key=lambda each: each.loss.own_sqnr_db)
-            measured[_MOST_TRACED:] = [each._replace(own=None) for each in measured[_MOST_TRACED:]]
-        # A layer's own noise doesn't say how much of it reaches the outputs.
-        losses = [self._traced(each) for each in measured]
-        return sorted(losses, key=lambda loss: -(loss.output_error or 0))
+            losses |= zip(window, fresh, strict=True)
+        # A part's own noise doesn't say how much of it reaches the outputs, so it only breaks ties.
+        by_effect = {each.item: each for each in self._by_effect(list(losses))}
+        for part, effect in by_effect.items():
+            if effect.is_measured:
+                losses[part] = replace(losses[part], output_error=effect.error)
+
+        def place(part: Segment) -> tuple[float, float]:
+            return -by_effect[part].error if by_effect else 0.0, losses[part].own_sqnr_db
+
+        return [losses[part] for part in sorted(losses, key=place)]
+
+    def _by_effect(self, parts: Sequence[Segment]) -> list[Ranked[Segment]]:
+        if self.subject.options.locate_only:
+            return []
+
+        def errors_of(groups: Sequence[Sequence[Segment]]) -> list[float] | None:
+            errors = [error for group in groups if (error := self._output_error(group)) is not None]
+            return errors if len(errors) == len(groups) else None
+
+        # Later rounds split a group in four. So many lead to the worst parts, and one more to the runners-up.
+        enough = 2 + math.log(max(len(parts) / _GROUPS_IN_A_ROUND, 1), 4)
+        return rank(parts, errors_of, _GROUPS_IN_A_ROUND, lambda rounds: rounds < enough)
+
+    def _output_error(self, group: Sequence[Segment]) -> float | None:
+        """Returns that of the float model in which only these neighbouring parts are quantised."""
+        ends = [part.output for part in group]
+        after = self.subject.graph.downstream([end.node for end in ends])
+        earlier = {port for port in self._twins if port.node not in after}
+        sides = self._from_floats(ends, earlier, ())
+        if sides is None or self.expected is None:
+            return None
+        graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[end]: sides.own[end] for end in ends})
+        outputs = self.original.start_whole(Calls.of({**self.sample, **graft}), "the float model, partly quantised")()
+        if isinstance(outputs, Unrunnable):
+            return None
+        return min(worst(errors_in_parts(outputs, self.expected, "f32")), LARGEST_ERROR)
 
     @cached_property
     def _twins(self) -> dict[Port, Port]:
@@ -121,42 +152,33 @@ class _Ranking:
         planned = windows(parts, lambda part: (part.output, *part.inputs), sizes, subject.options.memory_limit)
         return [window.items for window in planned]
 
-    def _measure(self, parts: Sequence[Segment]) -> list[_Measured] | None:
-        subject, graph, twins = self.subject, self.subject.graph, self._twins
-        quantised = subject.same_file_reference
-        ends = [part.output for part in parts]
-        needed = {port for port in (*ends, *quantised.cone(ends, twins).inputs) if port not in self.sample}
+    def _from_floats(self, ends: Sequence[Port], cuts: Container[Port], also: Sequence[Port]) -> _Sides | None:
+        """Computes the ends in the quantised model, from the float model's tensors at the cuts."""
+        subject, twins, quantised = self.subject, self._twins, self.subject.same_file_reference
+        needed = {port for port in (*also, *quantised.cone(ends, cuts).inputs) if port not in self.sample}
         wanted = sorted({twins[port] for port in needed} - self.sample.keys())
-        running = quantised.start(ends, Calls.of(self.sample), "the quantised model's tensors")
-        floats = self.original.compute(wanted, self.sample, "the float model's tensors")
-        accumulated = running()
-        if isinstance(floats, Unrunnable) or isinstance(accumulated, Unrunnable):
+        floats = self.original.compute(wanted, self.sample, "the float model's tensors") if wanted else {}
+        if isinstance(floats, Unrunnable):
             return None
         known = {**self.sample, **floats}
-        exact = as_declared(subject.pool, graph, {port: known[twins[port]] for port in needed})
-        own = quantised.compute(ends, {**self.sample, **exact}, "each quantised part, from the float tensors")
-        if isinstance(own, Unrunnable):
+        exact = as_declared(subject.pool, subject.graph, {port: known[twins[port]] for port in needed})
+        own = quantised.compute(ends, {**self.sample, **exact}, "quantised parts, from the float tensors")
+        return None if isinstance(own, Unrunnable) else _Sides(own, exact)
+
+    def _measure(self, parts: Sequence[Segment]) -> list[LayerLoss] | None:
+        graph, ends = self.subject.graph, [part.output for part in parts]
+        running = self.subject.same_file_reference.start(ends, Calls.of(self.sample), "the quantised model's tensors")
+        sides, accumulated = self._from_floats(ends, self._twins, also=ends), running()
+        if sides is None or isinstance(accumulated, Unrunnable):
             return None
         found = []
         for part in parts:
-            port, expected = part.output, exact[part.output].load()
-            own_sqnr = sqnr_db(measure(own[port].load(), expected).size)
+            port, expected = part.output, sides.exact[part.output].load()
+            own_sqnr = sqnr_db(measure(sides.own[port].load(), expected).size)
             accumulated_sqnr = sqnr_db(measure(accumulated.last[port].load(), expected).size)
             main = _main_layer(graph, part)
-            loss = LayerLoss(main.name, main.op, layer_names(graph, part.nodes), own_sqnr, accumulated_sqnr)
-            found.append(_Measured(loss, port, own[port]))
+            found.append(LayerLoss(main.name, main.op, layer_names(graph, part.nodes), own_sqnr, accumulated_sqnr))
         return found
-
-    def _traced(self, measured: _Measured) -> LayerLoss:
-        if measured.own is None or self.expected is None or self.subject.options.locate_only:
-            return measured.loss
-        graft = as_declared(self.subject.pool, self.subject.graph, {self._twins[measured.port]: measured.own})
-        grafted = self.original.start_whole(
-            Calls.of({**self.sample, **graft}), "the float model, with one part's loss"
-        )()
-        if isinstance(grafted, Unrunnable):
-            return measured.loss
-        return replace(measured.loss, output_error=worst(errors_between(grafted, self.expected, "f32")))
 
 
 def _ends_a_quantiser(graph: Graph, port: Port) -> bool:

@@ -26,14 +26,16 @@ def rank(
     items: Sequence[Item],
     errors_of: Callable[[Sequence[Sequence[Item]]], Sequence[float] | None],
     width: int,
-    goes_on: Callable[[], bool],
+    goes_on: Callable[[int], bool],
 ) -> list[Ranked[Item]]:
     """The worst first. Each round measures up to `width` groups, by splitting the worst ones so far.
 
-    `errors_of` gives None if it can't tell. The result is empty if that happens at once.
+    `goes_on` is told how many rounds were made. `errors_of` gives None if it can't tell. The result is empty if that
+    happens at once.
     """
     known: list[tuple[float, Sequence[Item]]] = []
     parents = [items] if items else []
+    rounds = itertools.count(1)
     while parents:
         groups = [part for parent in parents for part in _split(parent, max(width // len(parents), 2))]
         if (errors := errors_of(groups)) is None:
@@ -42,7 +44,7 @@ def rank(
         known.sort(key=lambda each: -each[0])
         least = _NEGLIGIBLE * sum(error**2 for error, _ in known)
         worth_it = [group for error, group in known if len(group) > 1 and error**2 > least]
-        parents = worth_it[: max(width // 4, 1)] if goes_on() else []
+        parents = worth_it[: max(width // 4, 1)] if goes_on(next(rounds)) else []
     found = [Ranked(item, error / math.sqrt(len(group)), len(group) == 1) for error, group in known for item in group]
     return sorted(found, key=lambda each: -each.error)
 

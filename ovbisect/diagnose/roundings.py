@@ -83,7 +83,7 @@ def rank_sites(
     baseline: Baseline,
     record: Record,
     calls: Calls,
-    goes_on: Callable[[], bool],
+    goes_on: Callable[[int], bool],
     error: Callable[[Outputs, Outputs], float] = lambda actual, exact: worst(errors_in_parts(actual, exact, "f32")),
 ) -> list[Ranked[Site]]:
     """For the 16-bit run `record`, on these calls. It is empty if the experiment can't be made."""

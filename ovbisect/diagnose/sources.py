@@ -1,6 +1,5 @@
 """What a loss is made of: the layers whose rounding makes it, and the share of each lossy feature."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,9 +27,9 @@ def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
     """For a loss of precision of this size. Its layers so far are those at which the error grows."""
     baseline, graph = diagnosis.check.baseline, diagnosis.check.graph
     baseline.subject.options.progress("Finding where the loss is made", 0, 0)
-    last, rounds = diagnosis.call or 0, itertools.count(1)
+    last = diagnosis.call or 0
     calls = baseline.calls.pick(range(min(last + 1, _MOST_CALLS)) if graph.writers else [last])
-    ranking = rank_sites(baseline, baseline.record, calls, lambda: next(rounds) < _ROUNDS)
+    ranking = rank_sites(baseline, baseline.record, calls, lambda rounds: rounds < _ROUNDS)
     total = math.hypot(*(each.error for each in ranking))
     if not ratios.is_comparable(total, min(size, 1)):  # the experiment doesn't stand for the device
         return diagnosis

@@ -85,7 +85,7 @@ class LayerLoss:
     accumulated_sqnr_db: float
     """With all the quantisation before it."""
     output_error: float | None = None
-    """Of the float model with this loss alone. It is measured for those with the lowest own SQNR."""
+    """Of the float model with this loss alone. It is measured for the worst, to which groups of parts lead."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Steps:
     def sites(self, record: Record) -> list[Ranked[Site]]:
         if record.precision == "f32":
             return []
-        return rank_sites(self._baseline, record, self.calls, lambda: self.trials.has_time(_RANKING), self._error)
+        return rank_sites(self._baseline, record, self.calls, lambda _: self.trials.has_time(_RANKING), self._error)
 
     def marks(self, sites: Sequence[Ranked[Site]], record: Record) -> list[Step]:
         found = []
@@ -125,7 +125,7 @@ class Steps:
             others = ([each.variation for each in self.restorations if each not in group] for group in groups)
             return [self._distance(together([exact, *variations])) for variations in others]
 
-        ranking = rank(self.restorations, errors_of, _GROUPS_OF_LAYERS, lambda: self.trials.has_time(_RANKING))
+        ranking = rank(self.restorations, errors_of, _GROUPS_OF_LAYERS, lambda _: self.trials.has_time(_RANKING))
         return [Step(each.item.variation, each.error, frozenset(each.item.readers)) for each in ranking]
 
     def _distance(self, variation: Variation) -> float:

@@ -121,3 +121,26 @@ def test_a_kernel_may_skip_rounding_the_table_of_nf4(size):
 def test_a_small_fault_beside_nf4_weights_is_found():
     report = hunt(nf4_product(16, scale=1.01), reference_model=nf4_product(16), config=NO_DYNAMIC, locate_only=True)
     assert report.verdict == "diverged"
+
+
+def test_a_quiet_layer_that_makes_the_error_ranks_above_noisy_ones_that_do_not():
+    def model(is_quantised):
+        random, x = np.random.default_rng(0), ops.parameter([4, 32], np.float32, name="x")
+
+        def product(data, levels, name):
+            weights = random.normal(size=(32, 32)).astype(np.float32) / 6
+            step = np.float32(np.abs(weights).max() / levels)
+            codes = ops.convert(ops.constant(np.rint(weights / step).astype(np.int8)), "f32")
+            return ops.matmul(data, ops.multiply(codes, step) if is_quantised else weights, False, False, name=name)
+
+        hidden = x
+        for number in range(12):
+            side = ops.multiply(product(hidden, 7, f"side{number}"), np.float32(0.001), name=f"small{number}")
+            hidden = ops.add(hidden, side, name=f"sum{number}")
+        return ov.Model([product(hidden, 15, "main")], [x])
+
+    report = hunt(model(True), reference_model=model(False), max_error=0.01, config=NO_DYNAMIC)
+    first, *others = report.losses
+    assert (first.name, report.findings[0].nodes[0]) == ("main", "main")
+    assert first.own_sqnr_db > max(loss.own_sqnr_db for loss in others)
+    assert np.isclose(first.output_error, report.outputs[0].statistics.rel_l2, rtol=0.05)

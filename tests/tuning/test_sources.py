@@ -82,7 +82,7 @@ def test_a_few_causes_among_many_are_found_in_few_experiments(large):
         measured.extend(groups)
         return [math.hypot(*(large.get(item, 1e-4) for item in group)) for group in groups]
 
-    ranking = rank(range(500), errors_of, 16, lambda: True)
+    ranking = rank(range(500), errors_of, 16, lambda _: True)
     assert {each.item: each.error for each in ranking[: len(large)]} == pytest.approx(large)
     assert (len(ranking), len(measured) < 70, count_to_leave([each.error for each in ranking], 0.01)) == (
         500,
