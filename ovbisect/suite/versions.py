@@ -9,6 +9,7 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.start import hunt_file
 from ovbisect.model.folders import find_model
 from ovbisect.model.module_source import module_source
+from ovbisect.repair.confirm import claim
 from ovbisect.report.findings import place
 from ovbisect.results import Bisection, Cost, Finding, Report, TriedRelease
 from ovbisect.runtimes.engines import is_simulation, split_device
@@ -51,7 +52,8 @@ def bisect_releases(path: Path, options: Options, good: str, bad: str, listed: S
     )
     costs = [each.cost for each in search.reports.values()]
     cost = Cost(sum(c.compiles for c in costs), sum(c.probes for c in costs), time.perf_counter() - began)
-    remedy = f"use OpenVINO {good} (checked)"
+    shortfall = "" if search.hunt_on(good).verdict == "pass" else "the model has another fault there"
+    remedy = f"use OpenVINO {good} {claim(shortfall)}"
     followed = (replace(f, workaround=f.workaround or remedy) for f in report.findings if search.is_followed(f))
     findings = (*followed, *(finding for finding in report.findings if not search.is_followed(finding)))
     return replace(report, findings=findings, bisection=bisection, cost=cost)

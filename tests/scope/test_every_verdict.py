@@ -1,11 +1,12 @@
 """Every command that gives a verdict exits with 0 on a whole scope, and never once an item is spoiled or removed.
 
 An *entry* is a command with one kind of reference. A *spoiler* changes one item, which Hypothesis chooses.
-`versions` has no entry, since its 0 means that a release was found. It and the pytest helpers decide by these.
+`versions` never exits with 0, so its entry asks whether it calls the good release checked.
 """
 
 import contextlib
 import io
+import json
 import shutil
 import sys
 import tempfile
@@ -150,6 +151,22 @@ def in_tuning(given):
     return status_of("tune", model, "--reference-model", reference, "-i", "samples", *ON_THE_CPU, *limits)
 
 
+def between_releases(given):
+    """The bad release is this one, with a fault in one layer."""
+    bad = Path("python").absolute()
+    bad.write_text(f'#!/bin/sh\nSEEDED_FACTOR=2 exec "{sys.executable}" "$@"\n')
+    bad.chmod(0o755)
+    given.reference.save("model.onnx")
+    given.change_a_model([given.net.save("model.xml")])
+    given.change_a_sample(files_in("samples"))
+    releases = "--good", sys.executable, "--bad", bad, "--releases", f"{sys.executable},{bad}"
+    with seeded("first_tanh", 1.0, also_in_f32=True):
+        status = status_of("versions", "model.xml", "-i", "samples", *CHECKED, *releases, "--json", "report.json")
+    if status != 1:
+        return status
+    return int(not json.loads(Path("report.json").read_text())["findings"][0]["workaround"].endswith("(checked)"))
+
+
 def in_fuzzing(given):
     replays = [word for seed in (*HEALTHY, *given.seeds) for word in ("--replay", seed)]
     return status_of("fuzz", "--precision", "f32", "-j", 1, *replays)
@@ -227,6 +244,7 @@ ENTRIES = {
     "two dumps": (between_dumps, [*OF_TWO_MODELS, "a damaged sample", "a lost sample"]),
     "a dump and its model": (dump_against_its_model, [*OF_TWO_MODELS, "a damaged sample", "a lost sample"]),
     "tune": (in_tuning, [*OF_TWO_MODELS, "a damaged sample"]),
+    "versions": (between_releases, [*OF_TWO_MODELS, "a damaged sample", "a damaged model"]),
     "fuzz": (in_fuzzing, ["a seed that gives no model"]),
 }
 _QUICK = {("another IR", "a lost output"), ("a folder", "a damaged model")}
