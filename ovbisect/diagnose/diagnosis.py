@@ -14,6 +14,7 @@ from ovbisect.diagnose.roundings import Site
 from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph, Layer
+from ovbisect.quoting import quoted
 from ovbisect.results import Cause, Enclosure, Experiment, LossSource, Rewrite, Share
 from ovbisect.runtimes.variation import Variation
 
@@ -25,6 +26,10 @@ class Blame:
     passes: tuple[str, ...]
     words: str
     rewrite: Rewrite | None = None
+
+
+def options_to_skip(passes: Iterable[str]) -> str:
+    return " ".join(f"--skip-pass {quoted(name)}" for name in passes)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ovbisect.check.taps import split_fusions, unfused
 from ovbisect.diagnose import edges
 from ovbisect.diagnose.departures import departure
-from ovbisect.diagnose.diagnosis import Blame, Candidates, Explanation, PassSkip
+from ovbisect.diagnose.diagnosis import Blame, Candidates, Explanation, PassSkip, options_to_skip
 from ovbisect.diagnose.history import Dependence, History
 from ovbisect.diagnose.lab import Lab
 from ovbisect.diagnose.narrowing import narrowing
@@ -17,7 +17,6 @@ from ovbisect.diagnose.passes import PassSearch, PassSet
 from ovbisect.diagnose.snapshots import search_snapshots
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
-from ovbisect.quoting import quoted
 from ovbisect.results import Experiment
 from ovbisect.runtimes.backend import Backend
 from ovbisect.runtimes.engines import Frontend
@@ -180,8 +179,7 @@ class Experiments:
         if not search.is_possible:
             self.doubt_about_passes = "the fault doesn't show under the pass filter"
         for names in sets:
-            options = " ".join(f"--skip-pass {quoted(name)}" for name in names)
-            self._log.append(Experiment(f"skipping {listed(names)}", "heals", options))
+            self._log.append(Experiment(f"skipping {listed(names)}", "heals", options_to_skip(names)))
         proofs = Candidates(search.proofs(sets))
         best = proofs.first
         if not isinstance(best, PassSkip) or best.blame is None:
@@ -218,7 +216,7 @@ class Experiments:
         proofs = Candidates(itertools.chain(edges.healing_taps(self.lab), edges.healing_barriers(self.lab)))
         if (tap := proofs.first) is None:
             return None
-        self._log.append(Experiment("a tap" if tap.changes.extras else "an identity", "heals", tap.words))
+        self._log.append(Experiment("a tap" if tap.changes.extras else "an identity", "heals", tap.words, is_told=True))
         before, after = self.lab.minimal.trial.record, self.lab.attempt(tap, "the tap that heals").record
         if before is None or after is None or not before.executed:
             return HealingTap(tap.words, proofs, (), None)

@@ -1,14 +1,15 @@
 """A Diagnosis and its Repair, as the Finding that a report shows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbisect.diagnose.diagnosis import Blame, Diagnosis
+from ovbisect.diagnose.diagnosis import Blame, Diagnosis, options_to_skip
 from ovbisect.diagnose.ranges import Excess
 from ovbisect.model.graph import Layer
 from ovbisect.model.naming import names_of
 from ovbisect.repair.repair import Repair
 from ovbisect.report.building import build_finding
-from ovbisect.results import Finding
+from ovbisect.results import Experiment, Finding
 
 
 def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
@@ -37,7 +38,7 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
         explanation = diagnosis.explanation
         finding = replace(
             finding,
-            experiments=explanation.experiments,
+            experiments=_marked(explanation.experiments, repair, _blame(diagnosis, repair)),
             unsteady=explanation.is_flaky,
             is_deliberate=explanation.is_deliberate and not repair.workaround,
         )
@@ -49,6 +50,14 @@ def to_finding(diagnosis: Diagnosis, repair: Repair) -> Finding:
         is_reproduced = finding.reproduced and held is innermost.minimal
         finding = replace(finding, reproduced=is_reproduced, reproducer_calls=len(held.case.probe.calls))
     return finding
+
+
+def _marked(experiments: Sequence[Experiment], repair: Repair, blame: Blame | None) -> tuple[Experiment, ...]:
+    """Marks those whose remedy the finding names elsewhere."""
+    told = set(repair.told)
+    if blame is not None:
+        told.add(options_to_skip(blame.passes))
+    return tuple(replace(each, is_told=each.is_told or each.remedy in told) for each in experiments)
 
 
 def _blame(diagnosis: Diagnosis, repair: Repair) -> Blame | None:

@@ -205,7 +205,9 @@ class Attempt(NamedTuple):
 
     @property
     def repair(self) -> Repair:
-        return Repair(is_confirmed=self.variation is not None, confirmation=self.words)
+        if self.variation is None:
+            return Repair(confirmation=self.words)
+        return Repair(is_confirmed=True, confirmation=self.words, told=frozenset([self.variation.words]))
 
 
 def try_together(

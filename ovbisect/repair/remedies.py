@@ -68,7 +68,8 @@ def _without_the_loss(bench: "_Bench", diagnosis: Diagnosis, explanation: Explan
         if isinstance(setting, Setting) and setting.cause is not None:
             (better,) = bench.try_settings({diagnosis: replace(explanation, settings=[setting])}).values()
             if better.workaround and not better.falls_short:
-                return replace(repair, workaround=better.workaround, model=None, kept_in_f32=(), falls_short=False)
+                cured = replace(repair, workaround=better.workaround, model=None, kept_in_f32=(), falls_short=False)
+                return replace(cured, told=repair.told | better.told)
     return repair
 
 

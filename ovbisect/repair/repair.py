@@ -38,6 +38,8 @@ class Repair:
     """Whether the model still fails a whole check with the workaround."""
     acquits: bool = False
     """Whether the pass that the diagnosis blames was seen to leave the whole model alone."""
+    told: frozenset[str] = frozenset()
+    """The remedies that the confirmation or the workaround names, each as an Experiment has it."""
 
     def then(self, later: "Repair") -> "Repair":
         """With what a later step found. The first confirmation stands."""
@@ -56,6 +58,7 @@ class Repair:
             later.excess or self.excess,
             later.falls_short if later.workaround else self.falls_short,
             later.acquits or self.acquits,
+            self.told | later.told,
         )
 
 

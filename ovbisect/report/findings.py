@@ -124,13 +124,13 @@ def _remedies(finding: Finding) -> list[Row]:
         rows.append(("Confirmed", as_sentence(f"No: {alone}{why}")))
     rows.append(("Workaround", finding.workaround or ("None was found." if finding.confirmation else "")))
     rows.append(("Output error with", tried_remedies(finding.remedies)))
-    told = f"{finding.text} {finding.confirmation} {finding.workaround}"
-    healing = (each.remedy for each in finding.experiments if each.result == "heals")
-    rows.append(("Also heals it alone", "; ".join(each for each in healing if each.split()[-1] not in told)))
+    others = [each.remedy for each in finding.experiments if each.result == "heals" and not each.is_told]
+    rows.append(("Also heals it alone", "; ".join(others)))
     if finding.reproducer:
         count = len(finding.nodes) + len(finding.context)
         sizes = [counted(count, "node")] if finding.reproduced and finding.source is None else []
-        sizes += [f"{finding.reproducer_calls} calls"] * ((finding.reproducer_calls or 1) > 1)
+        if (finding.reproducer_calls or 1) > 1:
+            sizes.append(f"{finding.reproducer_calls} calls")
         size = f" ({', '.join(sizes)})" if sizes else ""
         rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}"))
     elif finding.confirmation and not (is_simulation(finding.device) or finding.is_loss or finding.source):

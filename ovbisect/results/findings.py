@@ -43,6 +43,8 @@ class Experiment:
     name: str
     result: Literal["heals", "still wrong", "no effect", "fails"]
     remedy: str
+    is_told: bool = False
+    """Whether the finding names this remedy elsewhere: in its cause, its confirmation or its workaround."""
 
 
 @dataclass(frozen=True)
