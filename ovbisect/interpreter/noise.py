@@ -24,7 +24,7 @@ from ovbisect.interpreter.open_results import undefined_elements
 from ovbisect.interpreter.registry import Flow, Op, Rounds
 from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, linear_weights, op_of
 from ovbisect.interpreter.walk import through, walk
-from ovbisect.interpreter.weights import Weight
+from ovbisect.interpreter.weights import Weight, whole
 from ovbisect.judge.thresholds import FAR, HUGE, NOISY_RUNS, SCATTER, TERMS_PER_UNIT, USUAL_MASK
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
@@ -102,7 +102,12 @@ class Simulation:
         big = {} if self.compressed or self.pins else linear_weights(self.graph, output, feeds)
 
         def fed(port: Port) -> _Value:
-            return _Value(cast(Array, big[port])) if port in big else self._as_held(feeds[port]())
+            if port not in big:
+                return self._as_held(feeds[port]())
+            weight = cast(Array, big[port])
+            if not any(_has_a_table(self.graph.nodes[index]) for index in self.graph.cone([port]).nodes):
+                return _Value(weight)
+            return _Value(weight, [self._rounded(weight, FORMATS["f16"].unit_roundoff / 2)] * self.copies)
 
         with np.errstate(all="ignore"):
             ((_, value),) = walk(self.graph, [output], {*feeds, *big}, fed, self._step)
@@ -131,7 +136,7 @@ class Simulation:
         if inputs and isinstance(weight := inputs[-1].exact, Weight):
             can_stay_in_blocks = inputs[0].slack is None and is_linear_layer(node, [inputs[0].exact, weight])
             if not can_stay_in_blocks or math.prod(weight.shape) <= _WIDENED_AT_ONCE:
-                inputs = [inputs[0], _Value(weight.whole)]
+                inputs = [inputs[0], _Value(weight.whole, [whole(copy) for copy in inputs[1].noisy])]
         op, exact_inputs = op_of(node), [value.exact for value in inputs]
         options: dict[str, Any] = {"rounded": False} if index in self.unrounded else {}
 
@@ -207,11 +212,13 @@ class Simulation:
         return [replace(each, slack=np.full(each.exact.shape, np.inf)) for each in results] if decisions else results
 
     def _constant(self, index: int) -> _Value:
-        exact = constant(self.graph, index)
-        if index not in self.compressed:
+        exact, node = constant(self.graph, index), self.graph.nodes[index]
+        if index not in self.compressed and not _has_a_table(node):
             return self._as_held(exact) if exact.size <= _SAMPLE else _Value(exact)
-        element = self.graph.nodes[index].outputs[0].element
-        wide, number_format = exact.astype(np.float64), FORMATS["f16" if element == "nf4" else element]
+        wide, number_format = (
+            exact.astype(np.float64),
+            FORMATS["f16" if _has_a_table(node) else node.outputs[0].element],
+        )
         # The original lay within half a step. The margin is applied later, so this is scaled down by most of it.
         reach = np.maximum(np.abs(wide), number_format.smallest_normal) * number_format.unit_roundoff / 2
         noisy = [wide + reach * self._random.choice([-1.0, 1.0], wide.shape) for _ in range(self.copies)]
@@ -355,6 +362,11 @@ def _moved(copies: int, move: Callable[..., Array], *values: _Value) -> _Value:
         move(*slacks) if has_slack else None,
         max(each.spread for each in values),
     )
+
+
+def _has_a_table(node: Node) -> bool:
+    """No 16-bit type holds the numbers of NF4's table. A kernel that unpacks them itself doesn't round them."""
+    return node.op == "Constant" and node.outputs[0].element == "nf4"
 
 
 def _are_exact(values: Sequence[_Value]) -> bool:

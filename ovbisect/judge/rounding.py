@@ -34,15 +34,11 @@ def quantising(sides: SegmentSides) -> Bound:
 
     Quantising may change an integer, such as a label. It never makes a NaN.
     """
-    is_whole = sides.reference.is_the_original and sides.segment.output in sides.graph.outputs.values()
     error, nodes = _without_labels(sides.error), sides.segment.nodes
-    usual = tolerances.OF_QUANTISING
-    most = tolerances.OF_QUANTISING_IN_ALL if is_whole else usual
-    if sides.is_a_part and _quantises_activations(sides):
-        usual = most = tolerances.OF_QUANTISING_A_PART
+    usual, most = _caps_on_quantising(sides)
     flat, weights = Bound(usual, error, nodes, is_flat=True), coded_weights(sides.graph, nodes)
     # A few runs may all miss the one flip of a label. Where a later output's limit sees that, it is left to that limit.
-    if weights is None or not most.admits(error) or not (is_whole or sides.actual.dtype.kind == "f"):
+    if weights is None or not most.admits(error) or not (_is_a_whole_output(sides) or sides.actual.dtype.kind == "f"):
         return flat
     # Between two files, quantisers leave few tensors to pair. The ranking of the losses finds a bad layer among them.
     if not sides.reference.is_the_original and _quantises_activations(sides):
@@ -51,6 +47,15 @@ def quantising(sides: SegmentSides) -> Bound:
         return _by_its_steps(sides, weights, most)
     except Unsupported:
         return flat
+
+
+def _caps_on_quantising(sides: SegmentSides) -> tuple[Tolerance, Tolerance]:
+    """Returns the bound without a simulation, and the most that a simulation may allow."""
+    if sides.is_a_part and _quantises_activations(sides):
+        return tolerances.OF_QUANTISING_A_PART, tolerances.OF_QUANTISING_A_PART
+    if _is_a_whole_output(sides):
+        return tolerances.OF_QUANTISING, tolerances.OF_QUANTISING_IN_ALL
+    return tolerances.OF_QUANTISING, tolerances.OF_QUANTISING
 
 
 def _quantises_activations(sides: SegmentSides) -> bool:
@@ -85,9 +90,12 @@ def _by_its_steps(sides: SegmentSides, weights: frozenset[int], most: Tolerance)
     return bound
 
 
+def _is_a_whole_output(sides: SegmentSides) -> bool:
+    return sides.reference.is_the_original and sides.segment.output in sides.graph.outputs.values()
+
+
 def _is_a_whole_float_output(sides: SegmentSides) -> bool:
-    is_an_output = sides.segment.output in sides.graph.outputs.values()
-    return sides.reference.is_the_original and is_an_output and sides.actual.dtype.kind == "f"
+    return _is_a_whole_output(sides) and sides.actual.dtype.kind == "f"
 
 
 def _upper_quartile(actual: Array, expected: Array) -> float:

@@ -13,7 +13,7 @@ from ovbisect.judge import likeness, ratios, thresholds, tolerances
 from ovbisect.judge.counterpart import Counterpart
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.calls import Tensors
-from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.model.graph import Graph, Port
 from ovbisect.model.segments import Segment
 from ovbisect.numerics.metrics import Error, align, measure, norm
 from ovbisect.numerics.rounding import Array
@@ -67,9 +67,7 @@ class SegmentSides:
     @cached_property
     def simulation(self) -> Simulation:
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
-        # No 16-bit type holds the numbers of NF4's table. A kernel that unpacks them itself doesn't round them.
-        tables = {index for index in self.segment.nodes if _is_nf4_constant(self.graph.nodes[index])}
-        compressed, opens = self.reference.compressed | tables, self.reference.leaves_results_open
+        compressed, opens = self.reference.compressed, self.reference.leaves_results_open
         simulation = Simulation(self.graph, self.precision, pins, compressed=compressed, opens_undefined=opens)
         if not self.reference.is_the_original:
             return simulation
@@ -222,7 +220,3 @@ class SegmentSides:
         if self.noise is None:
             return None
         return self.is_exact(self.actual)
-
-
-def _is_nf4_constant(node: Node) -> bool:
-    return node.op == "Constant" and node.outputs[0].element == "nf4"

@@ -113,7 +113,7 @@ def nf4_product(size, scale=1.0):
     return ov.Model([ops.matmul(x, weights, False, True, name="product")], [x])
 
 
-@pytest.mark.parametrize("size", [16, 512])
+@pytest.mark.parametrize("size", [16, 512, pytest.param(4200, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
 def test_a_kernel_may_skip_rounding_the_table_of_nf4(size):
     assert hunt(nf4_product(size), config=NO_DYNAMIC).verdict == "pass"
 

@@ -32,11 +32,13 @@ class IrTensors:
         found = self._calls[call][port].load()
         return found.reshape(like.shape) if {found.shape, like.shape} == {(), (1,)} else found
 
-    def hides_a_part(self, call: int, port: Port, values: Array) -> bool:
-        """Whether a small part of an output to be, such as its scores, differs by more than the whole shows."""
-        if not keeps_its_parts_to_an_output(self._graph, port):
+    def agrees(self, call: int, port: Port, values: Array, error: Error) -> bool:
+        """Whether the error is below the floor, also in each small part of an output to be, such as its scores."""
+        if not tolerances.floor("f32").admits(error):
             return False
-        return any(parts_above_the_floor(self.values(call, port, values), values, "f32"))
+        if not keeps_its_parts_to_an_output(self._graph, port):
+            return True
+        return not any(parts_above_the_floor(self.values(call, port, values), values, "f32"))
 
     def nearest(self, call: int, values: Array, op: str, taken: set[tuple[int, Port]]) -> tuple[Port, Error] | None:
         """Among equal tensors, one that no step has `taken` comes first; then one that is named after the op."""

@@ -213,7 +213,7 @@ class Recorder(TorchDispatchMode):
             return step, result  # it could equal a tensor only by chance
         elif nearest := self._ir.nearest(self._call, values := to_array(result), step.key.op, self._taken):
             port, error = nearest
-            agrees = _FLOOR.admits(error) and not self._ir.hides_a_part(self._call, port, values)
+            agrees = self._ir.agrees(self._call, port, values, error)
             step = replace(step, port=port, error=error, is_paired=agrees, is_blank=is_blank(values))
         if not step.is_paired or step.port is None or step.error is None:
             return step, result
@@ -227,7 +227,7 @@ class Recorder(TorchDispatchMode):
         assert self._ir is not None
         values = to_array(result)
         error = measure(self._ir.values(self._call, port, values), values)
-        agrees = _FLOOR.admits(error) and not self._ir.hides_a_part(self._call, port, values)
+        agrees = self._ir.agrees(self._call, port, values, error)
         value = None if agrees else store(values, self._folder)
         kept = step.kept
         if kept is None and step.key in self._setup.kept:  # an output is no op's result
