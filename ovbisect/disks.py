@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovbisect.errors import DiskFullError, InputError, OvbisectError
+from ovbisect.words import capitalised
 
 # The second is for a limit on the size of one file, as `ulimit -f` and FAT set.
 _NO_ROOM: tuple[int, ...] = (errno.ENOSPC, errno.EFBIG)
@@ -42,7 +43,7 @@ def writing(what: str, path: Path, remedy: str = "give another place") -> Iterat
         cause = f"{what} can't be written to {path}: {_why_no_room(error) or error.strerror or error}."
         if lacks_room(error):
             raise DiskFullError(f"{cause} Free some space, or {remedy}.") from error
-        raise InputError(f"{cause} {remedy[0].upper()}{remedy[1:]}.") from error
+        raise InputError(f"{cause} {capitalised(remedy)}.") from error
 
 
 def no_room_for_temporary_files() -> DiskFullError:

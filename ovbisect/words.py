@@ -30,8 +30,15 @@ def in_units(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], most: int | None = None) -> str:
+    """Returns them as in "a, b and c", or with at most two as in "a, b and 5 more"."""
+    if most is not None and len(names) > most:
+        names = [*names[:most], f"{len(names) - most} more"]
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def percent(share: float, beside: float | None = None) -> str:

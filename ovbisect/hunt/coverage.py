@@ -7,8 +7,7 @@ from ovbisect.check.check import Check
 from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.ranges import Ranges
 from ovbisect.model.bodies import all_bodies, node_count, nodes_behind
-from ovbisect.model.naming import layer_names
-from ovbisect.report.building import build_coverage
+from ovbisect.report.building import build_coverage, build_layer
 from ovbisect.results import Coverage, Layer
 
 
@@ -51,25 +50,8 @@ def _rows(check: Check) -> list[Layer]:
         ranges = Ranges(graph, list(graph.outputs.values()), first_call, check.subject.pins)
     for sweep in check.sweeps:
         for result in sweep.results:
-            layer, judgement = graph.nodes[result.segment.output.node].layer, result.judgement
-            in_int8 = judgement.in_int8 or judgement.excuse == "dynamic"
-            rows.append(
-                Layer(
-                    check.device,
-                    sweep.reference.label,
-                    layer.name,
-                    layer.op,
-                    nodes=layer_names(graph, result.segment.nodes),
-                    status=judgement.reported_status,
-                    own_error=judgement.error.size if judgement.error else None,
-                    tolerance=judgement.limit,
-                    position=layer.position,
-                    precision="int8" if in_int8 else judgement.precision,
-                    headroom=ranges.headroom(result.segment.nodes) if ranges else None,
-                    own=result.own,
-                    accumulated=result.accumulated,
-                    call=result.call + 1,
-                    excuse=judgement.excuse,
-                )
-            )
+            output, nodes, label = result.segment.output, result.segment.nodes, sweep.reference.label
+            row = build_layer(check.device, label, graph, output, nodes, result.judgement, result.call)
+            headroom = ranges.headroom(nodes) if ranges else None
+            rows.append(replace(row, headroom=headroom, own=result.own, accumulated=result.accumulated))
     return rows

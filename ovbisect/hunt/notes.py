@@ -10,17 +10,16 @@ from ovbisect.check.accounts import Amplification, OutputLoss, cost_words
 from ovbisect.check.check import Check
 from ovbisect.check.gathering import ReuseGap
 from ovbisect.check.problems import CheckLoss
-from ovbisect.check.segment_results import Sweep
 from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.draws import moments_in_words
 from ovbisect.diagnose.losses import layers_of_loss
 from ovbisect.diagnose.non_finite import origin_of_non_finite
 from ovbisect.evidence.decide import Decision
-from ovbisect.judge import table
 from ovbisect.model.bodies import all_bodies, node_count, owner_of, part_name
 from ovbisect.model.naming import layer_names, names_of
+from ovbisect.report.building import notes_on_allowances
 from ovbisect.results import LayerLoss, Note
-from ovbisect.words import counted, percent
+from ovbisect.words import capitalised, counted, percent
 
 
 def notes_of(
@@ -49,10 +48,6 @@ def notes_of(
     return tuple(dict.fromkeys(notes))
 
 
-def _capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]
-
-
 def _scope(check: Check, text: str, nodes: tuple[str, ...] = ()) -> Note:
     return Note("scope", text, nodes, check.device)
 
@@ -61,21 +56,10 @@ def _on_segments(check: Check) -> Iterator[Note]:
     for sweep in check.sweeps:
         for remark in sweep.remarks:
             yield _scope(check, remark)
-        yield from _on_allowances(check, sweep)
-
-
-def _on_allowances(check: Check, sweep: Sweep) -> Iterator[Note]:
-    """One for each kind of error that was accepted, in the order of the table."""
-    second = sweep.reference.second_opinion()
-    names = {"reference": sweep.reference.runtime.name, "second": second.runtime.name if second else ""}
-    for text in dict.fromkeys(allowance.note for allowance in table.ALLOWANCES if allowance.note):
-        excused = [result.judgement for result in sweep.results if result.judgement.note == text]
-        if not excused:
-            continue
-        error = max(each.unexplained.size if each.unexplained else each.size for each in excused)
-        words = text.template.format(count=counted(len(excused), "segment"), error=percent(error), **names)
-        nodes = {index for each in excused for index in each.nodes}
-        yield Note(text.kind, words, layer_names(check.graph, nodes), check.device)
+        second = sweep.reference.second_opinion()
+        names = {"reference": sweep.reference.runtime.name, "second": second.runtime.name if second else ""}
+        for note in notes_on_allowances(check.graph, [result.judgement for result in sweep.results], **names):
+            yield replace(note, device=check.device)
 
 
 def _on_gaps(check: Check) -> Iterator[Note]:
@@ -127,7 +111,7 @@ def _on_outputs(check: Check, decision: Decision, ranking: Sequence[LayerLoss]) 
 
 def _on_loss(check: Check, loss: OutputLoss, ranking: Sequence[LayerLoss]) -> Note:
     (_, output), error = max(loss.errors.items(), key=lambda entry: entry[1].size)
-    source = _capitalised(loss.source) + loss.aside
+    source = capitalised(loss.source) + loss.aside
     text = f"{source} costs {cost_words(output, error)} against {loss.reference}. {loss.remark}"
     return Note("loss", text.rstrip(), names_of(layers_of_loss(check.graph, loss, ranking)), check.device)
 

@@ -286,8 +286,7 @@ def _other_weights(suspects: Suspects) -> Explanation | None:
     """A weight that wasn't found may just be folded. That hints at another checkpoint only if others do differ."""
     if not (suspects.weights and suspects.has_other_weights):
         return None
-    names = [name for _, name in suspects.weights]
-    some = listed([*names[:3], f"{len(names) - 3} more"] if len(names) > 3 else names)
+    some = listed([name for _, name in suspects.weights], most=3)
     text = f"most likely the weights differ: these ops convert rightly alone, and the IR has no constant like {some}"
     return Explanation("model", text, (suspects.weights[0][0],), workaround=OTHER_WEIGHTS, is_shared=True)
 

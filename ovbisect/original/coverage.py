@@ -12,17 +12,9 @@ from ovbisect.model.naming import layer_names
 from ovbisect.original.following import OTHER_RANDOM_VALUES
 from ovbisect.original.scope import OriginalScope
 from ovbisect.original.search import Differences
-from ovbisect.report.building import build_coverage
-from ovbisect.results import Coverage, Excuse, Layer, Note
+from ovbisect.report.building import build_coverage, build_layer, notes_on_allowances
+from ovbisect.results import Coverage, Excuse, Layer, Note, Status
 from ovbisect.words import counted, percent
-
-_EXCUSES = {
-    "tie": (
-        "tie",
-        "Rounding decided a step, such as a Floor's, in {count}, so {label} differs by up to {error} there.",
-    ),
-    "sensitive": ("sensitive", "Rounding is amplified within {count}, so {label} differs by up to {error} there."),
-}
 
 
 @dataclass(frozen=True)
@@ -77,25 +69,10 @@ class Account:
     def layers(self) -> Iterator[Layer]:
         graph = self.differences.followed.graph
         for port, (step, judgement) in sorted(self._pairs.items()):
-            layer = graph.nodes[port.node].layer
-            yield Layer(
-                self.device,
-                self.label,
-                layer.name,
-                layer.op,
-                layer_names(graph, self._nodes([step])),
-                judgement.reported_status,
-                judgement.size,
-                judgement.limit,
-                layer.position,
-                call=step.key.call + 1,
-                excuse=judgement.excuse,
-            )
+            yield build_layer(self.device, self.label, graph, port, self._nodes([step]), judgement, step.key.call)
 
-    def _with(self, status: str, excuse: str | None = None) -> list[tuple[Step, Judgement]]:
-        return [
-            (s, each) for s, each in self._pairs.values() if each.status == status and excuse in (None, each.excuse)
-        ]
+    def _with(self, status: Status) -> list[tuple[Step, Judgement]]:
+        return [(step, each) for step, each in self._pairs.values() if each.status == status]
 
     def _names(self, pairs: Sequence[tuple[Step, Judgement]]) -> tuple[str, ...]:
         return layer_names(self.differences.followed.graph, self._nodes([step for step, _ in pairs]))
@@ -108,11 +85,8 @@ class Account:
         if drawn := [pair for pair in self._with("not exercised") if pair[0].key in self._draws]:
             text = f"{self.label} was given the IR's random values, which have the distribution of its own."
             yield Note("random", text, self._names(drawn))
-        for excuse, (kind, template) in _EXCUSES.items():
-            if excused := self._with("healthy", excuse):
-                error = percent(max(each.size for _, each in excused))
-                text = template.format(count=counted(len(excused), "segment"), label=self.label, error=error)
-                yield Note(kind, text, self._names(excused))  # type: ignore[arg-type]
+        for note in notes_on_allowances(self.differences.followed.graph, [each for _, each in self._pairs.values()]):
+            yield replace(note, text=f"{note.text} That is against {self.label}.")
         for reason, unchecked in self._unchecked.items():
             yield Note("unchecked", f"Not checked against {self.label}: {reason.reason}.", self._names(unchecked))
 
@@ -129,8 +103,8 @@ class Account:
         return found
 
     def _on_pairs(self) -> Iterator[Note]:
-        text = f"{counted(self.coverage.segments, 'tensor')} of the IR were paired with PyTorch's."
-        text = text.replace("1 tensor of the IR were", "1 tensor of the IR was")
+        paired = counted(self.coverage.segments, "tensor of the IR was", "tensors of the IR were")
+        text = f"{paired} paired with PyTorch's."
         if (limit := self.coverage.smallest_fault_everywhere) is not None:
             text += f" An error above {percent(limit)} in one would have been found."
         if modules := self._unpaired_modules:

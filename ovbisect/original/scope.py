@@ -52,23 +52,18 @@ class OriginalScope:
         """Returns the gaps of the outputs that only one side has. `lost` names those that only the original has."""
         gaps = []
         if missing := [name for name in self.ir.graph.outputs if name not in paired]:
-            text = f"{self.label} has no values for {_some(missing)}, so that was not compared with it."
+            text = f"{self.label} has no values for {listed(missing, _MOST_NAMED)}, so that was not compared with it."
             gaps.append(Gap(text, self.outputs(missing), can_be_accepted=True))
         if lost:
-            text = f"{self.label} gives {_some(lost)}, which the model has no output for."
+            text = f"{self.label} gives {listed(lost, _MOST_NAMED)}, which the model has no output for."
             gaps.append(Gap(text, self.outputs(lost), True, "Export the model with every output"))
         return Evidence(self.outputs(lost), gaps=tuple(gaps))
 
     def on_outputs_left_out(self, names: Sequence[str]) -> list[Note]:
         if not names:
             return []
-        text = f"The model has no output for {_some(names)}, which {self.label} gives. Exports often leave that out."
-        return [Note("unchecked", text)]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
-    return listed([*names[:_MOST_NAMED], *more])
+        text = f"The model has no output for {listed(names, _MOST_NAMED)}, which {self.label} gives."
+        return [Note("unchecked", f"{text} Exports often leave that out.")]
 
 
 def lost_outputs(graph: Graph, others: Sequence[tuple[str, Stored]], accounted_for: Collection[int]) -> list[str]:

@@ -2,17 +2,21 @@
 
 import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 import ovbisect
 from ovbisect.evidence.decide import Decision, decide
 from ovbisect.evidence.types import Evidence, Found, Gap, Scope, ScopeItem
+from ovbisect.judge import table
 from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.symptoms import symptom_of
-from ovbisect.results import Cause, Cost, Coverage, Finding, Note, Report
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.naming import layer_names
+from ovbisect.results import Cause, Cost, Coverage, Finding, Layer, Note, Report
 from ovbisect.results.gate import EntryResult, GateReport
+from ovbisect.words import counted, percent
 
 
 class NamedLayer(Protocol):
@@ -113,3 +117,34 @@ def build_coverage(
         unpaired=0,
         target=device,
     )
+
+
+def build_layer(
+    device: str, reference: str, graph: Graph, output: Port, nodes: Iterable[int], judgement: Judgement, call: int
+) -> Layer:
+    """Returns the row of the segment that these nodes make. `call` counts from 0."""
+    layer = graph.nodes[output.node].layer
+    in_int8 = judgement.in_int8 or judgement.excuse == "dynamic"
+    return Layer(
+        device,
+        reference,
+        layer.name,
+        layer.op,
+        nodes=layer_names(graph, nodes),
+        status=judgement.reported_status,
+        own_error=judgement.error.size if judgement.error else None,
+        tolerance=judgement.limit,
+        position=layer.position,
+        precision="int8" if in_int8 else judgement.precision,
+        call=call + 1,
+        excuse=judgement.excuse,
+    )
+
+
+def notes_on_allowances(graph: Graph, judgements: Sequence[Judgement], **names: str) -> Iterator[Note]:
+    """Yields one for each kind of error that was accepted, in the order of the table. `names` fill their templates."""
+    for text in dict.fromkeys(allowance.note for allowance in table.ALLOWANCES if allowance.note):
+        if excused := [each for each in judgements if each.note == text]:
+            error = max(each.unexplained.size if each.unexplained else each.size for each in excused)
+            words = text.template.format(count=counted(len(excused), "segment"), error=percent(error), **names)
+            yield Note(text.kind, words, layer_names(graph, {index for each in excused for index in each.nodes}))

@@ -8,7 +8,7 @@ from pathlib import Path
 from ovbisect.report.text import Row, Table, shortened, with_op
 from ovbisect.results import Finding, LossSource, Report, Share, Source, TriedRemedy
 from ovbisect.runtimes.engines import is_simulation
-from ovbisect.words import as_sentence, counted, percent
+from ovbisect.words import as_sentence, capitalised, counted, percent
 
 BUG_REPORT = "bug-report"
 """The folder to post, inside a finding's folder. Nothing of the user's lies in it."""
@@ -108,7 +108,7 @@ def own_error(finding: Finding) -> str:
 
 def _error_sentence(finding: Finding) -> str:
     if finding.symptom:
-        return as_sentence(finding.symptom[0].upper() + finding.symptom[1:])
+        return as_sentence(capitalised(finding.symptom))
     if finding.own_error is None:
         return ""
     return f"On the same inputs as the reference, it is off by {own_error(finding)}."

@@ -146,9 +146,7 @@ def _inputs(report: Report) -> str:
     if origins:
         rest = f", but for {len(generated)} that {verb} generated" if generated else ""
         return f"They came {shortened(origins, ' and ')}{rest}.{calls}"
-    if len(generated) > _MOST_INPUTS:
-        generated[_MOST_INPUTS:] = [f"{len(generated) - _MOST_INPUTS} more"]
-    return f"{listed(generated)} {verb} generated.{calls}"
+    return f"{listed(generated, _MOST_INPUTS)} {verb} generated.{calls}"
 
 
 def _next_step(report: Report, finding: Finding) -> str:
