@@ -8,6 +8,7 @@ from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.segments import Judge
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
+from ovbisect.model.quantisation import STATIC_QUANTISERS
 from ovbisect.model.segments import Segment
 from ovbisect.numerics.rounding import Array
 from ovbisect.original.storage import Storage
@@ -23,6 +24,8 @@ class OriginalSide(Counterpart):
     precision: str = "f32"
     """The type in which it computed."""
     is_one_op: bool = False
+    is_saved: bool = False
+    """Whether only its outputs are known. Then nothing shows that it has the model's quantisers of activations."""
     is_the_original = True
 
     @property
@@ -35,6 +38,8 @@ class OriginalSide(Counterpart):
 
     def has_quantisers(self, output: Port, feeds: Tensors) -> bool:
         nodes = self.graph.cone([output], feeds, updates=False).nodes
+        if self.is_saved and any(self.graph.nodes[at].op in STATIC_QUANTISERS for at in nodes):
+            return False
         if self.storage.rounds_activations and any(rounds_to_codes(self.graph, self.graph.nodes[at]) for at in nodes):
             return False
         return not self.storage.is_calibrated and self.storage.quantised.isdisjoint(nodes)

@@ -211,7 +211,7 @@ class _Comparer:
                 statistics = describe_output(*sides, precision, limits.rtol, limits.atol)
                 if errors[key].same_shape and not errors[key].lost and not options.breach(name, statistics):
                     continue
-            original = OriginalSide(ir.graph, self._storage, ir.subject.pins, precision)
+            original = OriginalSide(ir.graph, self._storage, ir.subject.pins, precision, is_saved=True)
             yield key, original.judge(ir.graph.outputs[name], self._fed(number), *sides)
 
     def _is_random(self, output: str) -> bool:

@@ -78,6 +78,14 @@ def test_against_a_float_file_too_int8_explains_no_fifth(tmp_path):
     assert (finding.is_loss, finding.ops[-1]) == (False, "MatMul")
 
 
+@pytest.mark.parametrize(("levels", "factor", "losses"), [(256, 1, []), (16, 1, [True]), (256, 1.2, [False])])
+def test_a_quantiser_before_float_weights_is_a_loss_and_hides_no_fault(tmp_path, levels, factor, losses):
+    x, limits = ops.parameter([4, 64], np.float32, name="x"), [np.float32(-4), np.float32(4)] * 2
+    model = saved(tmp_path / "m.xml", {"y": ops.matmul(ops.fake_quantize(x, *limits, levels), WEIGHT, False, False)}, x)
+    report = hunt(model, expected={"y": Y * factor}, **EXACT)
+    assert ([each.is_loss for each in report.findings], report.doubts) == (losses, ())
+
+
 def test_outputs_in_bf16_may_differ_by_its_rounding_and_no_more(tmp_path):
     model, z = linear(tmp_path / "m.xml"), round_to(Z, "bf16")
     in_bf16 = round_to(round_to(X, "bf16") @ round_to(WEIGHT, "bf16"), "bf16")
