@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ovbisect.interpreter.run import run
 from ovbisect.judge.draws import Law
 from ovbisect.model import elements
 from ovbisect.model.calls import Tensors
@@ -59,7 +60,7 @@ def _draw(node: Node, graph: Graph, random: np.random.Generator) -> Array:
     if node.op == "Multinomial":
         return np.zeros(1)  # the one class that always exists
     low, high = attributes.get("low", 0.0), attributes.get("high", 1.0)
-    if node.version and all(graph.nodes[port.node].op == "Constant" for port in node.inputs[1:]):
-        low, high = (graph.constant(port.node).item() for port in node.inputs[1:])
+    if node.version and all(port.node in graph.constant_nodes for port in node.inputs[1:]):
+        low, high = (next(run(graph, [port], {}))[1].item() for port in node.inputs[1:])
     values = random.uniform(low, high, PATTERN_LENGTH)
     return np.floor(values) if node.outputs[0].element[0] in "iu" else values

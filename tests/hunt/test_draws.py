@@ -49,6 +49,15 @@ def test_whole_numbers_choices_and_bounds_from_an_input_pass():
     assert (report.doubts, report.findings, [each for each in report.notes if each.kind == "loss"]) == ((), (), [])
 
 
+def test_pins_keep_to_bounds_that_were_saved_in_f16(tmp_path):
+    x = ops.parameter([4, 6], np.float32, name="x")
+    low, high = (ops.convert(ops.constant(np.float16(bound)), "f32") for bound in (2, 3))
+    root = ops.sqrt(ops.subtract(ops.random_uniform(np.array([4, 6]), low, high, "f32"), np.float32(2)))
+    ov.save_model(ov.Model([ops.add(x, root)], [x]), tmp_path / "m.xml")
+    report = hunt(tmp_path / "m.xml")
+    assert (report.verdict, report.outputs[0].statistics.reference_nan) == ("pass", 0)
+
+
 def test_a_small_bias_of_the_draws_is_told():
     b = Builder()
     x = b.input("x", b.normal(128, 128))
