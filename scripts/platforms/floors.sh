@@ -20,7 +20,7 @@ python=$prefix/runtime/bin/python
 uv pip compile --quiet --python "$python" --resolution lowest-direct --no-deps "$project" >"$prefix/floors.txt"
 # The tools of the default tests are the newest that go with those. No recent NNCF does, so the extra `test` won't do.
 uv pip install --quiet --python "$python" --requirements "$prefix/floors.txt" \
-    hypothesis jsonschema junitparser markdown-it-py playwright pytest pytest-xdist safetensors
+    hypothesis jsonschema junitparser markdown-it-py pytest pytest-xdist safetensors
 
 if [ -n "$wheel" ]; then
     uv pip install --quiet --python "$python" --no-deps --reinstall "$wheel"

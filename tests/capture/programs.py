@@ -24,6 +24,7 @@ import numpy as np
 import openvino as ov
 
 core, random = ov.Core(), np.random.default_rng(0)
+ops = (ov if hasattr(ov, "opset13") else ov.runtime).opset13
 
 def compiled(path, **properties):
     return core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **properties})

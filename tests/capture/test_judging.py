@@ -85,8 +85,8 @@ UNJUDGED = {
         "request.query_state()[0].state = ov.Tensor(np.ones((1, 32), np.float32)); request.infer([normal(1, 32)])"
     ),
     "takes or gives text": (
-        "text, x = ov.opset13.parameter([1], ov.Type.string), ov.opset13.parameter([2, 2], np.float32); "
-        "compiled(ov.Model([ov.opset13.matmul(x, x, False, False), ov.opset13.shape_of(text)], [text, x]))"
+        "text, x = ops.parameter([1], ov.Type.string), ops.parameter([2, 2], np.float32); "
+        "compiled(ov.Model([ops.matmul(x, x, False, False), ops.shape_of(text)], [text, x]))"
         "([np.array(['a']), normal(2, 2)])"
     ),
 }
@@ -103,11 +103,11 @@ def test_what_a_program_did_besides_its_good_calls_is_a_gap(words):
 def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program():
     report = judged(
         """
-        x = ov.opset13.parameter([256, 256], np.float32, name="x")
+        x = ops.parameter([256, 256], np.float32, name="x")
         y = x
         for _ in range(300):
-            y = ov.opset13.tanh(ov.opset13.matmul(y, x, False, False))
-        request = compiled(ov.Model([ov.opset13.add(y, x)], [x])).create_infer_request()
+            y = ops.tanh(ops.matmul(y, x, False, False))
+        request = compiled(ov.Model([ops.add(y, x)], [x])).create_infer_request()
         values = normal(256, 256) / 64
         request.start_async([values], share_inputs=True)
         values *= -1

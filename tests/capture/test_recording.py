@@ -82,9 +82,9 @@ def test_threads_queues_and_child_processes_are_seen_and_weights_are_stored_once
     capture = recorded(
         """
         import subprocess
-        weights = ov.opset13.constant(normal(512, 512))
-        x = ov.opset13.parameter([1, 512], np.float32)
-        model = compiled(ov.Model([ov.opset13.matmul(x, weights, False, False)], [x]))
+        weights = ops.constant(normal(512, 512))
+        x = ops.parameter([1, 512], np.float32)
+        model = compiled(ov.Model([ops.matmul(x, weights, False, False)], [x]))
         if sys.argv[1:]:
             model(np.full((1, 512), 9, np.float32))
             sys.exit()

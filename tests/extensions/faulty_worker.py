@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 import openvino as ov
-from openvino import opset13 as ops
 
 from ovbisect.model.probe import Probe
 from ovbisect.runtimes.workers import openvino_calls, openvino_worker
+from ovbisect.runtimes.workers.openvino_names import ops
 
 
 class Actions(openvino_worker.Actions):

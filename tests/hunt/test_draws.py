@@ -5,10 +5,10 @@ import openvino as ov
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from openvino import opset13 as ops
 
 from ovbisect.judge.draws import Law, moments_of
 from ovbisect.runtimes import releases
+from ovbisect.runtimes.workers.openvino_names import ops
 from reference_models.builder import Builder
 from tests.helpers import hunt, note
 

@@ -3,11 +3,10 @@
 import numpy as np
 import onnx
 import openvino as ov
-import openvino.opset13 as ops
 import pytest
 from onnxruntime import quantization
 
-from ovbisect.runtimes.workers.openvino_names import api
+from ovbisect.runtimes.workers.openvino_names import Constant, api, ops
 from reference_models import healthy, planting, public
 from reference_models.seeded_device import seeded
 from tests.helpers import F32, hunt, note, read, save
@@ -108,7 +107,7 @@ def nf4_product(size, scale=1.0):
     codes = ov.Tensor(ov.Type.nf4, [size, size])
     codes.data[:] = np.random.default_rng(0).integers(0, 256, codes.data.shape, np.uint8).view(codes.data.dtype)
     scales = ops.constant(np.linspace(0.1, 0.3, size).astype(np.float16)[:, None] * np.float16(scale))
-    weights = ops.convert(ops.multiply(ops.convert(ov.op.Constant(codes), "f16"), scales), "f32")
+    weights = ops.convert(ops.multiply(ops.convert(Constant(codes), "f16"), scales), "f32")
     x = ops.parameter([size, size], np.float32, name="x")
     return ov.Model([ops.matmul(x, weights, False, True, name="product")], [x])
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import openvino as ov
 import pytest
-from openvino import opset13 as ops
 
 from ovbisect.numerics.rounding import round_to
 from ovbisect.results import Report
+from ovbisect.runtimes.workers.openvino_names import ops
 from reference_models import healthy
 from tests.helpers import hunt, note, on_onnxruntime, save
 

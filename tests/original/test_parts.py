@@ -6,8 +6,8 @@ import numpy as np
 import openvino as ov
 import pytest
 from openvino import Type
-from openvino import opset13 as ops
 
+from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.words import percent
 from tests.helpers import hunt, note
 from tests.original.test_allowances import EXACT, WEIGHT, X, Y, linear, saved

@@ -8,6 +8,7 @@ import onnx
 import openvino as ov
 import pytest
 
+from ovbisect.runtimes.workers.openvino_names import ops
 from reference_models import healthy, planting, stateful
 from reference_models.builder import Builder
 from tests.helpers import note, save
@@ -107,8 +108,8 @@ def test_a_change_that_the_outputs_mask_is_found(tmp_path):
 
 def test_a_constant_that_is_an_output_is_caught(tmp_path):
     def build(stride):
-        x = ov.opset13.parameter([4, 8], np.float32, name="x")
-        outputs = [ov.opset13.tanh(x, name="tanh"), ov.opset13.constant(np.float32([stride]), name="stride")]
+        x = ops.parameter([4, 8], np.float32, name="x")
+        outputs = [ops.tanh(x, name="tanh"), ops.constant(np.float32([stride]), name="stride")]
         for output in outputs:
             output.output(0).set_names({output.friendly_name})
         ov.save_model(ov.Model(outputs, [x]), tmp_path / "model.xml", compress_to_fp16=False)

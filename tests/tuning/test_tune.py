@@ -13,6 +13,7 @@ import pytest
 
 import ovbisect
 from ovbisect import InputError
+from ovbisect.runtimes.workers.openvino_names import ops
 from reference_models import healthy, public, stateful, traps
 from reference_models.precision import LOSSES
 from tests.helpers import command, hunt, needs_bf16, on_onnxruntime, read, save
@@ -59,7 +60,7 @@ def test_a_mark_is_written_for_old_and_new_releases():
 
 def quantised_at_every_layer():
     """Only the last quantiser is harmful. The others are fine, and the weights are compressed."""
-    ops, (model, inputs) = ov.opset13, traps.detector(quantised=False)
+    model, inputs = traps.detector(quantised=False)
     quantised = read(model)
     nodes = {op.get_friendly_name(): op for op in quantised.get_ops()}
     for name, low, high in (("box", -16, 16), ("class", -16, 16), ("both", 0, 640)):
