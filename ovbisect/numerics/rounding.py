@@ -58,7 +58,8 @@ def round_to(values: Array, precision: str) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         if precision == "bf16":
             single = np.asarray(values, np.float32)
-            bits = single.view(np.uint32).astype(np.uint64)
+            # In NumPy 1, a lone uint64 and a Python integer add up to a float. An int64 stays one.
+            bits = single.view(np.uint32).astype(np.int64)
             nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).astype(np.uint32)
             return np.where(np.isnan(single), np.nan, np.asarray(nearest).view(np.float32)).astype(np.float64)
         narrow = {"f64": np.float64, "f32": np.float32, "f16": np.float16}[precision]

@@ -115,7 +115,7 @@ def test_no_tolerance_passes_a_misplaced_nan():
     assert (stats.worst_index, stats.passing_atol, stats.passing_rtol) == ((1,), None, None)
 
 
-@given(arrays(np.float32, 8))
+@given(arrays(np.float32, st.sampled_from([(), 8])))
 def test_rounding_to_bf16_matches_ml_dtypes(values):
     import ml_dtypes
 
