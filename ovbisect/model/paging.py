@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ovbisect.errors import InputError
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics.rounding import Array
@@ -20,10 +21,21 @@ CACHE_INPUTS = {3: "key_cache.", 4: "value_cache."}
 _TABLES, _BLOCKS, _LONGEST = slice(5, 9), 7, 12
 BLOCK_SIZES = (16, 32, 256)
 """In tokens. The GPU plugin has the first and the last, and the CPU plugin the second."""
+_FIRST_RELEASE = "2025.1"
+"""Before it, no plugin chose the type and the shape of a cache. Each program did that in its own way."""
 
 
 def is_paged(graph: Graph) -> bool:
     return any(node.op == PAGED_ATTENTION for node in graph.nodes)
+
+
+def refuse_an_early_release(version: str) -> None:
+    """Such a release would fail on the caches that ovbisect gives it, which would be no fault of its own."""
+    if version < _FIRST_RELEASE:
+        raise InputError(
+            f"A paged model can be judged only on OpenVINO {_FIRST_RELEASE} or later, and this is "
+            f"{version.partition('-')[0]}. Upgrade OpenVINO, or judge the exported model without --paged."
+        )
 
 
 def table_ports(graph: Graph) -> set[Port]:

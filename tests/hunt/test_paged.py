@@ -17,7 +17,7 @@ ATTENTION = f"{BLOCK_1}.self_attn.q_proj/ov_ext::attention/PagedAttention"
 
 @pytest.fixture(autouse=True)
 def _needs_a_recent_release():
-    needs_release("2026.0", "has an older form of PagedAttention")
+    needs_release("2025.1", "leaves the layout of a paged cache to the program")
 
 
 @pytest.mark.parametrize("cache", ["u8", pytest.param("f32", marks=pytest.mark.slow)])

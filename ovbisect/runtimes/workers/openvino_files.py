@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import openvino as ov
+
 from ovbisect.files import read_json
 from ovbisect.model import graph_json
 from ovbisect.model.files import is_json
-from ovbisect.model.paging import PAGED_ATTENTION
+from ovbisect.model.paging import PAGED_ATTENTION, refuse_an_early_release
 from ovbisect.runtimes.workers.paged_reader import read_paged_model
 
 
@@ -27,4 +29,5 @@ def _read_by_openvino(core: Any, path: str) -> Any:
     except RuntimeError as error:
         if PAGED_ATTENTION not in str(error):
             raise
+    refuse_an_early_release(ov.get_version())
     return read_paged_model(path)

@@ -18,10 +18,21 @@ def make_paged(model: Any) -> None:
     from openvino._offline_transformations import paged_attention_transformation
 
     paged_attention_transformation(model)
+    for attention in _attentions(model):
+        _tell_the_heads(attention)
     # The new nodes are numbered by a counter of the process, and each worker must give them the same names.
     for number, op in enumerate(op for op in model.get_ordered_ops() if op.get_type_name() != "Parameter"):
         if op.get_friendly_name() == op.get_name():
             op.set_friendly_name(f"paged/{op.get_type_name()}.{number}")
+
+
+def _tell_the_heads(attention: Any) -> None:
+    """Before 2026.0 the rewrite left their count and size in the caches' shapes, and GenAI moved them to the op."""
+    info = attention.get_rt_info()
+    for position, kind in zip(CACHE_INPUTS, "kv", strict=True):
+        if f"num_{kind}_heads" not in info:
+            _, heads, size = attention.input_value(position).get_partial_shape()
+            info[f"num_{kind}_heads"], info[f"{kind}_head_size"] = heads.get_length(), size.get_length()
 
 
 def _scope_of(attention: Any) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.model import files
+from ovbisect.model import files, paging
 from ovbisect.model.bodies import BodyPlace, with_layers_of
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Dimension, Graph, Port
@@ -168,6 +168,8 @@ class OpenVino(Backend):
             if isinstance(fields, Unrunnable):
                 raise self._unreadable(path, fields)
             graph = Graph.from_json(fields["graph"])
+            if paging.is_paged(graph):
+                paging.refuse_an_early_release(fields["versions"]["openvino"])
             model = Model(
                 path, graph, source, fields["versions"], read_trace(trace) if trace else None, self.extensions
             )
