@@ -27,7 +27,7 @@ _DEBUG_CAPS, _MATCHER_LOG = "-DENABLE_DEBUG_CAPS=ON", "-DENABLE_OPENVINO_DEBUG=O
 # For each kind of debugging: a part of its library's name, a text that only a debug build has, and its CMake options.
 _BUILDS = {
     "CPU debug capabilities": (
-        "intel_cpu_plugin",
+        "_cpu_plugin",  # after "intel" or "arm"
         "OV_CPU_BLOB_DUMP_DIR",
         ("ENABLE_DEBUG_CAPS", "ENABLE_CPU_DEBUG_CAPS"),
     ),
