@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,7 +56,7 @@ class Worker:
 
         With `borrows_packages`, the Python of another release can import what this one has installed.
         """
-        lent = [sys.implementation.cache_tag, *sys.path] if borrows_packages and release.label else []
+        lent = [EXTENSION_SUFFIXES[0], *sys.path] if borrows_packages and release.label else []
         self._command = [release.python, str(_LAUNCHER), role, str(folder), *lent]
         self._environment = {**_NO_SPINNING, **release.environment, **_NO_TELEMETRY, **_IN_UTF8, **(environment or {})}
         self.log = folder / f"{role}-{uuid.uuid4().hex}.log"

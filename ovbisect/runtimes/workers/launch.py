@@ -2,13 +2,14 @@
 
 The package is loaded from where this file lies, so the worker runs the parent's code whatever the
 current folder holds, and even under a Python in which ovbisect isn't installed. Packages
-that this Python lacks may be lent by the parent's, if that is of the same version.
+that this Python lacks may be lent by the parent's, if that is of the same version and for the same processor.
 """
 
 import gc
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 
@@ -16,7 +17,7 @@ def main() -> None:
     gc.disable()  # imports make no garbage; `serve` turns it on after them
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    sys.path += sys.argv[4:] if sys.argv[3:4] == [sys.implementation.cache_tag] else []
+    sys.path += sys.argv[4:] if sys.argv[3:4] == [EXTENSION_SUFFIXES[0]] else []
     spec = importlib.util.spec_from_file_location("ovbisect", here.parents[1] / "__init__.py")
     assert spec is not None
     assert spec.loader is not None

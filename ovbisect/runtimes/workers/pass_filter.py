@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ovbisect.model.trace import Skip
 from ovbisect.runtimes.workers import windows_hooks
+from ovbisect.runtimes.workers.processors import for_this_processor
 
 _FILES = "_pass_filter.dll" if sys.platform == "win32" else "_pass_filter*.so"
 
@@ -22,7 +23,7 @@ def library() -> ctypes.CDLL:
     built = next(Path(__file__).parent.glob(_FILES), None)
     if built is None:
         raise OSError("it was not built: it needs Windows on x86-64, or Linux and a C++ compiler or one of the wheels")
-    loaded = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
+    loaded = ctypes.CDLL(str(for_this_processor(built)), ctypes.RTLD_GLOBAL)
     loaded.ovbisect_attach.restype = ctypes.c_bool
     if sys.platform == "win32":
         windows_hooks.lead_to(loaded)
