@@ -22,6 +22,13 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LONGEST_LINE = 2**28
 
 
+def cache_folder() -> Path:
+    """Returns the folder of what ovbisect keeps between runs. The user may delete it at any time."""
+    import platformdirs
+
+    return Path(os.environ.get("OVBISECT_CACHE") or platformdirs.user_cache_dir("ovbisect")).absolute()
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     try:
         with path.open("rb") as file:

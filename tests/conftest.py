@@ -27,6 +27,13 @@ def download():
     return fetch
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _leave_the_users_cache_alone(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OVBISECT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
     """A finding writes `ovbisect-out` to the current folder."""

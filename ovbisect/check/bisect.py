@@ -68,7 +68,7 @@ def bisect_segments(baseline: Baseline, judge: ReferenceJudge, written: Collecti
 
     results = []
     for name, port in baseline.graph.outputs.items():
-        error = tolerances.floor(judge.precision).furthest_of(errors[call, name] for call in range(len(baseline.calls)))
+        error = tolerances.floor(judge.coarsest).furthest_of(errors[call, name] for call in range(len(baseline.calls)))
         results.append(_as_one_segment(judge, port, error, baseline.record.last))
     remark = (
         f"The outputs agree with {reference.label}'s, so the bisection looked no further. "
@@ -78,7 +78,7 @@ def bisect_segments(baseline: Baseline, judge: ReferenceJudge, written: Collecti
 
 
 def _search(baseline: Baseline, judge: ReferenceJudge, written: Collection[Port]) -> Sweep | None:
-    graph, reference, calls, floor = judge.graph, judge.reference, baseline.calls, tolerances.floor(judge.precision)
+    graph, reference, calls, floor = judge.graph, judge.reference, baseline.calls, tolerances.floor(judge.coarsest)
     cuts = {port for port in (*written, *graph.outputs.values()) if reference.pairs(port)}
     prefixes = Prefixes(graph, in_prefix_order(graph, cuts), lambda segment: needs(reference, segment, cuts))
     size = len(prefixes.segments)
@@ -114,4 +114,4 @@ def _search(baseline: Baseline, judge: ReferenceJudge, written: Collection[Port]
 def _as_one_segment(judge: ReferenceJudge, port: Port, error: Error, tensors: Tensors) -> SegmentResult:
     """All that lies behind a tensor which agrees with the reference's own run."""
     status: Status = "not exercised" if is_blank(tensors[port].load()) else "healthy"
-    return SegmentResult(segment_at(judge.graph, port, ()), Judgement(status, error, tolerances.floor(judge.precision)))
+    return SegmentResult(segment_at(judge.graph, port, ()), Judgement(status, error, tolerances.floor(judge.coarsest)))

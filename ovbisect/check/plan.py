@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ovbisect.check.arithmetic import measured_if_in_doubt, measured_if_unknown
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.draws import try_draws
@@ -85,6 +86,7 @@ def _by_release(first: Subject) -> list[tuple[Subject, Sequence[str]]]:
 
 def check_device(baseline: Baseline) -> list[Check]:
     """16-bit noise hides small faults, so a device that computes in 16 bits is checked in f32 too."""
+    baseline = measured_if_unknown(baseline)
     target = baseline.target
     if target.backend.is_simulation:
         if baseline.failure:  # what the interpreter can't do is no fault of any device
@@ -93,7 +95,7 @@ def check_device(baseline: Baseline) -> list[Check]:
     if baseline.subject.skips and not baseline.failure and baseline.record.trace:
         refuse_idle_skips(baseline.graph, baseline.subject.skips, baseline.record.trace)
 
-    is_in_16_bits = not baseline.failure and baseline.record.precision != "f32"
+    is_in_16_bits = _is_in_16_bits(baseline)
     if is_in_16_bits:
         start_tapped_run_on(_in_f32(target), baseline)
     used = None
@@ -103,6 +105,7 @@ def check_device(baseline: Baseline) -> list[Check]:
         check = check_target(baseline)
     if used is None or check.whole_baseline is not baseline:
         used = UsedModel(check.baseline)
+        is_in_16_bits = _is_in_16_bits(check.whole_baseline)  # its arithmetic may have been measured since
 
     # The trials need no reference, so they come last: the device makes them while the segments in f32 are judged.
     in_f32 = _checks_in_f32(check) if is_in_16_bits else []
@@ -122,7 +125,15 @@ def _checks_in_f32(check: Check) -> list[Check]:
     baseline = take_baseline(check.subject, _in_f32(check.target), check.whole_baseline.workload, for_a_check=True)
     if baseline.failure and check.target.backend.refuses(check.target.engine, IN_F32.properties):
         return []
-    return [replace(with_masked_faults(check_target(baseline)), role="in f32")]
+    # A device may take the hint and stay in 16 bits. Probes show that before the check, or else after it.
+    if _is_in_16_bits(baseline := measured_if_unknown(baseline)):
+        return []
+    in_f32 = check_target(baseline)
+    return [] if _is_in_16_bits(in_f32.baseline) else [replace(with_masked_faults(in_f32), role="in f32")]
+
+
+def _is_in_16_bits(baseline: Baseline) -> bool:
+    return not baseline.failure and baseline.record.precision != "f32"
 
 
 def _with_draws(check: Check) -> Check:
@@ -140,6 +151,8 @@ def check_target(baseline: Baseline) -> Check:
     check = check_workload(baseline)
     if check.is_flaky:
         return _check_as_flaky(baseline)
+    if measured := measured_if_in_doubt(check):
+        return check_target(measured)
     if declared := with_declared_answer(baseline, [each.segment for each in check.results if each.is_faulty]):
         again = check_workload(run_both_sides(declared, baseline.target, baseline.workload))
         if any(each.is_faulty for each in again.results):  # or only the first reference can see the fault

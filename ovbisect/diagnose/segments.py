@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ovbisect.check.problems import FaultySegment
 from ovbisect.check.reference_judge import ReferenceJudge
+from ovbisect.diagnose.arithmetic import with_measured_overflow
 from ovbisect.diagnose.causes import explain_known, explain_wrong_numbers, wrong_graph
 from ovbisect.diagnose.constants import ConstantTrial, constants_of
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another
@@ -166,7 +167,7 @@ class _Segment:
     def _at_its_source(self, diagnosis: Diagnosis, minimal: MinimalCase) -> Diagnosis:
         """For a fault of precision: the step, the constant or the value out of range from which it comes."""
         if not diagnosis.is_healed_by_f32:
-            return diagnosis
+            return with_measured_overflow(diagnosis, self.problem.result, minimal.nodes)
         result = self.problem.result
         judgement, interpreter = result.judgement, self.problem.check.subject.interpreter()
         if judgement.error and not judgement.error.same_shape:

@@ -17,8 +17,9 @@ from ovbisect.diagnose.non_finite import origin_of_non_finite
 from ovbisect.evidence.decide import Decision
 from ovbisect.model.bodies import all_bodies, node_count, owner_of, part_name
 from ovbisect.model.naming import layer_names, names_of
-from ovbisect.report.building import notes_on_allowances
-from ovbisect.results import LayerLoss, Note
+from ovbisect.report.arithmetic import sentences_on
+from ovbisect.report.building import build_arithmetic, notes_on_allowances
+from ovbisect.results import LayerLoss, MeasuredArithmetic, Note
 from ovbisect.words import capitalised, counted, percent
 
 
@@ -32,6 +33,7 @@ def notes_of(
         for note in _on_outputs(check, decision, ranking):
             of_segments = _with_note_on_outputs(of_segments, note)
         notes += [
+            *_on_arithmetic(check),
             *of_segments,
             *_on_draws(check),
             *_on_non_finite(check),
@@ -50,6 +52,17 @@ def notes_of(
 
 def _scope(check: Check, text: str, nodes: tuple[str, ...] = ()) -> Note:
     return Note("scope", text, nodes, check.device)
+
+
+def surprises_of(check: Check) -> list[MeasuredArithmetic]:
+    """Returns the families of ops in which the device doesn't round as it claims."""
+    arithmetic = None if check.baseline.failure else check.baseline.record.arithmetic
+    return build_arithmetic(check.device, arithmetic.claimed, arithmetic.surprises) if arithmetic else []
+
+
+def _on_arithmetic(check: Check) -> Iterator[Note]:
+    for text in sentences_on(surprises_of(check)):
+        yield Note("arithmetic", text, (), check.device)
 
 
 def _on_segments(check: Check) -> Iterator[Note]:

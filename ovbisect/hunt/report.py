@@ -15,7 +15,7 @@ from ovbisect.evidence.decide import Decision, asking_for_inputs
 from ovbisect.hunt.comparison import compare_devices
 from ovbisect.hunt.coverage import coverage_of, layers_of
 from ovbisect.hunt.findings import layers_shown, to_finding
-from ovbisect.hunt.notes import notes_of
+from ovbisect.hunt.notes import notes_of, surprises_of
 from ovbisect.hunt.plot_data import MOST_PLOTTED, with_plot_data
 from ovbisect.hunt.steps import steps_of
 from ovbisect.original.comparison import Comparison
@@ -55,6 +55,7 @@ def to_report(
         sample=workload.labels[call].sample,
         cost=Cost(ledger.compiles, ledger.probes, time.perf_counter() - ledger.began),
         environment=report.environment | environment_of(subject, targets),
+        arithmetic=tuple(each for check in checks for each in surprises_of(check)),
         losses=tuple(ranking),
         odd_one_out=odd_one_out,
         comparison=comparison,

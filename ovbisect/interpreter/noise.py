@@ -20,6 +20,7 @@ import numpy as np
 from ovbisect.interpreter import slack as slacks
 from ovbisect.interpreter.control import Control
 from ovbisect.interpreter.linear import is_linear_layer, linear_layer
+from ovbisect.interpreter.narrowing import narrowed
 from ovbisect.interpreter.open_results import undefined_elements
 from ovbisect.interpreter.registry import Flow, Op, Rounds
 from ovbisect.interpreter.run import apply, as_unsupported, constant, lacks, linear_weights, op_of
@@ -27,9 +28,11 @@ from ovbisect.interpreter.walk import through, walk
 from ovbisect.interpreter.weights import Weight, whole
 from ovbisect.judge.thresholds import FAR, HUGE, NOISY_RUNS, SCATTER, TERMS_PER_UNIT, USUAL_MASK
 from ovbisect.model import elements
+from ovbisect.model.families import family_of
 from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.numerics.arithmetic import Family, Formats
 from ovbisect.numerics.metrics import Error, largest_of, masks, measure, norm
-from ovbisect.numerics.rounding import FORMATS, Array, op_noise, round_to, widened
+from ovbisect.numerics.rounding import FORMATS, Array, lossiest, op_noise, round_to, widened
 
 _STOCK, _SAMPLE = 65521, 4099
 # In elements. A larger weight is decompressed anew for each copy.
@@ -87,6 +90,8 @@ class Simulation:
     """The ops whose open elements stay open even then."""
     has_wide_inputs: bool = False
     """Whether the inputs are the interpreter's own, and so have more digits than f32 holds."""
+    coarser: Mapping[Family, Formats] = field(default_factory=dict)
+    """The families of ops whose operands or results the device rounds more coarsely than `precision`."""
 
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -156,6 +161,9 @@ class Simulation:
         steps = op.steps(node) and not options
         if index in self.graph.constant_nodes and results[0].size > _SAMPLE and not steps and _are_exact(inputs):
             return [_Value(result) for result in results]  # a weight's rounding is part of its reader's noise
+        formats = self.coarser.get(family_of(self.graph, index)) if self.coarser else None
+        if formats:
+            inputs = self._with_narrow_operands(node, inputs, formats)
         doubts = self._doubts(node, op, inputs) if steps else [value.slack for value in inputs]
         if steps and op.bounds is not None:
             slack, is_open = op.bounds(node, exact_inputs, doubts, self.precision)
@@ -172,7 +180,23 @@ class Simulation:
         inherited = max([self._sigma(node), *(value.spread for value in inputs)])
         if values[0].spread > FAR * inherited:
             self._amplifiers.append(index)
-        return values
+        return [self._narrowed(value, formats.results) for value in values] if formats else values
+
+    def _with_narrow_operands(self, node: Node, inputs: list[_Value], formats: Formats) -> list[_Value]:
+        """Attention has three operands. What follows them, such as a mask or a shape, is none."""
+        by_position = [formats.data, formats.weights]
+        if node.op == "ScaledDotProductAttention":
+            by_position.append(formats.weights)
+        return [*map(self._narrowed, inputs, by_position), *inputs[len(by_position) :]]
+
+    def _narrowed(self, value: _Value, number_format: str) -> _Value:
+        if lossiest([self.precision, number_format]) == self.precision:
+            return value
+        copies = [
+            narrowed(value.copy(which), value.exact, number_format, self._shaken if which else None)
+            for which in range(self.copies)
+        ]
+        return replace(value, noisy=copies, spread=max(value.spread, FORMATS[number_format].unit_roundoff))
 
     def _with_undefined(
         self, index: int, op: Op, inputs: Sequence[Array], results: Sequence[Array], slack: Sequence[Array | None]
@@ -192,6 +216,7 @@ class Simulation:
 
         def evaluate(body: Graph, values: Sequence[_Value]) -> list[_Value]:
             inner = Simulation(body, self.precision, copies=self.copies, opens_undefined=self.opens_undefined)
+            inner.coarser = self.coarser
             inner._random = self._random
             results = through(body, values, inner._step)
             self._ties += [index] * bool(inner._ties)

@@ -17,9 +17,11 @@ from ovbisect.judge.parts import parts_to_judge
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.calls import Tensors
+from ovbisect.model.families import families_in
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Executed, Record
 from ovbisect.model.segments import Segment
+from ovbisect.numerics.arithmetic import Family, Formats, coarser_than, coarsest_of
 from ovbisect.numerics.metrics import is_all_masks, is_blank, measure
 from ovbisect.numerics.rounding import Array, lossiest
 from ovbisect.results import Status
@@ -42,6 +44,8 @@ class Judge:
     """For each node that computes, the precision of the kernel that holds it."""
     listed: frozenset[int] = frozenset()
     """The nodes that the execution graph names. A state that it doesn't name lies inside a fused kernel."""
+    coarser: Mapping[Family, Formats] = field(default_factory=dict)
+    """The families of ops that the device was measured to round more coarsely than `precision`."""
     constants: Tensors = field(default_factory=dict)
     """Other values for constants, which both sides were given."""
     strict: bool = False
@@ -54,13 +58,20 @@ class Judge:
             kernels.update({index: kernel.precision for index in kernel.nodes if _computes(self.graph, index)})
         unrounded = _inner_quantisers(self.graph, record.executed)
         listed = frozenset(index for kernel in record.executed for index in kernel.nodes)
-        return replace(self, precision=record.precision, unrounded=unrounded, kernels=kernels, listed=listed)
+        judge = replace(self, precision=record.precision, unrounded=unrounded, kernels=kernels, listed=listed)
+        return replace(judge, coarser=record.arithmetic.coarser if record.arithmetic else {})
+
+    @property
+    def coarsest(self) -> str:
+        """The coarsest format to which the device rounds anything."""
+        return coarsest_of(self.precision, self.coarser)
 
     def precision_of(self, segment: Segment) -> str:
         """The lossiest type that the segment's values pass through."""
         read = [self.graph.tensor(port).element for port in segment.inputs]
         written = computed_types(self.graph, segment.nodes)
-        return lossiest([self.precision, *self._kernel_precisions(segment), *read, *written])
+        sums = [formats.sums for formats in self._coarser_in(segment).values()]
+        return lossiest([self.precision, *self._kernel_precisions(segment), *read, *written, *sums])
 
     def given(self, segment: Segment, tensors: Tensors) -> Tensors:
         """Those of the tensors from which the interpreter runs a segment: its inputs, and its state if known."""
@@ -82,15 +93,32 @@ class Judge:
     ) -> Judgement:
         """For a segment below the floor: how large a fault its noise could have hidden."""
         sides = self._sides(segment, feeds, actual, expected, judgement.precision)
-        if not may_amplify(sides, judgement) or sides.noise is None:
+        if sides.coarser and sides.noise is None:
+            return replace(judgement, reach=sides.tolerance.rel_l2)
+        if not (sides.coarser or may_amplify(sides, judgement)) or sides.noise is None:
             return judgement
         return replace(judgement, reach=sides.reach(sides.tolerance, sides.noise), nodes=sides.noise.amplifiers)
 
     def _sides(self, segment: Segment, feeds: Tensors, actual: Array, expected: Array, precision: str) -> SegmentSides:
         given, unrounded = {**self.constants, **self.given(segment, feeds)}, self.unrounded.intersection(segment.nodes)
+        coarser = coarser_than(precision, self._coarser_in(segment))
         return SegmentSides(
-            self.graph, self.reference, self.pins, given, unrounded, segment, feeds, actual, expected, precision
+            self.graph,
+            self.reference,
+            self.pins,
+            given,
+            unrounded,
+            segment,
+            feeds,
+            actual,
+            expected,
+            precision,
+            coarser,
         )
+
+    def _coarser_in(self, segment: Segment) -> dict[Family, Formats]:
+        present = families_in(self.graph, segment.nodes) if self.coarser else ()
+        return {family: formats for family, formats in self.coarser.items() if family in present}
 
     def _weigh_in_parts(self, sides: SegmentSides) -> Judgement:
         """Returns the judgement of the whole tensor, unless that of one of its parts is graver."""

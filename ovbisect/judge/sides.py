@@ -1,6 +1,6 @@
 """One segment on both sides, and what can be measured about its rounding. Nothing is measured until it is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.segments import Segment
+from ovbisect.numerics.arithmetic import Family, Formats, coarsest_of
 from ovbisect.numerics.metrics import Error, align, measure, norm
 from ovbisect.numerics.rounding import Array
 
@@ -35,6 +36,12 @@ class SegmentSides:
     actual: Array
     expected: Array
     precision: str
+    coarser: Mapping[Family, Formats]
+    """The families of its ops that the device was measured to round more coarsely than that."""
+
+    @property
+    def coarsest(self) -> str:
+        return coarsest_of(self.precision, self.coarser)
 
     @cached_property
     def error(self) -> Error:
@@ -69,6 +76,7 @@ class SegmentSides:
         pins = {port: pattern.load() for port, pattern in self.pins.items()}
         compressed, opens = self.reference.compressed, self.reference.leaves_results_open
         simulation = Simulation(self.graph, self.precision, pins, compressed=compressed, opens_undefined=opens)
+        simulation.coarser = self.coarser
         if not self.reference.is_the_original:
             return simulation
         # An original defines what OpenVINO's specification leaves open, but for an Inf or the like cast to an integer.
@@ -103,9 +111,9 @@ class SegmentSides:
 
     def _is_a_close_call(self, noise: Noise) -> bool:
         """A narrow margin needs more than a few runs: by chance they may all have landed close."""
-        if not tolerances.is_judged_closely(self.precision):
+        if not tolerances.is_judged_closely(self.precision) and not self.coarser:
             return False
-        usual = tolerances.floor(self.precision).widened(noise.level)
+        usual = tolerances.floor(self.coarsest).widened(noise.level)
         return self.tolerance_for(noise).rel_l2 < self.error.rel_l2 <= usual.rel_l2
 
     @cached_property
@@ -125,8 +133,8 @@ class SegmentSides:
         """The floor, widened by the segment's noise. Without the interpreter, the reference's inputs are shaken."""
         if self.noise is not None:
             return self.tolerance_for(self.noise)
-        level = self.reference.noise_from_shaking(self.segment, self.feeds, self.expected, self.precision)
-        return tolerances.floor(self.precision).widened(level)
+        level = self.reference.noise_from_shaking(self.segment, self.feeds, self.expected, self.coarsest)
+        return tolerances.floor(self.coarsest).widened(level)
 
     def tolerance_for(self, noise: Noise) -> Tolerance:
         return tolerances.for_noise(self.precision, noise.errors)

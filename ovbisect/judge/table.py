@@ -96,6 +96,12 @@ ALLOWANCES: list[Allowance] = [
         applies=rounding.has_rounded_weights,
         bound=rounding.noise,
     ),
+    LocalAllowance(
+        name="the device's measured arithmetic",
+        excuse="arithmetic",
+        applies=lambda sides: bool(sides.coarser),
+        bound=rounding.noise,
+    ),
     LocalAllowance(name="noise", excuse="sensitive", note=_SENSITIVE, bound=rounding.noise),
     LocalAllowance(
         name="ties", excuse="tie", note=_TIE, applies=rounding.ties_are_not_yet_counted, bound=rounding.ties

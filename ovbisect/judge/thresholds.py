@@ -12,6 +12,8 @@ CLOSE_FLOOR = 1.25
 """The floor of a segment's L2 error in bf16, where the usual one is 6% and would hide plain faults."""
 OP_NOISE = {"f32": 8, "f16": 1, "bf16": 0.5}
 """The noise that one op adds. An f32 kernel rounds many times, and a bf16 kernel only what it reads and writes."""
+ONE_ROUNDING = 0.5
+"""The noise of a single rounding to the nearest, as where a device narrows only the operands of a product."""
 STILL = {"f32": 32, "f16": 2, "bf16": 2}
 """Another order of one sum moves an output this far, so an output that moves less has not moved."""
 PEAK_OVER_L2 = 4

@@ -19,7 +19,8 @@ Errors = Mapping[Key, Error]
 
 def output_precision(graph: Graph, record: Record) -> str:
     """The coarsest float type that the outputs passed through, in the model or on the device."""
-    return lossiest([record.precision, *computed_types(graph)])
+    on_the_device = record.arithmetic.coarsest if record.arithmetic else record.precision
+    return lossiest([on_the_device, *computed_types(graph)])
 
 
 def outputs_of(graph: Graph, record: Record) -> Outputs:

@@ -9,6 +9,7 @@ from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored, own
 from ovbisect.model.trace import Skip, Trace
+from ovbisect.numerics.arithmetic import Arithmetic
 from ovbisect.numerics.rounding import Array
 
 ExecutionMode = Literal["plain", "copied", "plain, then copied", "recompiled", "imported", "cached", "concurrent"]
@@ -261,6 +262,15 @@ class Record:
     trace: Trace | None = None
     open_ports: tuple[Port, ...] = ()
     """The tensors with elements that the specification leaves open, if they were asked for."""
+    arithmetic: Arithmetic | None = None
+    """How the device really rounds, if that was measured."""
+
+    @property
+    def claimed_precision(self) -> str:
+        return self.arithmetic.claimed if self.arithmetic else self.precision
+
+    def with_arithmetic(self, arithmetic: Arithmetic) -> "Record":
+        return replace(self, precision=arithmetic.precision, arithmetic=arithmetic)
 
     @property
     def last(self) -> Tensors:

@@ -14,7 +14,8 @@ from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.symptoms import symptom_of
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.naming import layer_names
-from ovbisect.results import Cause, Cost, Coverage, Finding, Layer, Note, Report
+from ovbisect.numerics.arithmetic import Reading
+from ovbisect.results import Cause, Cost, Coverage, Finding, Layer, MeasuredArithmetic, Note, Report
 from ovbisect.results.gate import EntryResult, GateReport
 from ovbisect.words import counted, percent
 
@@ -91,6 +92,14 @@ def build_finding(
         return finding
     symptom = symptom_of(measured.unexplained or measured.error, measured.tolerance)
     return replace(finding, own_error=measured.size, tolerance=measured.tolerance.rel_l2, symptom=symptom)
+
+
+def build_arithmetic(device: str, claimed: str, readings: Sequence[Reading]) -> list[MeasuredArithmetic]:
+    found = []
+    for reading in readings:
+        stages = reading.formats._asdict() if reading.formats else {}
+        found.append(MeasuredArithmetic(device, claimed, reading.family, **stages, error=reading.error))
+    return found
 
 
 def build_coverage(

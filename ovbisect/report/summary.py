@@ -16,7 +16,7 @@ from ovbisect.words import counted, listed, percent
 
 # The notes that most limit what a verdict is worth come first.
 # The other kinds tell why an error was accepted, which only -v shows.
-_NOTE_ORDER = ("input", "unchecked", "reference", "loss", "scope", "random")
+_NOTE_ORDER = ("input", "unchecked", "arithmetic", "reference", "loss", "scope", "random")
 _MOST_INPUTS = 3
 
 

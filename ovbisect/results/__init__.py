@@ -23,6 +23,7 @@ from ovbisect.results.measures import (
     Input,
     Layer,
     LayerLoss,
+    MeasuredArithmetic,
     MetricResult,
     Output,
     ReuseCheck,

@@ -22,7 +22,7 @@ Cause = Literal[
     "tolerance",
     "unknown",
 ]
-NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope", "input"]
+NoteKind = Literal["loss", "tie", "random", "reference", "sensitive", "unchecked", "scope", "input", "arithmetic"]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ovbisect.numerics.arithmetic import Family
 from ovbisect.numerics.statistics import Statistics
 
 Status = Literal["healthy", "faulty", "not exercised", "unchecked", "differs"]
 """The last is for two records without their model, where an error may be inherited."""
-Excuse = Literal["tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference", "digits"]
+Excuse = Literal[
+    "tie", "sensitive", "compressed", "quantised", "saturation", "dynamic", "cache", "reference", "digits", "arithmetic"
+]
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,23 @@ class Coverage:
     """Taps for which the reference has no tensor of that name."""
     target: str = ""
     """The device as findings name it. It is the same for a device's first run and for its further run in f32."""
+
+
+@dataclass(frozen=True)
+class MeasuredArithmetic:
+    """How a device rounds in one family of ops, as a probe showed."""
+
+    device: str
+    claimed: str
+    """The precision that the compiled model states, or f32 if it states none."""
+    family: Family
+    data: str | None = None
+    weights: str | None = None
+    sums: str | None = None
+    results: str | None = None
+    """The format of each stage. They are None if the probe didn't run, or gave what no real hardware gives."""
+    error: float | None = None
+    """In that last case: how far its results were off, where the operands are 1."""
 
 
 @dataclass(frozen=True)

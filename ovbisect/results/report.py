@@ -10,7 +10,18 @@ from ovbisect.errors import InputError
 from ovbisect.results.commands import Bisection, Program, RecordSummary, Skipped, Tuning
 from ovbisect.results.findings import Finding, Note
 from ovbisect.results.fuzzing import Campaign
-from ovbisect.results.measures import Cost, Coverage, Input, Layer, LayerLoss, MetricResult, Output, ReuseCheck, Step
+from ovbisect.results.measures import (
+    Cost,
+    Coverage,
+    Input,
+    Layer,
+    LayerLoss,
+    MeasuredArithmetic,
+    MetricResult,
+    Output,
+    ReuseCheck,
+    Step,
+)
 from ovbisect.results.migration import with_typed_fields
 from ovbisect.results.verdicts import Verdict
 
@@ -68,6 +79,8 @@ class Report:
     models_tried: int = 0
     """By `fuzz`, in this run."""
     campaign: Campaign | None = None
+    arithmetic: tuple[MeasuredArithmetic, ...] = ()
+    """Where a device was measured to round otherwise than it claims."""
 
     @property
     def exit_code(self) -> int:

@@ -150,6 +150,14 @@ class Backend:
         """Whether it takes no model at all with these properties."""
         return False
 
+    def is_true_to_its_precision(self, engine: str) -> bool:
+        """Whether the device is known to round as it says, so that a healthy run needn't measure its arithmetic."""
+        return True
+
+    def identity(self, engine: str, setup: Variation) -> str | None:
+        """A text that changes with the device, its driver, the release and the setup; None if that isn't known."""
+        return None
+
     def caveat(self, record: Record) -> str:
         """What every report on this target must say, if anything."""
         return ""

@@ -1,7 +1,8 @@
 """The cache of probes, and their count."""
 
+import contextlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from ovbisect.model.probe import Probe, Record, Result
@@ -27,6 +28,15 @@ class Ledger:
         """Queue the deferred probes, since the device would otherwise wait."""
         while self.deferred:
             self.deferred.pop(0)()
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For probes that are not of the model, and that an earlier run may have made unnecessary."""
+        counts = self.probes, self.compiles
+        try:
+            yield
+        finally:
+            self.probes, self.compiles = counts
 
     def recall(self, key: Hashable) -> Result | None:
         if key not in self._results:

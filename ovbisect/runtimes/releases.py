@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ovbisect.errors import InputError
+from ovbisect.files import cache_folder
 
 Version = tuple[int, int, int]
 OLDEST: Version = (2024, 0, 0)
@@ -128,11 +129,8 @@ def _python_in(folder: Path) -> Path | None:
 
 
 def _folder(version: str) -> Path:
-    import platformdirs
-
-    cache = Path(os.environ.get("OVBISECT_CACHE") or platformdirs.user_cache_dir("ovbisect")).absolute()
     python = f"{sys.implementation.cache_tag}-{zlib.crc32(os.fsencode(sys.base_prefix)):08x}"
-    return cache / f"openvino-{version}-{python}"
+    return cache_folder() / f"openvino-{version}-{python}"
 
 
 def _install(version: str) -> None:

@@ -11,9 +11,10 @@ from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Changes, ExecutionMode, Probe, Record, Result, TapForm, Unrunnable
 from ovbisect.model.trace import Trace, read_trace
+from ovbisect.numerics.arithmetic import Arithmetic
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.ledger import Ledger
-from ovbisect.runtimes.variation import Variation
+from ovbisect.runtimes.variation import PRECISION_HINT, Variation
 
 if TYPE_CHECKING:
     from ovbisect.runtimes.backend import Backend
@@ -76,6 +77,8 @@ class Runtime:
     """For a recording, which can't be tapped: the tensors that it holds."""
     lost_digits: Mapping[Port, Callable[[Array], Array]] = field(default_factory=dict)
     """For tensors that were recorded as text: how far each element may lie from its true value."""
+    arithmetics: Mapping[str | None, Arithmetic] = field(default_factory=dict)
+    """What probes measured of its device, by the precision that was asked for. Its Records carry that."""
 
     @property
     def graph(self) -> Graph:
@@ -101,6 +104,21 @@ class Runtime:
             is_traced=base.is_traced or bool(variation.changes.skips),
         )
 
+    @property
+    def is_measured(self) -> bool:
+        return self.properties.get(PRECISION_HINT) in self.arithmetics
+
+    def with_arithmetic(self, arithmetic: Arithmetic) -> "Runtime":
+        return replace(self, arithmetics={**self.arithmetics, self.properties.get(PRECISION_HINT): arithmetic})
+
+    def _as_measured(self, result: Result) -> Result:
+        """An experiment that claims the same precision as a measured run is held to the same arithmetic."""
+        if isinstance(result, Record):
+            for arithmetic in (self.arithmetics.get(self.properties.get(PRECISION_HINT)), *self.arithmetics.values()):
+                if arithmetic is not None and arithmetic.claimed == result.precision:
+                    return result.with_arithmetic(arithmetic)
+        return result
+
     def as_flaky(self) -> "Runtime":
         return replace(self, tries=FLAKY_TRIES)
 
@@ -112,6 +130,10 @@ class Runtime:
 
         `purpose` is for the log. `keep` caches the result, and `again` bypasses the cache.
         """
+        wait = self._start(probe, purpose, keep, again)
+        return functools.cache(lambda: self._as_measured(wait()))
+
+    def _start(self, probe: Probe, purpose: str, keep: bool, again: bool) -> Callable[[], Result]:
         probe = self._completed(probe)
         key = self._key(probe)
         if not again:
@@ -132,7 +154,7 @@ class Runtime:
 
     def prefetch(self, probe: Probe, purpose: str, keep: bool = True) -> None:
         """Begin a probe that will be asked for later, so that it runs while another worker is busy."""
-        self.ledger.prefetched[self._key(self._completed(probe))] = self.start(probe, purpose, keep)
+        self.ledger.prefetched[self._key(self._completed(probe))] = self._start(probe, purpose, keep, again=False)
 
     def _key(self, probe: Probe) -> Hashable:
         return self.backend.worker(self), self.graph, self.engine, self.is_traced, probe.key()

@@ -20,6 +20,7 @@ from ovbisect.runtimes.workers import openvino_cache, openvino_cuts, openvino_pa
 from ovbisect.runtimes.workers.openvino_calls import make_calls
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
+from ovbisect.runtimes.workers.openvino_identity import identity
 from ovbisect.runtimes.workers.openvino_names import convert_model, ops
 from ovbisect.runtimes.workers.openvino_shapes import ShapeInference
 from ovbisect.runtimes.workers.openvino_taps import TAP_NAME
@@ -87,6 +88,9 @@ class Actions:
 
     def write_weights(self, source: dict[str, Any], weights: str) -> None:
         self._load(source).write_weights(Path(weights))
+
+    def identity(self, engine: str) -> dict[str, Any]:
+        return identity(self._core, engine, type(self).__module__)
 
     def version(self) -> str:
         return ov.get_version()

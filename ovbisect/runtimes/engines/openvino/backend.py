@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +37,8 @@ _SMALL_WEIGHTS = 2**20
 _TIMED_SECONDS = 0.7
 # These run a model on other devices.
 _VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
+# With either, oneDNN may round the operands of an f32 kernel to fewer bits.
+_FAST_MATHS = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 _FOR_A_GPU = (
     "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
     "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
@@ -316,6 +320,20 @@ class OpenVino(Backend):
             return answer if isinstance(answer, Unrunnable) else None
 
         return self.pool.once(("refusal", self.release, engine, *properties.items()), compile_something)
+
+    def is_true_to_its_precision(self, engine: str) -> bool:
+        is_x86 = engine == "CPU" and platform.machine().lower() in ("x86_64", "amd64")
+        return is_x86 and not any(name in os.environ for name in _FAST_MATHS)
+
+    def identity(self, engine: str, setup: Variation) -> str | None:
+        def ask() -> Any:
+            worker = self.pool.worker(self.worker_role, self.release, setup.environment)
+            return worker.send("identity", engine=engine).get()
+
+        found = self.pool.once(("identity", self.release, engine, *setup.environment.items()), ask)
+        if isinstance(found, Unrunnable):
+            return None
+        return json.dumps([engine, found, dict(setup.properties)], sort_keys=True)
 
     # Variations
 

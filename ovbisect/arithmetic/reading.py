@@ -1,0 +1,48 @@
+"""What a probe's results mean. Only the arithmetic of real hardware is recognised, so that no fault passes for one."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovbisect.arithmetic.probes import OFFSETS, Traces
+from ovbisect.judge import tolerances
+from ovbisect.numerics.arithmetic import Family, Formats, Reading
+from ovbisect.numerics.rounding import Array, round_to
+
+# Each rounds to the nearest. tf32 has the digits of f16, and so reads as that.
+_STORED_IN = ("f32", "f16", "bf16")
+# No hardware adds up in bf16.
+_SUMMED_IN = ("f32", "f16")
+
+
+def read(family: Family, traces: Traces) -> Reading:
+    """Returns the formats that give every one of these traces, or else how far the traces are off."""
+    data, weights = _format_of(traces.data, less=1), _format_of(traces.weights, less=1)
+    sums, results = _format_of_sums(traces.sums), _format_of(traces.results, less=0)
+    if data and weights and sums and results:
+        return Reading(family, Formats(data, weights, sums, results))
+    errors = [traces.results - 1 - OFFSETS, *(each - OFFSETS for each in traces[1:] if each is not None)]
+    largest = np.max([np.abs(each).max() for each in errors])
+    return Reading(family, error=float(largest) if np.isfinite(largest) else math.inf)
+
+
+def _format_of(trace: Array | None, less: int) -> str | None:
+    if trace is None:
+        return "f32"
+    return next((name for name in _STORED_IN if _is_among(trace, [round_to(1 + OFFSETS, name) - less])), None)
+
+
+def _format_of_sums(trace: Array | None) -> str | None:
+    """A kernel may add its terms in any order, so each sum may be what any order gives."""
+    if trace is None:
+        return "f32"
+    for name in _SUMMED_IN:
+        if _is_among(trace, [OFFSETS, round_to(OFFSETS + 1, name) - 1, round_to(OFFSETS - 1, name) + 1]):
+            return name
+    return None
+
+
+def _is_among(trace: Array, answers: Sequence[Array]) -> bool:
+    distances = np.min([np.abs(trace - answer) for answer in answers], axis=0)
+    return bool((distances <= tolerances.still("f32").rel_l2).all())

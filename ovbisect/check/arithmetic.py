@@ -1,0 +1,46 @@
+"""When a check measures its device's arithmetic, and the baseline that then results."""
+
+from dataclasses import replace
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.check import Check
+from ovbisect.check.gathering import decision_on
+from ovbisect.model.families import families_in
+from ovbisect.runtimes.variation import Variation, together
+
+
+def measured_if_unknown(baseline: Baseline) -> Baseline:
+    """Returns the baseline with its device's arithmetic, unless that device is known to compute as it says."""
+    target = baseline.target
+    if not _can_be_measured(baseline) or target.backend.is_true_to_its_precision(target.engine):
+        return baseline
+    return _measured(baseline)
+
+
+def measured_if_in_doubt(check: Check) -> Baseline | None:
+    """Returns the baseline to check anew, if this check is no pass and the device doesn't compute as it says."""
+    baseline = check.whole_baseline
+    if not _can_be_measured(baseline) or decision_on(check).verdict == "pass":
+        return None
+    measured = _measured(baseline)
+    arithmetic = measured.record.arithmetic
+    return measured if arithmetic and arithmetic.surprises else None
+
+
+def _can_be_measured(baseline: Baseline) -> bool:
+    backend = baseline.target.backend
+    if baseline.failure or backend.is_simulation or not backend.can_rerun or baseline.target.is_measured:
+        return False
+    return baseline.record.precision != "bf16" or not backend.is_true_to_its_precision(baseline.target.engine)
+
+
+def _measured(baseline: Baseline) -> Baseline:
+    from ovbisect.arithmetic.measure import measure  # a healthy run on a plain CPU needs none of it
+
+    target, record = baseline.target, baseline.record
+    baseline.subject.options.progress(f"Measuring the arithmetic of {target.name}", 0, 0)
+    # Dynamic quantisation has an allowance of its own, and would drown the traces of rounding.
+    exact_products = target.backend.switch_off("dynamic", target, record) or Variation()
+    setup = together([Variation(target.properties, target.environment), exact_products])
+    arithmetic = measure(target.backend, target.engine, setup, record.claimed_precision, families_in(baseline.graph))
+    return replace(baseline, target=target.with_arithmetic(arithmetic), result=record.with_arithmetic(arithmetic))

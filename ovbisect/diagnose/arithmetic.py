@@ -1,0 +1,35 @@
+"""An overflow in an op that the device was measured to compute in f16, whatever precision it states."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovbisect.check.segment_results import SegmentResult
+from ovbisect.diagnose.diagnosis import Diagnosis
+from ovbisect.diagnose.ranges import F16, Excess, Ranges
+from ovbisect.model.families import family_of
+from ovbisect.model.graph import Port
+
+
+def with_measured_overflow(diagnosis: Diagnosis, result: SegmentResult, nodes: Sequence[int]) -> Diagnosis:
+    """Returns it as a fault of precision, if these nodes give a NaN or an Inf and one rounds too large a value."""
+    check, error = diagnosis.check, result.judgement.error
+    coarser = check.judge().coarser
+    if diagnosis.cause not in ("kernel", "unknown") or not coarser or error is None or not error.lost:
+        return diagnosis
+    extents = Ranges(check.graph, [result.segment.output], result.feeds, check.subject.pins).extents
+    for index in nodes:
+        family, inputs = family_of(check.graph, index), check.graph.nodes[index].inputs
+        if family not in coarser:
+            continue
+        formats = coarser[family]
+        stages = [
+            (inputs[0], formats.data, "an operand"),
+            (inputs[1], formats.weights, "an operand"),
+            (Port(index), "f16" if formats.sums == "f16" else formats.results, ""),
+        ]
+        for port, number_format, which in stages:
+            if number_format == "f16" and port in extents and extents[port].largest > F16.largest:
+                text = f"probes show that the device rounds its {family} to f16"
+                diagnosis = replace(diagnosis, cause="precision", text=text, stays_in_f32=True)
+                return diagnosis.at_excess(Excess(index, extents[port].largest, which))
+    return diagnosis
