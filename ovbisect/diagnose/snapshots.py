@@ -21,7 +21,7 @@ _MOST_WEIGHT_BYTES = 8 * 2**20
 _SNAPSHOTS = 400
 
 
-class Evidence(NamedTuple):
+class GuiltyGroup(NamedTuple):
     guilty: str | None = None
     """The group after which the graph is first wrong."""
     doubt: str = ""
@@ -30,40 +30,40 @@ class Evidence(NamedTuple):
     """The last group that changed it before that. Some groups have no name of their own."""
 
 
-def search_snapshots(lab: Lab, frontend: engines.Frontend) -> Evidence:
+def search_snapshots(lab: Lab, frontend: engines.Frontend) -> GuiltyGroup:
     minimal, graph = lab.minimal, lab.minimal.target.graph
     probe = minimal.case.probe
     if minimal.trial.record is None or probe.whole:
-        return Evidence(doubt="snapshots need a small model that runs")
+        return GuiltyGroup(doubt="snapshots need a small model that runs")
     values = (graph.nodes[index].value for index in graph.cone(probe.outputs, probe.cuts).nodes)
     weights = sum(each.nbytes for each in (*values, *probe.constants.values()) if each)
     if weights > min(_MOST_WEIGHT_BYTES, shutil.disk_usage(frontend.pool.folder).free // (2 * _SNAPSHOTS)):
-        return Evidence(doubt="its snapshots would be too large")
+        return GuiltyGroup(doubt="its snapshots would be too large")
     folder = frontend.pool.new_folder()
     try:
         ends = minimal.target.snapshots(probe, folder)
         steps = _distinct(folder)
         if ends is None or not steps:
-            return Evidence(doubt="this OpenVINO wrote no snapshots")
+            return GuiltyGroup(doubt="this OpenVINO wrote no snapshots")
         return _first_wrong(lab, frontend, steps, ends)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _first_wrong(lab: Lab, frontend: engines.Frontend, steps: list[tuple[str, Path]], ends: Ends) -> Evidence:
+def _first_wrong(lab: Lab, frontend: engines.Frontend, steps: list[tuple[str, Path]], ends: Ends) -> GuiltyGroup:
     # Position 0 is the model as it was read, and the last is what the device computes.
     good, bad = first_bad(
         len(steps) + 1, lambda at: _interpreted(lab, frontend, *steps[at - 1], ends), patience=len(steps)
     )
     if bad == 1 and not _is_right_as_read(lab, frontend):
-        return Evidence(doubt="the graph is not right when it is saved before any pass")
+        return GuiltyGroup(doubt="the graph is not right when it is saved before any pass")
     if bad > good + 1:
-        return Evidence(doubt=f"the graph is right until {steps[good][0]}, whose snapshot can't be interpreted")
+        return GuiltyGroup(doubt=f"the graph is right until {steps[good][0]}, whose snapshot can't be interpreted")
     if bad > len(steps):  # every snapshot is right, which clears the passes
-        return Evidence()
+        return GuiltyGroup()
     if good == 0:
-        return Evidence(guilty=steps[0][0])
-    return Evidence(guilty=steps[bad - 1][0], previous=steps[good - 1][0])
+        return GuiltyGroup(guilty=steps[0][0])
+    return GuiltyGroup(guilty=steps[bad - 1][0], previous=steps[good - 1][0])
 
 
 def _is_right_as_read(lab: Lab, frontend: engines.Frontend) -> bool:

@@ -30,7 +30,7 @@ _ROUTES = {
 
 
 @dataclass(frozen=True)
-class Explanation:
+class ModuleCause:
     cause: Cause
     text: str
     culprits: tuple[Step, ...] = ()
@@ -93,9 +93,9 @@ class Suspects:
             yield None if each is None or FLOOR.admits(each.error) else each
 
 
-def explain(suspects: Suspects) -> Explanation:
+def explain(suspects: Suspects) -> ModuleCause:
     text = "the IR computes something else here than the module, and no experiment showed why"
-    unknown = Explanation(
+    unknown = ModuleCause(
         "unknown", text, (), "no change to the module removed the error", is_shared=bool(suspects.weights)
     )
     return first_fit(_RULES, suspects) or unknown
@@ -105,20 +105,20 @@ def _ops(steps: Sequence[Step]) -> str:
     return listed(list(dict.fromkeys(step.key.op for step in steps)))
 
 
-def _random_numbers(suspects: Suspects) -> Explanation | None:
+def _random_numbers(suspects: Suspects) -> ModuleCause | None:
     if not (random := [step for step in suspects.steps if step.is_random]):
         return None
     text = f"{_ops(random)} draws random numbers in the module, though it is in evaluation mode, and none in the IR"
     advice = "pass training=self.training to dropout, or make the random values an input (not checked)"
-    return Explanation("model", text, (random[0],), workaround=advice)
+    return ModuleCause("model", text, (random[0],), workaround=advice)
 
 
-def _training_mode(suspects: Suspects) -> Explanation | None:
+def _training_mode(suspects: Suspects) -> ModuleCause | None:
     trial = suspects.followed.again(training=tuple(suspects.modules))
     if not suspects.is_healed_in(trial):
         return None
     norms = [step for step in suspects.steps if "_norm" in step.key.op]
-    return Explanation(
+    return ModuleCause(
         "model",
         "the module was converted in training mode",
         tuple(norms[:1]),
@@ -128,7 +128,7 @@ def _training_mode(suspects: Suspects) -> Explanation | None:
     )
 
 
-def _scaled_weight(suspects: Suspects) -> Explanation | None:
+def _scaled_weight(suspects: Suspects) -> ModuleCause | None:
     """A weight that the IR has folded into another can't be read from it. But its effect can be fitted."""
     followed, last = suspects.followed, suspects.last
     assert last.port is not None
@@ -149,7 +149,7 @@ def _scaled_weight(suspects: Suspects) -> Explanation | None:
     _, factor, step, name = min(fits, key=lambda fit: fit[0])
     if not suspects.is_healed_in(followed.again(scales=((name, factor),))):
         return None
-    return Explanation(
+    return ModuleCause(
         "model",
         f"the weights differ: the IR computes as if {name} were multiplied by {factor:.6g}",
         (step,),
@@ -161,7 +161,7 @@ def _scaled_weight(suspects: Suspects) -> Explanation | None:
 OTHER_WEIGHTS = "convert the module again, or load the weights that the IR was converted from (not checked)"
 
 
-def _wrong_op(suspects: Suspects) -> Explanation | None:
+def _wrong_op(suspects: Suspects) -> ModuleCause | None:
     """Ops that only move data are tried last."""
     steps = sorted(suspects.steps, key=lambda step: step.is_view)[:_MOST_OPS]
     wrong: list[tuple[Step, ConvertedOps]] = []
@@ -180,7 +180,7 @@ def _wrong_op(suspects: Suspects) -> Explanation | None:
     return None
 
 
-def _wrong_ops_together(suspects: Suspects) -> Explanation | None:
+def _wrong_ops_together(suspects: Suspects) -> ModuleCause | None:
     """Ops that are right alone may be fused wrongly, or may change each other's memory."""
     steps = suspects.steps
     if not 1 < len(steps) <= _MOST_OPS:
@@ -198,10 +198,10 @@ def _wrong_ops_together(suspects: Suspects) -> Explanation | None:
     return _of_the_frontend(suspects, text, steps, converted)
 
 
-def _of_the_frontend(suspects: Suspects, text: str, steps: Sequence[Step], converted: ConvertedOps) -> Explanation:
+def _of_the_frontend(suspects: Suspects, text: str, steps: Sequence[Step], converted: ConvertedOps) -> ModuleCause:
     confirmation = "converted alone it is wrong too, and with that result PyTorch gives the IR's values"
     workaround = _by_another_route(suspects)
-    return Explanation("conversion", text, tuple(steps), confirmation, workaround, script=Path(converted.folder))
+    return ModuleCause("conversion", text, tuple(steps), confirmation, workaround, script=Path(converted.folder))
 
 
 def _by_another_route(suspects: Suspects) -> str | None:
@@ -211,15 +211,15 @@ def _by_another_route(suspects: Suspects) -> str | None:
     return f"{_ROUTES[route]} (checked on these inputs)"
 
 
-def _whole_conversion(suspects: Suspects) -> Explanation | None:
+def _whole_conversion(suspects: Suspects) -> ModuleCause | None:
     """With these very inputs as its example, tracing can bake in nothing that is wrong for them."""
     reconversions, route = suspects.reconversions, suspects.followed.follower.scopes.route
     if reconversions.by(route) != "as the IR":
         return None
     if route == "trace" and reconversions.by("torchscript") == "as the IR":
         text = "the module computes something else while it is traced, as when it asks torch.jit.is_tracing()"
-        return Explanation("model", text, confirmation="PyTorch's own trace gives the IR's outputs", is_shared=True)
-    return Explanation(
+        return ModuleCause("model", text, confirmation="PyTorch's own trace gives the IR's outputs", is_shared=True)
+    return ModuleCause(
         "conversion",
         "convert_model gets these layers wrong inside the module, though no op of theirs is wrong alone",
         confirmation="a new conversion, with these inputs as its example, is wrong in the same way",
@@ -227,7 +227,7 @@ def _whole_conversion(suspects: Suspects) -> Explanation | None:
     )
 
 
-def _tracing(suspects: Suspects) -> Explanation | None:
+def _tracing(suspects: Suspects) -> ModuleCause | None:
     """A warning alone proves nothing: most are harmless, and a new conversion also undoes any edit of the IR."""
     followed, reconversions = suspects.followed, suspects.reconversions
     warning = likeliest_warning(reconversions.warnings, suspects.modules, suspects.steps, followed.run.steps)
@@ -235,7 +235,7 @@ def _tracing(suspects: Suspects) -> Explanation | None:
         if not reconversions.is_due_to_tracing:
             return None
         text = "tracing baked in a size with no warning, as in range(x.size(0))"
-        return Explanation("model", text, (), _BY_TWO_TRACES, "convert torch.jit.script(module) (not checked)")
+        return ModuleCause("model", text, (), _BY_TWO_TRACES, "convert torch.jit.script(module) (not checked)")
     # The exporter of a Hugging Face model replaces the very code that the tracer warns of.
     is_likely = followed.follower.module.origin.kind != "hub" and is_at(warning, suspects.steps, followed.run.steps)
     if reconversions.is_due_to_tracing or is_likely:
@@ -243,7 +243,7 @@ def _tracing(suspects: Suspects) -> Explanation | None:
     return None
 
 
-def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequence[Step]) -> Explanation:
+def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequence[Step]) -> ModuleCause:
     what, remedy = what_is_baked_in(warning, steps)
     text = f'tracing baked in {what}. PyTorch\'s tracer warns there: "{warning.text}"'
     others = [
@@ -256,22 +256,22 @@ def baked_in(warning: TracerWarning, reconversions: Reconversions, steps: Sequen
         confirmation = _BY_TWO_TRACES
     else:
         text = f"most likely {text}"
-    return Explanation("model", text, (), confirmation, f"{remedy} (not checked)", warning)
+    return ModuleCause("model", text, (), confirmation, f"{remedy} (not checked)", warning)
 
 
 def _lines(lines: Sequence[Line]) -> str:
     return listed([place_words(line) for line in dict.fromkeys(lines)][:3])
 
 
-def _missing_ops(suspects: Suspects) -> Explanation | None:
+def _missing_ops(suspects: Suspects) -> ModuleCause | None:
     if not suspects.followed.is_skipped_in_the_ir(suspects.last):
         return None
     text = f"the IR has nothing for this {_ops(suspects.steps)}, and goes on with its input unchanged"
     confirmation = "that input agrees with the module's, and is the very tensor that the IR has in the result's place"
-    return Explanation("model", text, (suspects.steps[-1],), confirmation, "convert the module again (not checked)")
+    return ModuleCause("model", text, (suspects.steps[-1],), confirmation, "convert the module again (not checked)")
 
 
-def _other_output(suspects: Suspects) -> Explanation | None:
+def _other_output(suspects: Suspects) -> ModuleCause | None:
     if (owner := suspects.followed.owner_of_the_output(suspects.last)) is None:
         return None
     text = (
@@ -279,19 +279,19 @@ def _other_output(suspects: Suspects) -> Explanation | None:
         f"the result of {owner.key.op} in {owner.key.module or 'the root'}"
     )
     remedy = "check the order of the outputs, or convert the module again (not checked)"
-    return Explanation("model", text, (), "the IR's output agrees with that result", remedy, is_shared=True)
+    return ModuleCause("model", text, (), "the IR's output agrees with that result", remedy, is_shared=True)
 
 
-def _other_weights(suspects: Suspects) -> Explanation | None:
+def _other_weights(suspects: Suspects) -> ModuleCause | None:
     """A weight that wasn't found may just be folded. That hints at another checkpoint only if others do differ."""
     if not (suspects.weights and suspects.has_other_weights):
         return None
     some = listed([name for _, name in suspects.weights], most=3)
     text = f"most likely the weights differ: these ops convert rightly alone, and the IR has no constant like {some}"
-    return Explanation("model", text, (suspects.weights[0][0],), workaround=OTHER_WEIGHTS, is_shared=True)
+    return ModuleCause("model", text, (suspects.weights[0][0],), workaround=OTHER_WEIGHTS, is_shared=True)
 
 
-def _other_code(suspects: Suspects) -> Explanation | None:
+def _other_code(suspects: Suspects) -> ModuleCause | None:
     if suspects.reconversions.by(suspects.followed.follower.scopes.route) != "right":
         return None
     text = (
@@ -300,18 +300,18 @@ def _other_code(suspects: Suspects) -> Explanation | None:
     )
     confirmation = "a new conversion, with these inputs as its example, agrees with PyTorch on them"
     remedy = "convert the module again (checked on these inputs)"
-    return Explanation("model", text, (), confirmation, remedy, is_shared=bool(suspects.weights))
+    return ModuleCause("model", text, (), confirmation, remedy, is_shared=bool(suspects.weights))
 
 
-def differing_weight(name: str, error: float, factor: float | None, others: int) -> Explanation:
+def differing_weight(name: str, error: float, factor: float | None, others: int) -> ModuleCause:
     how = f"is the module's times {factor:.6g}" if factor else f"is off by {percent(error)}"
     text = f"the weights differ: the IR's {name} {how}"
     if others:
         text += f", and {counted(others, 'more weight differs', 'more weights differ')}"
-    return Explanation("model", text, confirmation="the two were compared value by value", workaround=OTHER_WEIGHTS)
+    return ModuleCause("model", text, confirmation="the two were compared value by value", workaround=OTHER_WEIGHTS)
 
 
-_RULES: list[Callable[[Suspects], Explanation | None]] = [
+_RULES: list[Callable[[Suspects], ModuleCause | None]] = [
     _random_numbers,
     _training_mode,
     _wrong_op,

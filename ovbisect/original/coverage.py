@@ -18,7 +18,7 @@ from ovbisect.words import counted, percent
 
 
 @dataclass(frozen=True)
-class Account:
+class PairCoverage:
     differences: Differences
     device: str
     precision: str

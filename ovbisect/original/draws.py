@@ -21,7 +21,7 @@ _MOST_SWAPS = 16
 
 
 @dataclass(frozen=True)
-class Draws:
+class SharedDraws:
     """The IR's tensor for each of the module's random results. The keys are those of a first call."""
 
     ports: Mapping[Key, Port] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Draws:
         return tuple((key, drawn[key.call][port]) for key, port in self.pairs(len(calls)).items())
 
 
-def pair_draws(followed: Followed) -> Draws:
+def pair_draws(followed: Followed) -> SharedDraws:
     """`followed` is a run in which the module drew its own values."""
     random = [step for step in _behind_the_outputs(followed) if step.is_random and not step.key.call]
     chains = [list(_with_folded_steps(followed, step)) for step in random]
@@ -68,7 +68,7 @@ def pair_draws(followed: Followed) -> Draws:
     unshared = [step for chain in chains if not any(each.key in ports for each in chain) for step in chain]
     spare = {port: law for port, law in laws.items() if law is not None and port not in ports.values()}
     mismatches = tuple(_mismatches(followed, unshared, spare))
-    return Draws(ordered, frozenset(unsure), frozenset(unproven), len(ports) == len(random), mismatches)
+    return SharedDraws(ordered, frozenset(unsure), frozenset(unproven), len(ports) == len(random), mismatches)
 
 
 def _mismatches(followed: Followed, steps: Sequence[Step], laws: Mapping[Port, Distribution]) -> Iterator[str]:

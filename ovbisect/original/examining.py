@@ -11,11 +11,11 @@ from ovbisect.model.module_run import Setup, Step, WeightPair
 from ovbisect.model.outputs import Outputs
 from ovbisect.model.stored import Stored
 from ovbisect.original import causes
-from ovbisect.original.causes import Explanation, Suspects
+from ovbisect.original.causes import ModuleCause, Suspects
 from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.counterpart import OriginalSide
-from ovbisect.original.draws import Draws, pair_draws
-from ovbisect.original.findings import Writer, with_reproducer
+from ovbisect.original.draws import SharedDraws, pair_draws
+from ovbisect.original.findings import FindingWriter, with_reproducer
 from ovbisect.original.following import Follower
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.outputs import OwnRuns
@@ -33,7 +33,7 @@ _MOST_WEIGHTS_TOLD = 3
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleSides:
     calls: Calls
     """With the values that the interpreter borrows."""
     words: Sequence[str]
@@ -75,16 +75,16 @@ class Examiner:
         return [pair for pair in pairs if pair.is_by_name or pair.status == "equal" or pair.name not in foldable]
 
     @cached_property
-    def _writer(self) -> Writer:
-        return Writer(self.ir.graph, self.ir.device, self.module.label)
+    def _writer(self) -> FindingWriter:
+        return FindingWriter(self.ir.graph, self.ir.device, self.module.label)
 
     # Where
 
-    def draws(self, sample: Sample) -> Draws:
+    def draws(self, sample: SampleSides) -> SharedDraws:
         """Returns the IR's tensor for each of the module's random steps."""
         return pair_draws(self._follower(sample).follow(Setup(self.runs.in_float64)))
 
-    def examine(self, sample: Sample) -> Examined:
+    def examine(self, sample: SampleSides) -> Examined:
         follower = self._follower(sample)
         # Only in float64 does the module get the IR's tensors exactly, and so meet the same ties.
         examined = self._search(follower, in_float64=self.runs.allows_float64)
@@ -106,7 +106,7 @@ class Examiner:
         weights = share_weights(follower, self._weight_pairs, in_float64)
         return Examined(find_differences(weights.followed), weights)
 
-    def _follower(self, sample: Sample) -> Follower:
+    def _follower(self, sample: SampleSides) -> Follower:
         ir, graph, calls = self.ir, self.ir.graph, sample.calls
         ir.subject.options.progress(f"Pairing the layers with {self.module.label}", 0, 0)
         given = frozenset({*calls.last, *graph.states(range(len(graph.nodes)))})
@@ -130,7 +130,7 @@ class Examiner:
 
     # Why
 
-    def reconversions(self, sample: Sample) -> Reconversions:
+    def reconversions(self, sample: SampleSides) -> Reconversions:
         def by_position(outputs: Outputs) -> dict[int, Stored]:
             return {at: outputs[0, name] for name, at in self.runs.positions.items()}
 
@@ -149,7 +149,7 @@ class Examiner:
         for _, variant in variants_of(self.ir.subject.pool, graph, call):
             yield variant
 
-    def found_in(self, sample: Sample, examined: Examined, only_baked_in: bool = False) -> list[FoundInTheIr]:
+    def found_in(self, sample: SampleSides, examined: Examined, only_baked_in: bool = False) -> list[FoundInTheIr]:
         found = [] if only_baked_in else [FoundInTheIr(finding) for finding in self._of_weights(examined)]
         reconversions, told = self.reconversions(sample), set[object]()
         for step in examined.differences.steps:
@@ -165,10 +165,10 @@ class Examiner:
             found.append(with_reproducer(self.ir.subject.pool, finding, explanation.script if is_wanted else None))
         return sorted(found, key=lambda each: each.finding.segment or 0)
 
-    def _explain(self, examined: Examined, step: Step, reconversions: Reconversions) -> Explanation:
+    def _explain(self, examined: Examined, step: Step, reconversions: Reconversions) -> ModuleCause:
         options = self.ir.subject.options
         if options.locate_only:
-            return Explanation("unknown", "the IR differs from the module here, and no experiment was made")
+            return ModuleCause("unknown", "the IR differs from the module here, and no experiment was made")
         options.progress("Finding why the IR differs from the module", 0, 0)
         known = {pair.name for pair in self._weight_pairs if pair.status != "differs"}
         known |= {pair.name for pair in examined.weights.differing}
@@ -190,21 +190,21 @@ class Examiner:
             finding = self._writer.of_a_weight(followed, graph.consumers[pair.port], step, explanation)
             yield replace(finding, own_error=pair.error, symptom=f"the weight {pair.name} differs")
 
-    def of_a_refusal(self, sample: Sample, reason: str) -> Finding:
+    def of_a_refusal(self, sample: SampleSides, reason: str) -> Finding:
         """The module runs these inputs, and neither the device nor the interpreter can run the IR on them."""
         graph, steps = self.ir.graph, self.runs.first.steps
         named = [index for index, node in enumerate(graph.nodes) if f" at {node.layer.name}:" in reason]
         modules = [scope.module or "" for scope in map(self._scopes.of, named) if scope]
         segment = [step for step in steps for index in named if self._scopes.is_named_after(index, step.key)]
         reconversions = self.reconversions(sample)
-        explanation = Explanation("model", "the IR was converted for other inputs, or from other code")
+        explanation = ModuleCause("model", "the IR was converted for other inputs, or from other code")
         if not self.ir.subject.options.locate_only:
             warnings = reconversions.warnings
             warning = likeliest_warning(warnings, modules, segment, steps) or next(iter(warnings), None)
             if warning and (reconversions.is_due_to_tracing or is_at(warning, segment, steps)):
                 explanation = causes.baked_in(warning, reconversions, steps)
             elif reconversions.by("trace") != "right":
-                explanation = Explanation("unknown", "a new conversion, with these inputs as its example, is no better")
+                explanation = ModuleCause("unknown", "a new conversion, with these inputs as its example, is no better")
         finding = self._writer.finding(explanation, named, segment[0] if segment else None)
         return replace(finding, symptom=f"the IR can't run inputs that the module runs: {reason}", when=sample.words[0])
 
@@ -213,7 +213,7 @@ def _trouble(examined: Examined) -> tuple[bool, int]:
     return bool(examined.differences.followed.run.failure), len(examined.differences.steps)
 
 
-def _what_is_told_once(explanation: Explanation, finding: Finding) -> object:
+def _what_is_told_once(explanation: ModuleCause, finding: Finding) -> object:
     """One line of the module may be wrong in every layer, and in every call."""
     if explanation.warning is not None:
         return explanation.warning.line

@@ -10,7 +10,7 @@ from ovbisect.judge.judgement import Judgement
 from ovbisect.model.graph import Graph
 from ovbisect.model.module_run import OUTPUT, Line, Step
 from ovbisect.model.naming import named_layers
-from ovbisect.original.causes import Explanation
+from ovbisect.original.causes import ModuleCause
 from ovbisect.original.comparison import FoundInTheIr
 from ovbisect.original.following import Followed
 from ovbisect.repair.reproducer import SCRIPT, start_check
@@ -21,13 +21,13 @@ from ovbisect.runtimes.pool import Pool
 
 
 @dataclass(frozen=True)
-class Writer:
+class FindingWriter:
     graph: Graph
     device: str
     label: str
 
     def finding(
-        self, explanation: Explanation, nodes: Sequence[int], step: Step | None, measured: Judgement | None = None
+        self, explanation: ModuleCause, nodes: Sequence[int], step: Step | None, measured: Judgement | None = None
     ) -> Finding:
         layers = named_layers(self.graph, nodes)
         return replace(
@@ -39,7 +39,7 @@ class Writer:
             source=_source(explanation, step),
         )
 
-    def of_a_segment(self, followed: Followed, last: Step, explanation: Explanation) -> Finding:
+    def of_a_segment(self, followed: Followed, last: Step, explanation: ModuleCause) -> Finding:
         own = [step for step in followed.steps_behind(last) if step.key.op != OUTPUT]
         with_weights = [step for step in own if step.weights and not step.is_view]
         culprits = explanation.culprits or (with_weights[:1] if len(own) > 1 else []) or own[-1:]
@@ -47,7 +47,7 @@ class Writer:
         finding = self.finding(explanation, nodes, culprits[-1] if culprits else None, followed.judgement(last))
         return replace(finding, segment=followed.paired.index(last) + 1)
 
-    def of_a_weight(self, followed: Followed, readers: Sequence[int], step: Step, explanation: Explanation) -> Finding:
+    def of_a_weight(self, followed: Followed, readers: Sequence[int], step: Step, explanation: ModuleCause) -> Finding:
         earlier = [each for each in followed.paired if followed.places[each.key] < followed.places[step.key]]
         return replace(self.finding(explanation, readers, step), segment=len(earlier) + 1)
 
@@ -73,7 +73,7 @@ def _readers_of(followed: Followed, last: Step) -> list[int]:
     return [index for index in readers if any(scopes.is_named_after(index, key) for key in keys)] or readers
 
 
-def _source(explanation: Explanation, step: Step | None) -> Source | None:
+def _source(explanation: ModuleCause, step: Step | None) -> Source | None:
     if (warning := explanation.warning) is not None:
         op = step.key.op if step and step.key.module == warning.module else None
         return _at(warning.module, warning.module_type, op, warning.line)

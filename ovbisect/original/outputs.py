@@ -12,7 +12,7 @@ from ovbisect.model.module_run import ModuleOutput, ModuleRun, Setup
 from ovbisect.model.outputs import Outputs, errors_between, of_calls, worst
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.metrics import measure
-from ovbisect.original.draws import Draws
+from ovbisect.original.draws import SharedDraws
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.scope import lost_outputs
 from ovbisect.runtimes.engines.pytorch import Module
@@ -31,11 +31,11 @@ class OwnRuns:
     """The module's outputs that the IR lacks."""
     left_out: Sequence[str]
     """Those that it lacks too, but that exports drop on purpose."""
-    draws: Draws
+    draws: SharedDraws
     allows_float64: bool = True
 
 
-def run_alone(module: Module, ir: IrSide, draws: Draws) -> OwnRuns:
+def run_alone(module: Module, ir: IrSide, draws: SharedDraws) -> OwnRuns:
     """In float64 if the module allows that. It may depend on its own type's rounding, as the IR then does."""
     wide = _on_every_sample(module, ir, draws, in_float64=True)
     if isinstance(wide, OwnRuns) and (ir.baseline.failure or _error(ir, wide) <= tolerances.floor("f32").rel_l2):
@@ -57,7 +57,7 @@ def _error(ir: IrSide, runs: OwnRuns) -> float:
     return min(worst(errors_between(actual, runs.outputs, "f32")), 1.0)
 
 
-def _on_every_sample(module: Module, ir: IrSide, draws: Draws, in_float64: bool) -> OwnRuns | str:
+def _on_every_sample(module: Module, ir: IrSide, draws: SharedDraws, in_float64: bool) -> OwnRuns | str:
     """Or what the module raised."""
     workload, first, positions = ir.baseline.workload, None, dict[str, int]()
     outputs: dict[tuple[int, str], Stored] = {}

@@ -16,9 +16,9 @@ from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_pa
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.counterpart import OriginalSide
-from ovbisect.original.coverage import Account
-from ovbisect.original.draws import Draws
-from ovbisect.original.examining import Examined, Examiner, Sample
+from ovbisect.original.coverage import PairCoverage
+from ovbisect.original.draws import SharedDraws
+from ovbisect.original.examining import Examined, Examiner, SampleSides
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.outputs import OwnRuns, outputs_on, run_alone
 from ovbisect.original.scope import OriginalScope
@@ -54,7 +54,7 @@ class ModuleOriginal:
         ir = IrSide.of(checks)
         ir.subject.options.progress(f"Loading {self.module.label}", 0, 0)
         module = self.module.for_ir(ir.subject.model)
-        comparer = _Comparer(module, ir, run_alone(module, ir, Draws()), checks[0], not self.has_users_inputs)
+        comparer = _Comparer(module, ir, run_alone(module, ir, SharedDraws()), checks[0], not self.has_users_inputs)
         return replace(comparer.with_the_irs_random_values().compare(), versions=module.facts.versions)
 
 
@@ -146,11 +146,11 @@ class _Comparer:
     def _badness(self, numbers: Sequence[int]) -> tuple[bool, float]:
         return not self._agrees_in(numbers), self._error_in(numbers)
 
-    def _sample(self, numbers: Sequence[int]) -> Sample:
+    def _sample(self, numbers: Sequence[int]) -> SampleSides:
         labels = self.ir.baseline.workload.labels
         words = [labels[number].words if len(labels) > 1 else "" for number in numbers]
         of_the_ir = self.ir.outputs and of_calls(self.ir.outputs, numbers)
-        return Sample(self.ir.calls.pick(numbers), words, of_calls(self.runs.outputs, numbers), of_the_ir)
+        return SampleSides(self.ir.calls.pick(numbers), words, of_calls(self.runs.outputs, numbers), of_the_ir)
 
     def _calls_to_follow(self, numbers: range) -> range:
         """The first two show the layers with and without state. A later one is needed only if it is far worse."""
@@ -164,7 +164,7 @@ class _Comparer:
         if examined.differences.steps and self._device_sides_with_the_module(numbers):
             return self._by_the_devices_outputs()
         precision = "f32" if self.check.baseline.failure else self.check.baseline.record.precision
-        account = Account(examined.differences, self.check.device, precision, self._scope)
+        account = PairCoverage(examined.differences, self.check.device, precision, self._scope)
         if examined.differences.steps and self._may_be_calibration(sample):
             return self._at_the_outputs_alone(examined)
         found = tuple(self._examiner.found_in(sample, examined))
@@ -195,7 +195,7 @@ class _Comparer:
         evidence = Evidence(compared=self._scope.layers_behind(self.runs.positions))
         return Comparison(evidence, self._original(), notes=(Note("reference", text),))
 
-    def _may_be_calibration(self, sample: Sample) -> bool:
+    def _may_be_calibration(self, sample: SampleSides) -> bool:
         """Quantising with data may move a scale past a layer on purpose. Only the outputs tell that from a fault."""
         ir, storage = self.ir, self._examiner.storage
         if not storage.is_calibrated or sample.of_the_ir is None:
@@ -238,7 +238,7 @@ class _Comparer:
             )
             yield Note("sensitive", text)
 
-    def _on_training_mode(self, sample: Sample) -> Iterator[Note]:
+    def _on_training_mode(self, sample: SampleSides) -> Iterator[Note]:
         if not (training := self.module.facts.training):
             return
         outputs = outputs_on(
@@ -268,7 +268,7 @@ class _Comparer:
         text = f"Tracing turns a tensor into a constant at {places}. The IR may be wrong for inputs that change it."
         return replace(comparison, notes=(Note("unchecked", text), *comparison.notes))
 
-    def _in_other_inputs(self, usual: Sample) -> tuple[FoundInTheIr, ...]:
+    def _in_other_inputs(self, usual: SampleSides) -> tuple[FoundInTheIr, ...]:
         ir, so_far = self.ir, max(self._error_in([0]), _FLOOR.rel_l2)
         for words, call in variants_of(ir.subject.pool, ir.graph, usual.calls[0]):
             ir.subject.options.progress("Trying other inputs, since the tracer warns", 0, 0)
@@ -277,11 +277,11 @@ class _Comparer:
                 continue
             answer = ir.interpreter.start_whole(Calls.of(call), words)()
             if isinstance(answer, Unrunnable):
-                finding = self._examiner.of_a_refusal(Sample(Calls.of(call), [words], own, None), answer.reason)
+                finding = self._examiner.of_a_refusal(SampleSides(Calls.of(call), [words], own, None), answer.reason)
                 if finding.confirmed and self._device_refuses(Calls.of(call)):
                     return (FoundInTheIr(finding),)
             elif ratios.is_far_below(so_far, worst(_errors_of(answer, own))):
-                sample = Sample(Calls.of(call), [words], own, answer)
+                sample = SampleSides(Calls.of(call), [words], own, answer)
                 if found := self._examiner.found_in(sample, self._examiner.examine(sample), only_baked_in=True):
                     return tuple(found)
         return ()
