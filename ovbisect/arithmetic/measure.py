@@ -1,6 +1,6 @@
 """Running the probes on a device."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ovbisect.arithmetic import cache
@@ -11,9 +11,24 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.ir_file import write_ir
 from ovbisect.model.probe import Probe, Record
 from ovbisect.numerics.arithmetic import Arithmetic, Family, Reading
-from ovbisect.numerics.rounding import Array, widened
+from ovbisect.numerics.rounding import widened
 from ovbisect.runtimes.backend import Backend
-from ovbisect.runtimes.variation import Variation
+from ovbisect.runtimes.runtime import Runtime
+from ovbisect.runtimes.variation import Variation, together
+
+
+def measure_like(target: Runtime, record: Record, families: Collection[Family], afresh: bool = False) -> Arithmetic:
+    """Returns how the device of this run rounds in these families."""
+    # Dynamic quantisation has an allowance of its own, and would drown the traces of rounding.
+    exact_products = target.backend.switch_off("dynamic", target, record) or Variation()
+    setup = together([Variation(target.properties, target.environment), exact_products])
+    return measure(target.backend, target.engine, setup, record.claimed_precision, families, afresh)
+
+
+def measure_device(backend: Backend, engine: str, properties: Mapping[str, str], afresh: bool) -> Arithmetic | None:
+    """Returns how a device rounds in every family; None if it runs nothing with these properties."""
+    run = _run(backend, engine, Variation(properties), PROBES["products with weights"](), "a product")
+    return run and measure_like(*run, PROBES, afresh)
 
 
 def measure(
@@ -23,16 +38,17 @@ def measure(
 
     `afresh` runs the probes even if the cache has their readings, and renews those.
     """
-    key = backend.identity(engine, setup)
+    identity = backend.identity(engine, setup)
+    key = identity and f"{claimed} {identity}"
     readings = []
-    for family in PROBES:
-        if family not in families:
+    for family in [each for each in PROBES if each in families]:
+        if key and not afresh and (formats := cache.recall(key, family)):
+            readings.append(Reading(family, formats))
             continue
-        formats = None if afresh or key is None else cache.recall(f"{claimed} {key}", family)
-        reading = Reading(family, formats) if formats else _probe(backend, engine, setup, family)
+        reading = _probe(backend, engine, setup, family)
         # A failure or a wrong result may not last, so only a recognised arithmetic is kept.
-        if key is not None and reading.formats and not formats:
-            cache.keep(f"{claimed} {key}", family, reading.formats)
+        if key and reading.formats:
+            cache.keep(key, family, reading.formats)
         readings.append(reading)
     return Arithmetic(claimed, tuple(readings))
 
@@ -40,13 +56,18 @@ def measure(
 def _probe(backend: Backend, engine: str, setup: Variation, family: Family) -> Reading:
     """Only we ask for a probe, so one that the device refuses is no fault. It merely allows nothing."""
     model = PROBES[family]()
-    output = _run(backend, engine, setup, model, f"the probe of its {family}")
-    if output is None or output.shape != model.output.shape:
+    run = _run(backend, engine, setup, model, f"the probe of its {family}")
+    if run is None:
         return Reading(family)
-    return read(family, model.traces(output))
+    (output,) = run[1].last.values()
+    if output.shape != model.output.shape:
+        return Reading(family)
+    return read(family, model.traces(widened(output.load())))
 
 
-def _run(backend: Backend, engine: str, setup: Variation, model: ProbeModel, purpose: str) -> Array | None:
+def _run(
+    backend: Backend, engine: str, setup: Variation, model: ProbeModel, purpose: str
+) -> tuple[Runtime, Record] | None:
     pool, graph = backend.pool, model.program.graph(model.output)
     path = pool.new_file(".xml")
     write_ir(graph, path)
@@ -59,7 +80,4 @@ def _run(backend: Backend, engine: str, setup: Variation, model: ProbeModel, pur
     call = {port: pool.store(values[name].array) for name, port in runtime.graph.inputs.items()}
     with pool.ledger.uncounted():
         record = runtime.run(Probe((), Calls.of(call), whole=True), purpose, keep=False)
-    if not isinstance(record, Record):
-        return None
-    (port,) = runtime.graph.outputs.values()
-    return widened(record.last[port].load())
+    return (runtime, record) if isinstance(record, Record) else None

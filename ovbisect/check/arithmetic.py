@@ -6,7 +6,6 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.gathering import decision_on
 from ovbisect.model.families import families_in
-from ovbisect.runtimes.variation import Variation, together
 
 
 def measured_if_unknown(baseline: Baseline) -> Baseline:
@@ -35,12 +34,9 @@ def _can_be_measured(baseline: Baseline) -> bool:
 
 
 def _measured(baseline: Baseline) -> Baseline:
-    from ovbisect.arithmetic.measure import measure  # a healthy run on a plain CPU needs none of it
+    from ovbisect.arithmetic.measure import measure_like  # a healthy run on a plain CPU needs none of it
 
     target, record = baseline.target, baseline.record
     baseline.subject.options.progress(f"Measuring the arithmetic of {target.name}", 0, 0)
-    # Dynamic quantisation has an allowance of its own, and would drown the traces of rounding.
-    exact_products = target.backend.switch_off("dynamic", target, record) or Variation()
-    setup = together([Variation(target.properties, target.environment), exact_products])
-    arithmetic = measure(target.backend, target.engine, setup, record.claimed_precision, families_in(baseline.graph))
+    arithmetic = measure_like(target, record, families_in(baseline.graph))
     return replace(baseline, target=target.with_arithmetic(arithmetic), result=record.with_arithmetic(arithmetic))

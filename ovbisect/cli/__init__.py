@@ -14,12 +14,13 @@ import click
 import ovbisect
 from ovbisect.cli.accuracy import accuracy, versions
 from ovbisect.cli.demo import demo
+from ovbisect.cli.doctor import doctor
 from ovbisect.cli.dumps import compare, dump
 from ovbisect.cli.fuzz import fuzz
 from ovbisect.cli.gate import gate
 from ovbisect.cli.graph import graph
 from ovbisect.cli.passes import passes
-from ovbisect.cli.profile import doctor, profile
+from ovbisect.cli.profile import profile
 from ovbisect.cli.run import run
 from ovbisect.cli.show import show
 from ovbisect.cli.tune import tune

@@ -37,14 +37,13 @@ def options_of(given: dict[str, Any]) -> "Iterator[Options]":
 
 def tell(blocks: "Iterable[Block]", path: Path | None, **fields: Any) -> None:
     from ovbisect.files import write_atomically
-    from ovbisect.results import SCHEMA_VERSION
+    from ovbisect.results import SCHEMA_VERSION, strict_json
 
     if path != STDOUT:
         console.print_blocks(blocks)
     if path is not None:
-        text = json.dumps(
-            {"schema_version": SCHEMA_VERSION, **fields}, indent=1, default=dataclasses.asdict, allow_nan=False
-        )
+        whole = strict_json({"schema_version": SCHEMA_VERSION, **fields})
+        text = json.dumps(whole, indent=1, default=lambda each: strict_json(dataclasses.asdict(each)), allow_nan=False)
         if path == STDOUT:
             console.print_text(text)
         else:

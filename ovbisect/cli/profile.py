@@ -1,4 +1,4 @@
-"""`ovbisect profile` and `ovbisect doctor`."""
+"""`ovbisect profile`."""
 
 import os
 from dataclasses import replace
@@ -69,17 +69,3 @@ def _profile(path: Path, options: "Options", seconds: float) -> "Profile":
         return read_profile(path)
     with open_bench(path, options) as bench:
         return measure(bench, seconds)
-
-
-@click.command(cls=Command)
-@click.option("--release", default="", metavar="RELEASE", help="Look at another release, or at the Python of a build.")
-@click.option("--build-dir", type=PATH, metavar="DIR", help="Also read the CMakeCache.txt of a build of OpenVINO.")
-@JSON
-def doctor(release: str, build_dir: Path | None, json_path: Path | None) -> int:
-    """Print versions, devices, what this build can do, and the variables that it ignores."""
-    from ovbisect.inspection.doctor import check_up
-    from ovbisect.inspection.words.doctor import of_checkup
-
-    checkup = check_up(release, build_dir)
-    tell(of_checkup(checkup), json_path, **vars(checkup))
-    return 0

@@ -9,19 +9,23 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ovbisect
+from ovbisect.arithmetic.measure import measure_device
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.files import read_lines
 from ovbisect.model.probe import Unrunnable
+from ovbisect.report.building import build_arithmetic
+from ovbisect.results import MeasuredArithmetic
 from ovbisect.runtimes.engines import Frontend
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import in_full
+from ovbisect.runtimes.variation import IN_F32
 
 _DEBUG_CAPS, _MATCHER_LOG = "-DENABLE_DEBUG_CAPS=ON", "-DENABLE_OPENVINO_DEBUG=ON"
 # For each kind of debugging: a part of its library's name, a text that only a debug build has, and its CMake options.
@@ -53,6 +57,8 @@ class Device:
     defaults: Mapping[str, str]
     precisions: Mapping[str, str]
     """For each precision that it accepts, the one that it then uses."""
+    arithmetic: Sequence[MeasuredArithmetic] = ()
+    """What probes show: by default, and for a device that defaults to 16 bits also in f32."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,11 @@ def check_up(release: str = "", build_dir: Path | None = None) -> Checkup:
     configured = None if build_dir is None else _configured(build_dir)
     with open_pool(120, Ledger(0)) as pool:
         frontend = Frontend.of_release(pool, in_full(release))
+        frontend.warm_up()  # for the probes
         worker = frontend.worker_for("inspection")
         versions = {"ovbisect": ovbisect.__version__, "openvino": _ask(worker, "version")}
         devices = [_device(worker, name, about["name"]) for name, about in _ask(worker, "devices").items()]
+        devices = [_with_arithmetic(frontend, device) for device in devices]
         libraries, problem = _libraries(worker), frontend.filter_problem
     for package in ("onnxruntime", "onnx", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -95,6 +103,27 @@ def check_up(release: str = "", build_dir: Path | None = None) -> Checkup:
         _variable(name, libraries, debug) for name in sorted(os.environ) if name.startswith(("OV_", "ONEDNN_"))
     ]
     return Checkup(versions, devices, problem, shutil.which("dot") is not None, debug, configured, variables)
+
+
+def _with_arithmetic(frontend: Frontend, device: Device) -> Device:
+    if device.name not in frontend.default_devices:
+        return device
+    return replace(device, arithmetic=arithmetic_of(frontend, device.name, {}))
+
+
+def arithmetic_of(
+    frontend: Frontend, engine: str, properties: Mapping[str, str], afresh: bool = False
+) -> list[MeasuredArithmetic]:
+    """Returns every family's arithmetic in the runs that a hunt makes: as asked, and in f32 if that is another."""
+    as_asked = measure_device(frontend, engine, properties, afresh)
+    if as_asked is None:
+        return []
+    found = build_arithmetic(engine, as_asked.claimed, as_asked.readings)
+    if as_asked.claimed != "f32":
+        in_f32 = measure_device(frontend, engine, {**properties, **IN_F32.properties}, afresh)
+        if in_f32 is not None and in_f32.claimed == "f32":
+            found += build_arithmetic(engine, in_f32.claimed, in_f32.readings)
+    return found
 
 
 def _ask(worker: Worker, action: str) -> Any:

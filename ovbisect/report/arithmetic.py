@@ -14,10 +14,14 @@ def how_it_rounds(measured: MeasuredArithmetic) -> str:
         return f"off by {percent(measured.error)}, as no known hardware is"
     if measured.results is None:
         return "not measured"
+    if measured.family == "other ops":  # its probe shows only how results are stored
+        return measured.results
     by_format: dict[str, list[str]] = {}
     for stage in _STAGES:
         if (name := getattr(measured, stage)) != "f32":
             by_format.setdefault(name, []).append(stage)
+    if by_format == {measured.results: list(_STAGES)}:
+        return measured.results
     return ", ".join(f"{listed(stages)} in {name}" for name, stages in by_format.items()) or "f32"
 
 

@@ -115,6 +115,8 @@ def test_the_doctor(tmp_path):
     assert found["pass_filter_problem"] is None
     assert list(found["build_dir"].values()) == ["Release", True, False, False]
     assert found["devices"][0]["precisions"]["f32"] == "f32"
+    in_f32 = {each["family"]: each["sums"] for each in found["devices"][0]["arithmetic"] if each["claimed"] == "f32"}
+    assert in_f32["convolutions"] == "f32"
 
 
 def test_counters_whose_columns_were_moved(tmp_path):

@@ -1,7 +1,10 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ovbisect.inspection.doctor import Checkup, Device
+from ovbisect.report.arithmetic import grouped
 from ovbisect.report.text import Block, Row, Table
+from ovbisect.results import MeasuredArithmetic
+from ovbisect.words import listed
 
 _SETTINGS = {"KV_CACHE_PRECISION": "KV cache", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "dynamic quantisation's group size"}
 
@@ -28,7 +31,20 @@ def _device(device: Device) -> list[Row]:
     used += [f"{asked} is refused" for asked in ("f32", "f16", "bf16") if asked not in device.precisions]
     defaults = [device.defaults.get("INFERENCE_PRECISION_HINT", "?")]
     defaults += [f"{words} {device.defaults[key]}" for key, words in _SETTINGS.items() if key in device.defaults]
-    return [(device.name, device.full_name), ("  by default", "; ".join(defaults)), ("  on request", "; ".join(used))]
+    rows = [(device.name, device.full_name), ("  by default", "; ".join(defaults)), ("  on request", "; ".join(used))]
+    return rows + arithmetic_rows(device.arithmetic)
+
+
+def arithmetic_rows(measured: Sequence[MeasuredArithmetic]) -> list[Row]:
+    """Returns a row for each precision that the device claimed."""
+    rows = []
+    for claimed in dict.fromkeys(each.claimed for each in measured):
+        groups = grouped([each for each in measured if each.claimed == claimed])
+        usual = max(groups, key=lambda how: len(groups[how]))
+        parts = [f"{how} for {listed([each.family for each in groups[how]])}" for how in groups if how != usual]
+        parts.append(f"{usual} for the rest" if parts else f"{usual} in every probe")
+        rows.append((f"  measured in {claimed}", "; ".join(parts)))
+    return rows
 
 
 def _debugging(found: Mapping[str, bool | str | None]) -> str:
