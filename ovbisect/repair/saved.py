@@ -58,11 +58,12 @@ def _run_in_its_place(check: Check, target: Runtime, saved: Model) -> Result | s
     pins = {ports[port]: pattern for port, pattern in target.pins.items()}
     device = target.backend.runtime(saved, target.engine)
     device = replace(device, properties=target.properties, execution_mode=target.execution_mode)
+    device = replace(device, arithmetics=target.arithmetics)
     result = device.run(Probe((), calls, whole=True, pins=pins), "the saved repair", keep=False)
     if not isinstance(result, Record):
         return result
     tensors = tuple({ours: call[theirs] for ours, theirs in outputs} for call in result.calls)
-    return Record(tensors, precision=result.precision, settings=result.settings)
+    return Record(tensors, precision=result.precision, settings=result.settings, arithmetic=result.arithmetic)
 
 
 def keeps_ends(original: Graph, repaired: Graph) -> bool:

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from ovbisect import demo
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
 from reference_models import bodies, healthy, stateful
 from reference_models.builder import Builder
 from tests.extensions.rounding_worker import Device
-from tests.helpers import blamed, hunt, kinds, note
+from tests.helpers import blamed, hunt, kinds, needs_fault, note
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -143,6 +144,15 @@ def test_an_overflow_in_a_rounded_product_is_no_fault_of_the_kernel(on):
     report = on(Device(), one_product(), inputs=inputs)
     assert blamed(report) == [("precision", ("product",))]
     assert report.findings[0].needs == pytest.approx(1e5)
+
+
+@exhaustive
+def test_a_real_fault_still_gets_its_checked_workaround(on):
+    needs_fault(demo.build(), {"image": Builder().normal(1, 3, 16, 3)})
+    (finding,) = on(Device(ops=("MatMul",)), demo.build()).findings
+    assert (finding.passes, finding.confirmed) == (("MultiplyConvolutionFusion",), True)
+    assert "checked" in finding.workaround
+    assert "not checked" not in finding.workaround
 
 
 @exhaustive

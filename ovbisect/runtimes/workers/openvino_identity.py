@@ -71,8 +71,9 @@ def _opencl_drivers() -> list[str]:
 def _added_code(worker_module: str) -> dict[str, int]:
     """Returns the files that are neither Python's nor ours and may have changed OpenVINO, each with its date."""
     names = list(_START_UP_HOOKS)
-    if not worker_module.startswith(f"{__package__}."):
-        names.append(worker_module)
+    for name in (worker_module, ov.Core.compile_model.__module__):
+        if name.partition(".")[0] not in ("ovbisect", "openvino"):
+            names.append(name)
     paths = [getattr(sys.modules.get(name), "__file__", None) for name in names]
     pythons_own = os.path.dirname(os.__file__)
     return {path: os.stat(path).st_mtime_ns for path in paths if path and os.path.dirname(path) != pythons_own}
