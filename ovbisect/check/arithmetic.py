@@ -1,5 +1,6 @@
 """When a check measures its device's arithmetic, and the baseline that then results."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbisect.check.baseline import Baseline
@@ -24,6 +25,16 @@ def measured_if_in_doubt(check: Check) -> Baseline | None:
     measured = _measured(baseline)
     arithmetic = measured.record.arithmetic
     return measured if arithmetic and arithmetic.surprises else None
+
+
+def knowing_the_arithmetic_of(others: Sequence[Check], check: Check) -> Check:
+    """Returns the check with what further checks of its device measured, for its experiments in their precision."""
+    target = check.target
+    for other in others:
+        target = replace(target, arithmetics={**other.target.arithmetics, **target.arithmetics})
+    if target.arithmetics == check.target.arithmetics:
+        return check
+    return replace(check, baseline=replace(check.baseline, target=target))
 
 
 def _can_be_measured(baseline: Baseline) -> bool:

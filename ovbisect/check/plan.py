@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbisect.check.arithmetic import measured_if_in_doubt, measured_if_unknown
+from ovbisect.check.arithmetic import knowing_the_arithmetic_of, measured_if_in_doubt, measured_if_unknown
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.draws import try_draws
@@ -117,6 +117,7 @@ def check_device(baseline: Baseline) -> list[Check]:
         text = "The device has no f32, so the layers were checked in 16 bits only."
         note = Note("scope", text, (), target.name)
         tried = replace(tried, has_no_f32=True, notes=(*tried.notes, note))
+    tried = knowing_the_arithmetic_of(in_f32, tried)
     return [_with_draws(with_masked_faults(tried)), *in_f32]
 
 

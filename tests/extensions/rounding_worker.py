@@ -17,6 +17,7 @@ PRODUCTS = (
     "GroupConvolutionBackpropData",
     "ScaledDotProductAttention",
 )
+_HINT = "INFERENCE_PRECISION_HINT"
 _HUGE = np.float32(3e38)
 
 
@@ -30,14 +31,27 @@ class Device(NamedTuple):
     factor: float = 1.0
     layer: str = ""
     """The one that is scaled by `factor`. By default all of `ops` are."""
+    is_wrong_only_in_f16: bool = False
+    """Whether it takes the hint for f16, and has its `factor` only then."""
+
+
+def _device(properties):
+    device = Device(*json.loads(os.environ["DEVICE"]))
+    if device.is_wrong_only_in_f16 and properties.get(_HINT) != "f16":
+        return device._replace(factor=1, is_wrong_only_in_f16=False)
+    return device
 
 
 class Actions(openvino_worker.Actions):
+    def run(self, source, engine, probe, trace=None):
+        record = super().run(source, engine, probe, trace)
+        return {**record, "precision": "f16"} if _device(probe["properties"]).is_wrong_only_in_f16 else record
+
     def _compile(self, model, engine, properties):
         model = model.clone()
-        _spoil(model, Device(*json.loads(os.environ["DEVICE"])))
+        _spoil(model, _device(properties))
         # Snippets would fuse the steps of the rounding, and so undo it.
-        return super()._compile(model, engine, {**properties, "SNIPPETS_MODE": "DISABLE"})
+        return super()._compile(model, engine, {**properties, _HINT: "f32", "SNIPPETS_MODE": "DISABLE"})
 
 
 def _spoil(model, device):

@@ -156,6 +156,12 @@ def test_a_real_fault_still_gets_its_checked_workaround(on):
 
 
 @exhaustive
+def test_an_experiment_in_f32_is_held_to_the_arithmetic_measured_there(on):
+    report = on(Device(factor=1.2, layer="product_out", is_wrong_only_in_f16=True), one_product(), precision="f16")
+    assert blamed(report) == [("precision", ("product",))]
+
+
+@exhaustive
 def test_a_bisection_promises_only_what_the_rounding_leaves(on):
     report = on(Device(), healthy.dense_layers(), strategy="bisect")
     assert report.verdict == "pass"
