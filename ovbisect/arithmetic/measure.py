@@ -19,10 +19,13 @@ from ovbisect.runtimes.variation import Variation, together
 
 def measure_like(target: Runtime, record: Record, families: Collection[Family], afresh: bool = False) -> Arithmetic:
     """Returns how the device of this run rounds in these families."""
+    backend, setup, claimed = target.backend, Variation(target.properties, target.environment), record.claimed_precision
     # Dynamic quantisation has an allowance of its own, and would drown the traces of rounding.
-    exact_products = target.backend.switch_off("dynamic", target, record) or Variation()
-    setup = together([Variation(target.properties, target.environment), exact_products])
-    return measure(target.backend, target.engine, setup, record.claimed_precision, families, afresh)
+    if without := backend.switch_off("dynamic", target, record):
+        arithmetic = measure(backend, target.engine, together([setup, without]), claimed, families, afresh)
+        if any(reading.has_run for reading in arithmetic.readings):  # or the device has no such switch
+            return arithmetic
+    return measure(backend, target.engine, setup, claimed, families, afresh)
 
 
 def measure_device(backend: Backend, engine: str, properties: Mapping[str, str], afresh: bool) -> Arithmetic | None:

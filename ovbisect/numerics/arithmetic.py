@@ -41,6 +41,10 @@ class Reading:
     error: float | None = None
     """For results that no real hardware gives: their largest distance from the exact ones, where operands are 1."""
 
+    @property
+    def has_run(self) -> bool:
+        return self.formats is not None or self.error is not None
+
 
 @dataclass(frozen=True)
 class Arithmetic:

@@ -33,6 +33,8 @@ class Device(NamedTuple):
     """The one that is scaled by `factor`. By default all of `ops` are."""
     is_wrong_only_in_f16: bool = False
     """Whether it takes the hint for f16, and has its `factor` only then."""
+    lacks: str = ""
+    """A property that it refuses."""
 
 
 def _device(properties):
@@ -48,6 +50,9 @@ class Actions(openvino_worker.Actions):
         return {**record, "precision": "f16"} if _device(probe["properties"]).is_wrong_only_in_f16 else record
 
     def _compile(self, model, engine, properties):
+        if _device(properties).lacks in properties:
+            with self._context.runtime_call("compile"):
+                raise RuntimeError("Option not found")
         model = model.clone()
         _spoil(model, _device(properties))
         # Snippets would fuse the steps of the rounding, and so undo it.

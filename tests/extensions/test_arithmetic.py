@@ -133,7 +133,7 @@ def test_a_product_in_a_loop_is_rounded(on):
 @slow
 def test_a_device_that_rounds_every_op_is_judged_in_16_bits(on):
     device = Device(ops=("MatMul", "Add", "Tanh", "Softmax"), operands=(), rounds_results=True)
-    report = on(device, healthy.dense_layers())
+    report = on(device._replace(lacks="DYNAMIC_QUANTIZATION_GROUP_SIZE"), healthy.dense_layers())
     assert (report.verdict, [each.precision for each in report.coverage]) == ("pass", ["f16"])
     assert any("has no f32" in each.text for each in report.notes)
 
