@@ -116,9 +116,9 @@ def needs_fault(model, inputs, earlier=None):
         pytest.skip(f"OpenVINO {ov.get_version()} doesn't have this fault on this CPU")
 
 
-def needs_release(first, why):
-    if [int(part) for part in ov.get_version().split(".")[:2]] < [int(part) for part in first.split(".")]:
-        pytest.skip(f"this OpenVINO {why}")
+def needs_release(first, why, of=ov):
+    if [int(part) for part in of.__version__.split(".")[:2]] < [int(part) for part in first.split(".")]:
+        pytest.skip(f"this {of.__name__} {why}")
 
 
 def only_some(values, kept, others=pytest.mark.exhaustive):

@@ -103,7 +103,7 @@ def unreadable(path: Path, reason: str) -> InputError:
         if path.name in TOKENIZERS:
             remedy = "It only turns text into tokens or back, so give one of the other models of its export."
         return InputError(f"{path} has the custom ops of an extension that is not loaded. {remedy}")
-    if "No conversion rule found" in reason:
+    if "No conversion rule found" in reason or "does not support the following ONNX operations" in reason:
         remedy = "If they are custom ops, give their library with --extension."
         return InputError(f"OpenVINO can't read {path}: {reason.rstrip('.')}. {remedy}")
     if path.suffix.lower() == ".xml":

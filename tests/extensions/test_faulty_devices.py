@@ -1,10 +1,11 @@
 """Faults that need a certain CPU or release, seeded into the worker."""
 
+import numpy as np
 import pytest
 
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
 from reference_models import healthy, traps
-from tests.helpers import hunt, needs_bf16
+from tests.helpers import hunt, needs_bf16, on_openvino
 from tests.hunt.test_draws import plus_uniform, times_noise
 
 
@@ -55,6 +56,8 @@ def test_a_workaround_for_a_crash_must_also_avoid_the_loss_that_the_crash_hid(wi
     ],
 )
 def test_a_device_whose_draws_are_wrong_does_not_pass(fault, model, cause, nodes, with_fault):
+    if not on_openvino(model(), {"x": np.ones((8, 8), np.float32)})[0].any():
+        pytest.skip("this OpenVINO really multiplies by zeros in the place of the draws")
     with_fault(fault)
     report = hunt(model())
     assert [(each.cause, each.nodes) for each in report.findings] == ([(cause, nodes)] if cause else [])

@@ -5,7 +5,7 @@ import openvino as ov
 import pytest
 
 from reference_models.builder import Builder
-from tests.helpers import blamed, converted, hunt, lone_ir, needs_fault, on_openvino
+from tests.helpers import blamed, converted, hunt, lone_ir, needs_fault, needs_release, on_openvino
 
 SLOW = pytest.mark.slow
 
@@ -16,6 +16,7 @@ def simulated(model, inputs, precision):
 
 def test_a_pass_that_takes_over_in_the_whole_model_is_named_with_the_first():
     """The smallest case is the RMS norm inside this layer norm, which the first pass doesn't match."""
+    needs_release("2025.0", "has no second pass that takes over")
     b = Builder()
     x = b.input("x", b.normal(6, 6))
     centred = b.op("Sub", "centre", x, b.op("ReduceMean", "mean", x, axes=[-1], keepdims=0))

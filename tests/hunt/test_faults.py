@@ -1,12 +1,24 @@
 """Real OpenVINO faults, each with its known answer."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from reference_models import healthy, planting
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import blamed, converted, hunt, is_wrong, lone_ir, needs_fault, note, on_openvino, only_some
+from tests.helpers import (
+    blamed,
+    converted,
+    hunt,
+    is_wrong,
+    lone_ir,
+    needs_fault,
+    needs_release,
+    note,
+    on_openvino,
+    only_some,
+)
 from tests.hunt.checks import assert_explained, assert_located, assert_minimal, assert_repaired
 
 STATELESS = [name for name, fault in FAULTS.items() if fault.earlier_call is None]
@@ -176,6 +188,8 @@ def test_the_lowest_float_is_not_minus_infinity(op, values, cause):
     model = b.model(b.op(op, "op", b.input("x", values)))
     if np.isneginf(on_openvino(model, b.inputs)[0]).any():
         pytest.skip("this OpenVINO gives -Inf")
+    if not values.size:
+        needs_release("1.21", "can't reduce an empty tensor", of=onnxruntime)
     assert blamed(hunt(model, inputs=b.inputs)) == [(cause, ("op",))]
 
 

@@ -1,10 +1,11 @@
 """Sizes and values that ovbisect made up are never the model's fault."""
 
+import numpy as np
 import pytest
 
 import ovbisect
 from reference_models.builder import Builder
-from tests.helpers import blamed, hunt, lone_ir, note, only_some
+from tests.helpers import blamed, hunt, lone_ir, note, on_onnxruntime, only_some
 
 
 def over_time(*layers):
@@ -33,6 +34,8 @@ def test_a_size_is_chosen_that_the_model_admits(name, as_ir, tmp_path):
 
 
 def test_a_skipped_size_that_onnxruntime_runs_is_told_and_the_users_own_is_judged():
+    if not on_onnxruntime(TOO_SHORT["a wide window"], {"x": np.ones((1, 8, 32), np.float32)})[0].size:
+        pytest.skip("this onnxruntime gives nothing for that size")
     assert "x[1,8,32]" in note(hunt(TOO_SHORT["a wide window"]), "scope").text
     assert blamed(hunt(TOO_SHORT["a wide window"], data_shape="[1,8,32]", locate_only=True)) == [("crash", ("layer0",))]
 

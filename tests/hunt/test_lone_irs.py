@@ -40,6 +40,7 @@ def test_an_undefined_result_is_left_out_and_named(tmp_path):
 
 
 def test_a_fault_in_a_model_whose_constants_are_all_empty_gets_its_reproducer(tmp_path):
+    needs_release("2025.0", "can't compile a sum over no axes")
     x = ops.parameter([1, 1, 7, 2, 7, 7], np.float32)
     model = ov.Model([ops.reduce_sum(x, ops.constant(np.zeros(0, np.int64)), False)], [x])
     values = np.random.default_rng(0).standard_normal(x.shape, np.float32)
