@@ -20,7 +20,6 @@ from ovbisect.judge.symptoms import difference_in_words
 from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, largest, worst
 from ovbisect.results import Cause
-from ovbisect.runtimes.variation import IN_F32
 from ovbisect.search import first_fit
 from ovbisect.words import percent
 
@@ -88,7 +87,7 @@ class OutputSides:
         """That of a 16-bit target when it is told to compute in f32."""
         if self.check.baseline.record.precision == "f32":
             return None
-        in_f32 = outputs_under(self.check, IN_F32).baseline
+        in_f32 = outputs_under(self.check, self.check.target.in_f32).baseline
         if in_f32.failure:
             return None
         return worst(errors_between(in_f32.actual, self.expected, "f32"))
@@ -268,7 +267,7 @@ def _loss_of_the_type(sides: OutputSides) -> Accounts:
     cause, words = sides.narrow_type
     removed_by = ""
     if sides.error_in_f32 is not None and sides.is_healed_by_f32:
-        removed_by = f"With {IN_F32.words} the error is {percent(sides.error_in_f32)}."
+        removed_by = f"With {sides.check.target.in_f32.words} the error is {percent(sides.error_in_f32)}."
     return [OutputLoss(sides.label, cause, words, sides.losses, sides.amplifiers, removed_by=removed_by)]
 
 

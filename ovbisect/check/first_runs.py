@@ -7,11 +7,12 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.early_runs import start_tapped_run
 from ovbisect.check.features import may_be_at_work
 from ovbisect.check.right_answers import is_exact_in_f32, with_nearer_answer
+from ovbisect.check.static_shapes import as_a_dynamic_device_would_fail, needs_static_shapes
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.types import Gap
 from ovbisect.judge.reruns import distance
 from ovbisect.model.outputs import Outputs, output_errors, worst
-from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.model.probe import Probe, Record, Result, Unrunnable
 from ovbisect.results import Note
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.subject.reference import Reference
@@ -44,20 +45,33 @@ def run_both_sides(subject: Subject, target: Runtime, workload: Workload, for_a_
     to_borrow = tuple(dict.fromkeys(port for reference in references for port in reference.borrowed_ports))
     borrowed = calls.only(())
     if to_borrow and isinstance(running(), Record):
-        tapped = target.run(Probe(to_borrow, calls, whole=True), "the ops that the reference lacks")
+        tapping = _ready_for_taps(target, running())
+        tapped = tapping.run(Probe(to_borrow, calls, whole=True), "the ops that the reference lacks")
         if isinstance(tapped, Record):
             borrowed = borrowed.plus(tapped.calls).only(to_borrow)
     pending = []
     for reference in references:
         fed = calls.plus(borrowed.only(reference.borrowed_ports))
         pending.append(reference.start_whole(fed, "the untouched model"))
-    baseline = Baseline(subject, target, workload, running(), references, (), borrowed).with_tap_forms()
-    if for_a_check:
+    if needs_static_shapes(target, running()):
+        for wait in pending:  # the next try then finds their results
+            wait()
+        return run_both_sides(subject, replace(target, static=True), workload, for_a_check)
+    result = as_a_dynamic_device_would_fail(target, running())
+    target = _ready_for_taps(target, result)
+    baseline = Baseline(subject, target, workload, result, references, (), borrowed).with_tap_forms()
+    if for_a_check and not (isinstance(result, Record) and target.backend.settled_on(target, result)):
         start_tapped_run(baseline)
     baseline = replace(baseline, reference_results=tuple(wait() for wait in pending))
     if target.tries > 1 and baseline.failure is None:
         return _worst_of_several(baseline)
     return baseline
+
+
+def _ready_for_taps(target: Runtime, untouched: Result) -> Runtime:
+    if isinstance(untouched, Record) and not untouched.executed:
+        return replace(target, taps_apart=True)
+    return target
 
 
 def _worst_of_several(baseline: Baseline) -> Baseline:

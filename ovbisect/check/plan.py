@@ -15,15 +15,16 @@ from ovbisect.check.masked import with_masked_faults
 from ovbisect.check.reuse import UsedModel
 from ovbisect.check.right_answers import with_declared_answer, with_nearer_answer
 from ovbisect.check.samples import check_workload
-from ovbisect.errors import OvbisectError
+from ovbisect.check.settling import where_it_settles
+from ovbisect.check.static_shapes import notes_on_static_shapes, why_it_cannot_be_static
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.types import Gap
 from ovbisect.judge import tolerances
 from ovbisect.model.outputs import errors_between, worst
 from ovbisect.results import Note
-from ovbisect.runtimes import engines
 from ovbisect.runtimes.runtime import Runtime
-from ovbisect.runtimes.variation import IN_F32
-from ovbisect.subject.opening import open_subject
+from ovbisect.subject.devices import devices_by_release
+from ovbisect.subject.paged import in_smallest_blocks
 from ovbisect.subject.skips import refuse_idle_skips
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Workload
@@ -33,20 +34,53 @@ from ovbisect.words import percent
 def check_all(subject: Subject, workload: Workload) -> list[Check]:
     """Every device gets the same calls and the same references, as the first one settles them."""
     checks: list[Check] = []
-    for release_subject, devices in _by_release(subject):
-        if checks:
+    left_out: list[str] = []
+    for release_subject, devices in devices_by_release(subject):
+        if release_subject.graph is not subject.graph:
             workload = workload.moved(subject.graph, release_subject.graph)
-        subject = release_subject
+        subject, is_first = release_subject, True
         for device in devices:
             target = subject.target(device)
             subject.options.progress(f"Running the model on {target.name}", 0, 0)
-            observe = first_baseline if device == devices[0] else take_baseline
-            first, *further = check_device(observe(subject, target, workload, for_a_check=True))
-            if checks and device == devices[0]:
+            observe = first_baseline if is_first else take_baseline
+            baseline = observe(subject, target, workload, for_a_check=True)
+            if reason := why_it_cannot_be_static(baseline):
+                left_out.append(reason)
+                continue
+            first, *further = _checks_where_it_settles(_in_its_own_blocks(baseline))
+            if checks and is_first:
                 first = replace(first, gaps=(*first.gaps, *_other_reading(checks[0], first)))
             checks += [first, *further]
-            subject, workload = checks[-1].subject, checks[-1].whole_baseline.workload
-    return checks
+            subject, workload, is_first = checks[-1].subject, baseline.workload, False
+    return _with_devices_left_out(checks, left_out)
+
+
+def _in_its_own_blocks(baseline: Baseline) -> Baseline:
+    """The block tables of a program on the CPU are too short for a GPU, whose worker then refuses them."""
+    if baseline.failure is None or baseline.failure.stage != "build":
+        return baseline
+    workload = in_smallest_blocks(baseline.subject, baseline.workload)
+    return take_baseline(baseline.subject, baseline.target, workload, for_a_check=True) if workload else baseline
+
+
+def _checks_where_it_settles(baseline: Baseline) -> list[Check]:
+    baselines, notes = where_it_settles(baseline, for_a_check=True)
+    first, *further = (check for each in baselines for check in check_device(each))
+    return [replace(first, notes=(*first.notes, *notes, *notes_on_static_shapes(baseline))), *further]
+
+
+def _with_devices_left_out(checks: Sequence[Check], reasons: Sequence[str]) -> list[Check]:
+    """A device that the user named is part of the scope, and one that we chose is not."""
+    if not checks:
+        raise InputError(f"{reasons[0]} Check it on another device, or export it with static shapes.")
+    first = checks[0]
+    for reason in reasons:
+        text = f"{reason} So that device was not checked."
+        if first.subject.options.devices:
+            first = replace(first, gaps=(*first.gaps, Gap(text, can_be_accepted=True, remedy="Leave it out of -d")))
+        else:
+            first = replace(first, notes=(*first.notes, Note("unchecked", text)))
+    return [first, *checks[1:]]
 
 
 def _other_reading(check: Check, other: Check) -> list[Gap]:
@@ -66,22 +100,6 @@ def _other_reading(check: Check, other: Check) -> list[Gap]:
         "Nothing shows which is right."
     )
     return [Gap(text, remedy="To find the layer, give the one that you trust with -r", device=other.target.device)]
-
-
-def _by_release(first: Subject) -> list[tuple[Subject, Sequence[str]]]:
-    """Each release reads the model for itself. All is validated here, before any long step."""
-    options, subjects = first.options, {first.frontend: first}
-    devices: dict[engines.Frontend, list[str]] = {}
-    for name in options.devices or first.frontend.default_devices:
-        frontend = engines.open_frontend(first.pool, name, options.announce) if options.devices else first.frontend
-        if frontend not in subjects:
-            options.progress("Reading the model", 0, 0)
-            subjects[frontend] = open_subject(frontend, first.model.path, options)
-        engine, _ = engines.split_device(name)
-        if engine not in devices.setdefault(frontend, []):
-            engines.device_backend(frontend, engine).validate(engine, options.properties, subjects[frontend].graph)
-            devices[frontend].append(engine)
-    return [(subjects[frontend], its_engines) for frontend, its_engines in devices.items()]
 
 
 def check_device(baseline: Baseline) -> list[Check]:
@@ -114,7 +132,7 @@ def check_device(baseline: Baseline) -> list[Check]:
         tried = _check_as_flaky(check.whole_baseline)
         in_f32 = _checks_in_f32(tried) if is_in_16_bits else []
     if is_in_16_bits and not in_f32:
-        text = "The device has no f32, so the layers were checked in 16 bits only."
+        text = "The device has no f32 for this model, so the layers were checked in 16 bits only."
         note = Note("scope", text, (), target.name)
         tried = replace(tried, has_no_f32=True, notes=(*tried.notes, note))
     tried = knowing_the_arithmetic_of(in_f32, tried)
@@ -122,9 +140,9 @@ def check_device(baseline: Baseline) -> list[Check]:
 
 
 def _checks_in_f32(check: Check) -> list[Check]:
-    """There is none on a device that has no f32. Only we asked for it, so its refusal is no crash."""
+    """There is none if the device refuses f32, or stays in 16 bits. Only we asked for it, so that is no crash."""
     baseline = take_baseline(check.subject, _in_f32(check.target), check.whole_baseline.workload, for_a_check=True)
-    if baseline.failure and check.target.backend.refuses(check.target.engine, IN_F32.properties):
+    if baseline.failure and (baseline.failure.how, baseline.failure.stage) == ("threw", "compile"):
         return []
     # A device may take the hint and stay in 16 bits. Probes show that before the check, or else after it.
     if _is_in_16_bits(baseline := measured_if_unknown(baseline)):
@@ -144,7 +162,7 @@ def _with_draws(check: Check) -> Check:
 
 
 def _in_f32(target: Runtime) -> Runtime:
-    return replace(target.under(IN_F32), name=f"{target.name} in f32")
+    return replace(target.under(target.in_f32), name=f"{target.name} in f32")
 
 
 def check_target(baseline: Baseline) -> Check:

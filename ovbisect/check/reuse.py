@@ -95,7 +95,7 @@ class UsedModel:
         self.baseline.subject.options.progress("Trying a used model", 0, 0)
         yield self._try_new_values()
         thorough = self.baseline.subject.options.thorough
-        if thorough and self._is_dynamic:
+        if thorough and self._is_dynamic and not self._target.static:
             yield self._try_first_valid("other shapes", self._other_shapes())
         if thorough or self._target.cache:  # a program with a cache compiles once, and imports ever after
             imported = self._try(self._imported())

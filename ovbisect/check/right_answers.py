@@ -16,7 +16,6 @@ from ovbisect.model.outputs import Outputs, errors_between, largest, output_erro
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.segments import Segment
 from ovbisect.results import Note
-from ovbisect.runtimes.variation import IN_F32
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
 
@@ -52,7 +51,7 @@ def is_exact_in_f32(baseline: Baseline) -> bool:
         return False
     if baseline.subject.options.is_over_a_limit(errors_between(baseline.actual, expected, baseline.output_precision)):
         return False
-    in_f32 = target.under(IN_F32).run(Probe((), baseline.calls, whole=True), "the untouched model in f32")
+    in_f32 = target.under(target.in_f32).run(Probe((), baseline.calls, whole=True), "the untouched model in f32")
     if isinstance(in_f32, Unrunnable):
         return False
     return tolerances.floor("f32").admits_all(output_errors(baseline.graph, in_f32, expected).values())

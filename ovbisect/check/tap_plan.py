@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from ovbisect.check.baseline import Baseline
+from ovbisect.check.likely_fusions import unlikely_to_be_written
 from ovbisect.check.taps import Taps, written_tensors
 from ovbisect.model import elements
 from ovbisect.model.graph import Port
@@ -21,7 +22,10 @@ _MOST_INFERRED = 32
 def tappable_tensors(baseline: Baseline) -> set[Port]:
     if baseline.target.recorded_ports is not None:
         return set(baseline.target.recorded_ports)
-    return written_tensors(baseline.graph, baseline.record.executed, baseline.subject.pins)
+    written = written_tensors(baseline.graph, baseline.record.executed, baseline.subject.pins)
+    if baseline.record.executed:
+        return written
+    return written - unlikely_to_be_written(baseline.graph)
 
 
 def required_taps(baseline: Baseline, references: Sequence[Reference]) -> frozenset[Port]:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     multiple=True,
     metavar="NAME",
     help="The target; repeatable. CPU@2025.4.1 is another release, and simulated:f16 and simulated:bf16 need no "
-    "hardware. Default: every CPU and GPU.",
+    "hardware. Default: the CPU, Intel's GPUs and the NPU.",
 )
 @shared()
 @REPORTS

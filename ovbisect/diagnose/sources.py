@@ -15,7 +15,7 @@ from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
 from ovbisect.model.probe import Probe, Record
 from ovbisect.results import LossSource, Share
-from ovbisect.runtimes.variation import PRECISION_HINT, Variation, in_f32_without, together
+from ovbisect.runtimes.variation import PRECISION_HINT, Variation, together, without
 from ovbisect.words import listed, percent
 
 _MOST_NAMED, _MOST_LISTED, _ROUNDS, _MOST_CALLS = 5, 10, 3, 3
@@ -80,7 +80,7 @@ def _errors_alone(baseline: Baseline) -> Iterator[tuple[str, float]]:
     quantisers = [each.variation for each in without_quantisers(graph)] if not target.backend.is_simulation else []
     if len(features) + (record.precision != "f32") + has_a_source + bool(quantisers) < 2:
         return
-    all_off = in_f32_without(features)
+    all_off = together([target.in_f32, without(features)])
 
     def outputs(*variations: Variation) -> Outputs | None:
         result = target.under(together([all_off, *variations])).run(Probe((), baseline.calls, whole=True), "a share")

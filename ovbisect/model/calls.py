@@ -41,6 +41,15 @@ class Calls:
         return [number > 0 and number not in self.resets for number in range(len(self))]
 
     @property
+    def distinct_shapes(self) -> list[list[int]]:
+        """For each set of shapes that is fed, the calls that have it."""
+        found: dict[frozenset[object], list[int]] = {}
+        for number, call in enumerate(self.feeds):
+            shapes = frozenset((port, tuple(tensor.shape)) for port, tensor in call.items())
+            found.setdefault(shapes, []).append(number)
+        return list(found.values())
+
+    @property
     def loaders(self) -> list[dict[Port, Callable[[], Array]]]:
         """For each call, how to get each of its tensors."""
         return [{port: tensor.load for port, tensor in call.items()} for call in self.feeds]

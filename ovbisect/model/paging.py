@@ -63,13 +63,48 @@ class Sequence(NamedTuple):
         return len(self.blocks) - (self.new.stop - self.new.start)
 
 
+def refuse_short_tables(graph: Graph, calls: Iterable[Tensors], size: int) -> None:
+    """Raises ValueError if the calls were made for larger blocks. A device would then read beyond its tables."""
+    if (needed := least_block_size(graph, calls)) is not None and needed > size:
+        raise ValueError(f"the block tables are for blocks of {needed} tokens, and those of this device hold {size}")
+
+
+def least_block_size(graph: Graph, calls: Iterable[Tensors]) -> int | None:
+    """Returns the smallest with which every sequence fits its blocks; None if none does, or no tables are fed."""
+    ports = _table_ports_in_order(graph)
+    tables = [[call[port].load() for port in ports] for call in calls if all(port in call for port in ports)]
+    sizes = [_size_for(past, begins, block_begins) for past, begins, _, block_begins in tables]
+    return None if None in sizes else max(filter(None, sizes), default=None)
+
+
+def in_smallest_blocks(graph: Graph, call: Tensors, size: int) -> dict[Port, Array]:
+    """Returns the two tables of a call's blocks, with each block of `size` tokens split into the smallest ones."""
+    ports, parts = _table_ports_in_order(graph), size // BLOCK_SIZES[0]
+    past, begins, blocks, block_begins = (call[port].load() for port in ports)
+    counts = -(-(past + np.diff(begins)) // BLOCK_SIZES[0])
+    split = (blocks[:, None] * parts + np.arange(parts)).reshape(-1)
+    kept = [split[start * parts :][:count] for start, count in zip(block_begins, counts, strict=False)]
+    return {
+        ports[2]: np.concatenate(kept).astype(blocks.dtype),
+        ports[3]: np.cumsum([0, *counts]).astype(block_begins.dtype),
+    }
+
+
+def _table_ports_in_order(graph: Graph) -> tuple[Port, ...]:
+    return tuple(next(node for node in graph.nodes if node.op == PAGED_ATTENTION).inputs[_TABLES])
+
+
+def _size_for(past: Array, begins: Array, block_begins: Array) -> int | None:
+    lengths, counts = past.astype(np.int64) + np.diff(begins), np.diff(block_begins)
+    return next((each for each in BLOCK_SIZES if (lengths <= counts * each).all()), None)
+
+
 def sequences(past: Array, begins: Array, blocks: Array, block_begins: Array) -> Iterator[Sequence]:
     """The tables don't name the size of a block, so the smallest that holds every sequence is taken.
 
     If that is not the device's, the sequences are within one block or have spare ones, and no place is shared.
     """
-    lengths, counts = past.astype(np.int64) + np.diff(begins), np.diff(block_begins)
-    size = next((each for each in BLOCK_SIZES if (lengths <= counts * each).all()), None)
+    lengths, size = past.astype(np.int64) + np.diff(begins), _size_for(past, begins, block_begins)
     if size is None or (past < 0).any() or (blocks < 0).any() or (np.diff(begins) < 0).any():
         raise ValueError("the block tables don't hold the sequences")
     for at, length in enumerate(lengths):
@@ -85,7 +120,7 @@ class BlockTables:
 
     def follow(self, graph: Graph, call: Tensors) -> bool:
         """False if the call reads what no earlier one wrote, as after the program has copied a block itself."""
-        ports = next(node for node in graph.nodes if node.op == PAGED_ATTENTION).inputs[_TABLES]
+        ports = _table_ports_in_order(graph)
         if not all(port in call for port in ports):
             return True
         try:

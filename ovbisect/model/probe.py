@@ -150,13 +150,15 @@ class Probe:
     watch: str = ""
     """A pass whose rewrites the Trace should show op by op."""
     static: bool = False
-    """Compile for the shapes that are fed, not for those declared."""
+    """Compile for the shapes that are fed, not for those declared. A whole model is compiled for each set of them."""
     shapes_only: bool = False
     """Record each output's shape in place of its values."""
     execution_mode: ExecutionMode = "plain"
     greedy: Greedy | None = None
     rounding: Rounding | None = None
     tap_forms: Mapping[Port, TapForm] = field(default_factory=dict)
+    taps_apart: bool = False
+    """Give each tap a node of its own, where the model goes on to read the tensor."""
     body_taps: tuple[BodyTap, ...] = ()
     as_declared: bool = False
     """For the interpreter: round each result to its type in the model, and list the tensors with open elements."""
@@ -198,6 +200,7 @@ class Probe:
             self.execution_mode,
             self.greedy,
             self.rounding,
+            self.taps_apart,
             self.body_taps,
             self.as_declared,
             self.products_in_f32,

@@ -22,7 +22,7 @@ from ovbisect.repair.fewest import Tried, fewest_steps
 from ovbisect.repair.repair import Repair, Repairs, combined
 from ovbisect.repair.saved import REPAIRED, retry_saved, run_saved
 from ovbisect.results import TriedRemedy
-from ovbisect.runtimes.variation import IN_F32, Variation
+from ovbisect.runtimes.variation import Variation
 from ovbisect.words import counted, listed
 
 # Each is a compile of the whole model.
@@ -54,7 +54,10 @@ class _Cure:
 
         excesses = [diagnosis.excess or repair.excess for diagnosis, repair in repairs.items()]
         scales = list(self._overflow_settings(max((excess.needs for excess in excesses if excess), default=0)))
-        tried += [*(measured for _, measured in scales), self._measure(IN_F32.words, self._outputs_under(IN_F32))]
+        tried += [
+            *(measured for _, measured in scales),
+            self._measure(self.check.target.in_f32.words, self._outputs_under(self.check.target.in_f32)),
+        ]
         fallback = None
         if self._outputs_decide and scales and scales[-1][1].within_limit:
             scale = scales[-1][0]
@@ -88,7 +91,7 @@ class _Cure:
         """They don't where they hide the fault, or where another fault spoils them too."""
         if self._limit is None or self._is_within_limit(self.check.baseline.result):
             return False
-        return self._is_within_limit(self._outputs_under(IN_F32))
+        return self._is_within_limit(self._outputs_under(self.check.target.in_f32))
 
     def _outputs_under(self, variation: Variation) -> Result:
         return outputs_under(self.check, variation).baseline.result

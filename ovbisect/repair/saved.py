@@ -31,7 +31,7 @@ def run_saved(check: Check, variation: Variation, path: Path) -> Result | str:
     if is_paged(check.graph):
         return "OpenVINO can't read a paged model from a file"
     frontend, target = check.subject.frontend, check.target.under(replace(variation, as_deployed=True))
-    if replace(target, pins={}).save(Probe((), check.calls, whole=True), path) is None:
+    if replace(target, pins={}, static=False).save(Probe((), check.calls, whole=True), path) is None:
         return "the repair can't be saved"
     try:
         saved = frontend.read(path)()
@@ -58,7 +58,7 @@ def _run_in_its_place(check: Check, target: Runtime, saved: Model) -> Result | s
     pins = {ports[port]: pattern for port, pattern in target.pins.items()}
     device = target.backend.runtime(saved, target.engine)
     device = replace(device, properties=target.properties, execution_mode=target.execution_mode)
-    device = replace(device, arithmetics=target.arithmetics)
+    device = replace(device, arithmetics=target.arithmetics, static=target.static)
     result = device.run(Probe((), calls, whole=True, pins=pins), "the saved repair", keep=False)
     if not isinstance(result, Record):
         return result

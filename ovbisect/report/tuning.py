@@ -17,10 +17,14 @@ def tuning_headline(report: Report, tuning: Tuning) -> tuple[str, str]:
     subject = f"{short_name(Path(report.model))} on {tuning.device}"
     limit = f"the limit of {in_its_unit(tuning.metric, tuning.limit)}" + f" by {tuning.metric}" * bool(tuning.metric)
     if tuning.model is None:
-        return "DIVERGED", plain(f"{subject} misses {limit}, even in f32.")
+        return "DIVERGED", plain(f"{subject} misses {limit}, even {_at_best(tuning)}.")
     if report.verdict != "pass":
         return "DIVERGED", plain(f"{subject} was tuned, but misses {limit} on the samples that were held out.")
     return "TUNED", plain(f"{subject} meets {limit}, against {report.reference}.")
+
+
+def _at_best(tuning: Tuning) -> str:
+    return "in f32" if tuning.configurations[-1].name == "f32" else "at its widest"
 
 
 def tuning_blocks(report: Report, tuning: Tuning) -> list[Block]:
@@ -53,7 +57,9 @@ def _result(tuning: Tuning) -> list[Row]:
     if tuning.kept_in_f32:
         wide, total = tuning.products
         count = f"{counted(len(tuning.kept_in_f32), 'layer')}: {shortened(tuning.kept_in_f32)}."
-        rows.append(("Kept in f32", f"{count} Of {total} convolutions and matrix products, {wide} ran in f32."))
+        if total:
+            count += f" Of {total} convolutions and matrix products, {wide} ran in f32."
+        rows.append(("Kept in f32", count))
     if tuning.restored:
         rows.append(("No longer quantised", f"{counted(len(tuning.restored), 'layer')}: {shortened(tuning.restored)}."))
     return [*rows, ("Speed", _speed(*tuning.configurations))]
@@ -62,6 +68,8 @@ def _result(tuning: Tuning) -> list[Row]:
 def _speed(default: Configuration, tuned: Configuration, f32: Configuration) -> str:
     if not (default.seconds and tuned.seconds and f32.seconds):
         return "It was not measured."
+    if f32.name != "f32":
+        return f"It takes {tuned.seconds / default.seconds:.0%} of the default's time."
     if tuned.seconds > _FASTER * f32.seconds:
         return "Nothing that meets the limit is faster than f32."
     of_f32, of_default = tuned.seconds / f32.seconds, tuned.seconds / default.seconds
@@ -81,7 +89,8 @@ def _search(report: Report, tuning: Tuning) -> str:
 
 def _next(report: Report, tuning: Tuning) -> str:
     if tuning.model is None:
-        return "Raise --max-error, or run `ovbisect accuracy` to see what is wrong in f32. No file was written."
+        further = f"run `ovbisect accuracy` to see what is wrong {_at_best(tuning)}"
+        return f"Raise --max-error, or {further}. No file was written."
     if report.verdict != "pass":
         return "Give more samples, or a lower --max-error."
     return "Only the outputs were compared. `ovbisect accuracy` checks each layer."

@@ -69,7 +69,8 @@ class Program:
 class Configuration:
     """A saved model with its properties, as plain OpenVINO ran it."""
 
-    name: Literal["default", "tuned", "f32"]
+    name: Literal["default", "tuned", "f32", "widest"]
+    """The last takes the place of f32 on a device that has none."""
     precision: str
     error: float
     """On the samples of the search."""

@@ -14,7 +14,7 @@ from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import INSTALLED, Release
 from ovbisect.runtimes.runtime import Model, Runtime
-from ovbisect.runtimes.variation import LossyFeature, Setting, Variation
+from ovbisect.runtimes.variation import IN_F32, LossyFeature, Setting, Variation
 
 SavedModel = tuple[Path, Mapping[str, str]]
 """A file, and the properties to compile it with."""
@@ -47,6 +47,16 @@ class ReproducerPlan(NamedTuple):
     """The files of the libraries that the model needs."""
     cache_blocks: int = 0
     """How many blocks its paged caches need."""
+
+
+class Acceptance(NamedTuple):
+    """What a device makes of the user's properties."""
+
+    taken: Mapping[str, str]
+    unknown: Mapping[str, str]
+    """For each key that it doesn't have, the error to give if no other device has it either."""
+    refusal: str = ""
+    """A sentence, if it has a key and refuses the value."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +156,12 @@ class Backend:
     def validate(self, engine: str, properties: Mapping[str, str], graph: Graph) -> None:
         """Raise InputError for what it can't run as a target. Later, that would look like a crash."""
 
-    def refuses(self, engine: str, properties: Mapping[str, str]) -> bool:
-        """Whether it takes no model at all with these properties."""
+    def acceptance(self, engine: str, properties: Mapping[str, str]) -> Acceptance:
+        """Raises InputError if there is no such device."""
+        return Acceptance(properties, {})
+
+    def refuses(self, runtime: Runtime, variation: Variation) -> bool:
+        """Whether the device takes no model at all in this way."""
         return False
 
     def is_true_to_its_precision(self, engine: str) -> bool:
@@ -157,6 +171,17 @@ class Backend:
     def identity(self, engine: str, setup: Variation) -> str | None:
         """A text that changes with the device, its driver, the release and the setup; None if that isn't known."""
         return None
+
+    def takes_only_static_shapes(self, runtime: Runtime) -> bool:
+        return False
+
+    def settled_on(self, runtime: Runtime, record: Record) -> Sequence[Runtime]:
+        """For an engine that only chooses among others: the same run on each of those that it chose."""
+        return ()
+
+    def not_passed_on(self, runtime: Runtime, settled: Runtime) -> Sequence[str]:
+        """The properties of such an engine that are neither its own nor given to the device that it chose."""
+        return ()
 
     def caveat(self, record: Record) -> str:
         """What every report on this target must say, if anything."""
@@ -170,6 +195,13 @@ class Backend:
         """Those that could heal a fault of this run, narrow ones first. `record` is None after a crash."""
         return ()
 
+    def in_f32(self, runtime: Runtime) -> Setting:
+        return IN_F32
+
+    def widest(self, runtime: Runtime, record: Record) -> Variation:
+        """The most precise way to compute that the device takes. That is f32, if it has it."""
+        return self.in_f32(runtime)
+
     def switch_off(self, feature: Excuse, runtime: Runtime, record: Record) -> Variation | None:
         """How to do without a lossy feature; None if this run didn't have it."""
         return None
@@ -177,7 +209,7 @@ class Backend:
     def lossy_features(self, runtime: Runtime, record: Record) -> Sequence[LossyFeature]:
         return ()
 
-    def times(self, engine: str, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
+    def times(self, runtime: Runtime, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
         """The seconds that each saved model takes for these calls, whose inputs are in order. None if unknown."""
         return None
 

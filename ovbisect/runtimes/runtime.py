@@ -14,7 +14,7 @@ from ovbisect.model.trace import Trace, read_trace
 from ovbisect.numerics.arithmetic import Arithmetic
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.ledger import Ledger
-from ovbisect.runtimes.variation import PRECISION_HINT, Variation
+from ovbisect.runtimes.variation import PRECISION_HINT, Setting, Variation
 
 if TYPE_CHECKING:
     from ovbisect.runtimes.backend import Backend
@@ -66,8 +66,12 @@ class Runtime:
     constants: Tensors = field(default_factory=dict)
     changes: Changes = field(default_factory=Changes)
     execution_mode: ExecutionMode = "plain"
+    static: bool = False
+    """Whether the device takes only static shapes, so that every probe is compiled for those that it feeds."""
     tap_forms: Mapping[Port, TapForm] = field(default_factory=dict)
     """The tensors that its whole model holds in 16 bits, each with the way to tap it."""
+    taps_apart: bool = False
+    """For a device with no execution graph. NPUW fills an output with garbage if another part of the model reads it."""
     is_traced: bool = False
     """Whether it runs under the pass filter, so that each result has a Trace."""
     worker_tag: str = ""
@@ -87,6 +91,11 @@ class Runtime:
     @property
     def ledger(self) -> Ledger:
         return self.backend.pool.ledger
+
+    @property
+    def in_f32(self) -> Setting:
+        """What asks its device to compute in f32. The device may refuse that."""
+        return self.backend.in_f32(self)
 
     def under(self, variation: Variation) -> "Runtime":
         base = self
@@ -197,6 +206,8 @@ class Runtime:
             return 0
         if probe.execution_mode == "recompiled":
             return len(probe.calls)
+        if probe.static and probe.whole:
+            return len(probe.calls.distinct_shapes)
         return 1
 
     def save(self, probe: Probe, path: Path) -> Ends | None:
@@ -227,6 +238,8 @@ class Runtime:
             constants={**self.constants, **probe.constants},
             changes=self.changes.plus(probe.changes),
             execution_mode=self.execution_mode,
+            static=self.static or probe.static,
+            taps_apart=self.taps_apart and bool(probe.outputs),
         )
 
 

@@ -96,5 +96,5 @@ def together(variations: Iterable[Variation]) -> Variation:
     return total
 
 
-def in_f32_without(features: Iterable[LossyFeature]) -> Variation:
-    return together([IN_F32, *(feature.steps[-1] for feature in features)])
+def without(features: Iterable[LossyFeature]) -> Variation:
+    return together(feature.steps[-1] for feature in features)

@@ -1,6 +1,7 @@
 """Generated calls for a paged language model: a prefill and decode steps, as GenAI's scheduler would make them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,6 +59,17 @@ def paged_workload(subject: Subject) -> Workload:
         ]
         labels.append(Label(0, f"decode step {step}" if step else "prefill", tuple(inputs)))
     return Workload(calls, tuple(labels), (range(len(calls)),), is_generated=options.prompt is None)
+
+
+def in_smallest_blocks(subject: Subject, workload: Workload) -> Workload | None:
+    """Returns calls that were made for large blocks, with tables that any device can use. None if theirs are such."""
+    graph = subject.graph
+    size = paging.least_block_size(graph, workload.calls) if paging.is_paged(graph) else None
+    if size is None or size == min(paging.BLOCK_SIZES):
+        return None
+    tables = (paging.in_smallest_blocks(graph, call, size) for call in workload.calls)
+    stored = [{port: subject.pool.store(values) for port, values in each.items()} for each in tables]
+    return replace(workload, calls=workload.calls.plus(stored))
 
 
 def _conversation(prompts: Sequence[Array], later: Array, random: np.random.Generator) -> list[dict[str, Array]]:

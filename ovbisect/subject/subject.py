@@ -75,9 +75,12 @@ class Subject:
         return {**found, **self.model.versions}
 
     def target(self, engine: str) -> Runtime:
-        """The model on a device, as the user asked for it."""
+        """The model on a device, as the user asked for it. It gets those of their properties that it knows."""
         backend = engines.device_backend(self.frontend, engine)
-        runtime = replace(backend.runtime(self.model, engine, self.options.properties), pins=self.pins)
+        properties: Mapping[str, str] = self.options.properties
+        if properties:
+            properties = backend.acceptance(engine, properties).taken
+        runtime = replace(backend.runtime(self.model, engine, properties), pins=self.pins)
         if self.options.copies_inputs:
             runtime = replace(runtime, execution_mode="copied")
         if backend.skips_passes:

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
+from ovbisect.check.settling import where_it_settles
+from ovbisect.check.static_shapes import notes_on_static_shapes, why_it_cannot_be_static
 from ovbisect.diagnose.ranges import F16, Ranges, factor_to_fit
 from ovbisect.diagnose.restoring import Restoration, without_quantisers
 from ovbisect.diagnose.sources import loss_sources, shares_of
@@ -58,11 +60,17 @@ def tune(path: Path, options: Options, seconds: float) -> Report:
         options.progress("Running the model and its reference", 0, 0)
         baseline = first_baseline(subject, subject.target(engine), workload_from_options(subject))
         _refuse_what_cannot_be_tuned(baseline)
-        return _Tuner(baseline, clock, out).report()
+        (settled, *others), notes = where_it_settles(baseline)
+        if others:
+            names = listed([each.target.engine for each in (settled, *others)])
+            raise InputError(f"{engine} spreads the calls over {names}. Tune for one of them, with -d.")
+        return _Tuner(settled, clock, out, _notes=[*notes, *notes_on_static_shapes(settled)]).report()
 
 
 def _refuse_what_cannot_be_tuned(baseline: Baseline) -> None:
     hint = "Run `ovbisect accuracy` to find out why."
+    if reason := why_it_cannot_be_static(baseline):
+        raise InputError(f"{reason} Tune it for another device, or export it with static shapes.")
     if baseline.failure:
         raise OvbisectError(f"{baseline.target.name} {baseline.failure}. {hint}")
     if baseline.original is None or baseline.references[-1].unsupported_nodes:
@@ -107,7 +115,7 @@ class _Tuner:
     def report(self) -> Report:
         self.clock.doing = "Trying the default and f32"
         default, exact = (
-            self._trials.run(self._in(self.baseline.record.precision)),
+            self._trials.run(self._default),
             self._trials.run(self._steps.most_exact),
         )
         stopped: Literal["", "time", "interrupt"] = ""
@@ -171,17 +179,26 @@ class _Tuner:
 
     # The search
 
+    @property
+    def _default(self) -> Variation:
+        record = self.baseline.record
+        if PRECISION_HINT not in record.settings and not record.executed:  # its precision doesn't come from the hint
+            return Variation()
+        return self._in(record.precision)
+
     def _in(self, precision: str) -> Variation:
         """A configuration names its precision, since another machine has another default."""
         return Variation({PRECISION_HINT: precision})
 
     def _search(self, default: Trial, exact: Trial) -> None:
         goal = _AIM * self._limit if self._held_out and exact.error <= _AIM * self._limit else self._limit
+        # Without f32 for the whole model, single layers in f32 may still do better than the widest setting.
+        is_all_in_f32 = exact.record is None or exact.record.precision == "f32"
         starts = [default, *self._other_precisions(default)]
         for start in starts:
             if start.record is None or start.error <= (self._limit if start is default else goal):
                 continue
-            if exact.error > self._limit or not self._trials.has_time():
+            if (is_all_in_f32 and exact.error > self._limit) or not self._trials.has_time():
                 return
             self._try_activation_scales(start, start.record, goal)
             self.clock.doing = f"Finding where the loss in {start.record.precision} is made"
@@ -242,7 +259,7 @@ class _Tuner:
         for trial in sorted(self._trials.made, key=lambda each: (each.error > aim, self._cost(each))):
             if trial.error <= self._limit:
                 best.setdefault(
-                    (trial.variation.properties[PRECISION_HINT], _SCALE in trial.variation.properties), trial
+                    (trial.variation.properties.get(PRECISION_HINT), _SCALE in trial.variation.properties), trial
                 )
         return list(best.values())
 
@@ -255,7 +272,7 @@ class _Tuner:
                 found.append(self._save(trial))
         target, graph = self.baseline.target, self.baseline.graph
         calls = [{port: self.baseline.calls[at][port] for port in graph.inputs.values()} for at in self._seen[0]]
-        times = target.backend.times(target.engine, [(each.path, each.properties) for each in found], calls)
+        times = target.backend.times(target, [(each.path, each.properties) for each in found], calls)
         if times is None:
             return found
         return [
@@ -282,7 +299,7 @@ class _Tuner:
         rows = (
             replace(ends[0].measured, name="default"),
             tuned and tuned.measured,
-            replace(ends[1].measured, name="f32"),
+            replace(ends[1].measured, name="f32" if ends[1].measured.precision == "f32" else "widest"),
         )
         tuning = Tuning(
             target.device,
@@ -321,6 +338,8 @@ class _Tuner:
         graph, (variation, record, _) = self.baseline.graph, tuned.trial
         assert record is not None
         products = {index for index in range(len(graph.nodes)) if is_a_product(graph, index)} - graph.constant_nodes
+        if not record.executed:  # the device doesn't tell which ran in f32
+            products = set()
         in_f32 = {index for kernel in record.executed if kernel.precision == "f32" for index in kernel.nodes}
         return replace(
             tuning,

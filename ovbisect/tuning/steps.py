@@ -15,7 +15,7 @@ from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
 from ovbisect.model.probe import Changes, Probe, Record
-from ovbisect.runtimes.variation import LossyFeature, Variation, in_f32_without, together
+from ovbisect.runtimes.variation import LossyFeature, Variation, together, without
 from ovbisect.tuning.trials import Trials, error_of
 
 # Each group of quantised layers costs a compile.
@@ -68,8 +68,14 @@ class Steps:
         return sorted(found, key=lambda each: each.layer)
 
     @cached_property
+    def _without_rounding(self) -> Variation:
+        """As far as the device goes. An NPU has no f32."""
+        target = self._baseline.target
+        return together([target.backend.widest(target, self._baseline.record), without(self.features)])
+
+    @cached_property
     def most_exact(self) -> Variation:
-        return together([in_f32_without(self.features), *(each.variation for each in self.restorations)])
+        return together([self._without_rounding, *(each.variation for each in self.restorations)])
 
     @cached_property
     def work(self) -> list[float]:
@@ -119,7 +125,7 @@ class Steps:
 
     @cached_property
     def restoring(self) -> list[Step]:
-        exact = in_f32_without(self.features)
+        exact = self._without_rounding
 
         def errors_of(groups: Sequence[Sequence[Restoration]]) -> list[float]:
             others = ([each.variation for each in self.restorations if each not in group] for group in groups)

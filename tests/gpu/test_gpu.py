@@ -93,11 +93,11 @@ def test_an_overflow_is_named_before_the_nan_and_cured(tmp_path):
     assert_overflow_is_cured(*LOSSES["overflow_before_a_norm"].build(), tmp_path, "product")
 
 
-def test_with_no_device_named_all_stand_side_by_side(tmp_path):
+def test_devices_stand_side_by_side(tmp_path):
     model, inputs = LOSSES["underflow"].build()
     path, _ = wrong_on_gpu(model, inputs, tmp_path)
     np.savez(tmp_path / "inputs.npz", **inputs)
-    run = command("accuracy", path, "-i", tmp_path / "inputs.npz", "-v")
+    run = command("accuracy", path, "-d", "CPU", "-d", "GPU", "-i", tmp_path / "inputs.npz", "-v")
     lines = [" ".join(line.split()) for line in run.out.splitlines()]
     assert (run.status, lines[2]) == (1, "Odd one out GPU: CPU agrees with onnxruntime")
     assert "product underflows" in run.out

@@ -65,6 +65,8 @@ class Actions(openvino_worker.Actions):
     def _prepare(self, probe: Probe) -> None:
         with self._context.runtime_call("compile"):
             request = self._compiled.create_infer_request()
+        has_state = False
+        with contextlib.suppress(RuntimeError):  # AUTO refuses to say so of a model without a state
             has_state = bool(request.query_state())
         types = [each.get_element_type() for each in self._compiled.inputs]
         calls = [[to_tensor(t.load(), types[at]) for at, t in enumerate(call.values())] for call in probe.calls]

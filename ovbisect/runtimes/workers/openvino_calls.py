@@ -26,11 +26,14 @@ def make_calls(
     context: Context, cut: Cut, probe: Probe, compiled: Any, compile_again: Callable[[], Any]
 ) -> Iterator[Mapping[Port, Array]]:
     """Each call's outputs, which are valid until the next call."""
-    request, held = new_request(compiled, cut.cache_blocks), list[Any]()
+    request, held = new_request(compiled, cut.cache_blocks, cut.cache_memory), list[Any]()
     yield from _on_one_request(context, cut, probe, compiled, request, compile_again, held)
     if probe.execution_mode == "plain, then copied":
         # The first request must outlive this: the CPU plugin copies into the memory that was last shared with it.
-        copying, second = replace(probe, execution_mode="copied"), new_request(compiled, cut.cache_blocks)
+        copying, second = (
+            replace(probe, execution_mode="copied"),
+            new_request(compiled, cut.cache_blocks, cut.cache_memory),
+        )
         yield from _on_one_request(context, cut, copying, compiled, second, compile_again, held)
 
 
@@ -45,11 +48,11 @@ def _on_one_request(
 ) -> Iterator[Mapping[Port, Array]]:
     rivals = []
     if probe.execution_mode == "concurrent":
-        rivals = [new_request(compiled, cut.cache_blocks) for _ in range(_RIVALS)]
+        rivals = [new_request(compiled, cut.cache_blocks, cut.cache_memory) for _ in range(_RIVALS)]
     has_state, outputs = bool(cut.model.get_sinks() or cut.cache_blocks), dict[Port, Array]()
     for number, (call, continues) in enumerate(zip(probe.calls, probe.calls.continues, strict=True)):
         if number and probe.execution_mode == "recompiled" and not (continues and has_state):
-            request = new_request(compile_again(), cut.cache_blocks)
+            request = new_request(compile_again(), cut.cache_blocks, cut.cache_memory)
         context.stage("infer")
         # A program has no reason to reset a model without a state, and some devices refuse to.
         if number in probe.calls.resets and cut.model.get_sinks():

@@ -22,6 +22,8 @@ class Cut(NamedTuple):
     outputs: list[Port]
     cache_blocks: int = 0
     """How many blocks its paged caches need."""
+    cache_memory: Any = None
+    """The context of the device that holds them, once it is compiled for one with a memory of its own."""
 
 
 def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
@@ -64,6 +66,9 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
         parameters[SWITCHES] = openvino_rounding.insert(loaded, copy, probe.rounding)
 
     taps = [computed[port] if port in computed else copy.output(port) for port in extra]
+    if probe.taps_apart:
+        read = {port for index in cone.nodes for port in graph.nodes[index].inputs}
+        taps = [openvino_taps.apart(tap) if port in read else tap for port, tap in zip(extra, taps, strict=True)]
     results = [ops.result(_as_read(copy, tap, port, probe, to_save)) for port, tap in zip(extra, taps, strict=True)]
     results += [ops.result(led_outside(copy, tap)) for tap in probe.body_taps]
     unrecorded = (port for port in probe.changes.extras if port.node in cone.nodes and port not in (*own, *extra))

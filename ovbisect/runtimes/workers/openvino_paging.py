@@ -1,11 +1,13 @@
 """The caches of PagedAttention: state in a model as it is held here, and inputs in one that is compiled or saved."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
 from ovbisect.model.paging import CACHE_INPUTS, CACHE_UPDATE, PAGED_ATTENTION
+from ovbisect.runtimes.workers.openvino_compiling import execution_devices
 from ovbisect.runtimes.workers.openvino_names import api, ops
 from ovbisect.runtimes.workers.serve import in_the_runtime
 
@@ -100,15 +102,40 @@ def with_caches_as_inputs(model: Any) -> None:
             model.add_parameters([cache])
 
 
-def new_request(compiled: Any, cache_blocks: int) -> Any:
-    """With empty caches, in the types and shapes that the plugin has chosen."""
+def device_memory(core: Any, compiled: Any) -> Any:
+    """Returns the context in which a compiled model's caches must lie, or None if that is the host's memory.
+
+    A GPU uploads a tensor of the host before each call and never copies it back, so it would forget every token.
+    """
+    devices = execution_devices(compiled)
+    with contextlib.suppress(RuntimeError):  # the CPU has no context
+        if len(devices) == 1:
+            return core.get_default_context(devices[0])
+    return None
+
+
+def block_size(compiled: Any) -> int:
+    """In tokens. Keys may be stored transposed or with their scales between the tokens, and values never are."""
+    values = next(port for port in compiled.inputs if _cache_name(port).startswith(CACHE_INPUTS[4]))
+    return values.get_partial_shape()[2].get_length()
+
+
+def _cache_name(port: Any) -> str:
+    return next((name for name in port.get_names() if name.startswith(tuple(CACHE_INPUTS.values()))), "")
+
+
+def new_request(compiled: Any, cache_blocks: int, memory: Any = None) -> Any:
+    """With empty caches, in the types and shapes that the plugin has chosen. `memory` is from `device_memory`."""
     with in_the_runtime():
         request = compiled.create_infer_request()
     for port in compiled.inputs if cache_blocks else ():
-        if any(name.startswith(tuple(CACHE_INPUTS.values())) for name in port.get_names()):
+        if name := _cache_name(port):
             shape = [cache_blocks, *(size.get_length() for size in list(port.get_partial_shape())[1:])]
-            tensor = ov.Tensor(port.get_element_type(), shape)
-            tensor.data[...] = 0
+            cache = zeros = ov.Tensor(port.get_element_type(), shape)
+            zeros.data[...] = 0
             with in_the_runtime():
-                request.set_tensor(port, tensor)
+                if memory is not None:
+                    cache = memory.create_tensor(zeros.element_type, zeros.shape, {})
+                    cache.copy_from(zeros)
+                request.set_tensor(name, cache)  # a tensor of a device can be set only by name
     return request

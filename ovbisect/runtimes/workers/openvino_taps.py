@@ -1,4 +1,4 @@
-"""Taps in a 16-bit run, made so that no kernel changes.
+"""Taps, made so that no kernel changes.
 
 In bf16, the CPU plugin runs the kernels before an output in f32, unless that output is itself in bf16.
 """
@@ -31,6 +31,14 @@ def in_form(copy: Copy, tensor: Any, port: Port, form: TapForm) -> Any:
     narrow = ops.convert(tensor, form.element)
     narrow.set_friendly_name(f"ovbisect_tap_{port.node}")
     return narrow
+
+
+def apart(tensor: Any) -> Any:
+    """Returns the tensor through a Reshape to its own shape, which moves no data."""
+    rank = tensor.get_partial_shape().rank
+    if rank.is_dynamic:
+        return ops.reshape(tensor, ops.shape_of(tensor), False)
+    return ops.reshape(tensor, np.zeros(rank.get_length(), np.int64), True)
 
 
 def as_declared(values: Array, form: TapForm) -> Array:

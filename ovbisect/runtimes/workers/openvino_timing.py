@@ -13,7 +13,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 500
 
 
 def median_times(
-    context: Context, models: Sequence[Any], calls: Sequence[Sequence[Array]], seconds: float
+    context: Context, models: Sequence[Any], calls: Sequence[Sequence[Array]], seconds: float, has_state: bool
 ) -> list[float]:
     """For each compiled model, that of all the calls in order. They take turns, so a busy machine slows them alike."""
     with context.runtime_call("compile"):
@@ -23,7 +23,8 @@ def median_times(
 
     def timed(request: Any) -> float:
         with context.runtime_call("infer"):
-            request.reset_state()
+            if has_state:  # AUTO refuses to reset a model without one
+                request.reset_state()
             began = time.perf_counter()
             for call in tensors:
                 request.set_input_tensors(dict(enumerate(call)))

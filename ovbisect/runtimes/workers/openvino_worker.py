@@ -4,13 +4,16 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
+from ovbisect.model import paging
 from ovbisect.model.bodies import BodyPlace
+from ovbisect.model.calls import Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors_from_json
 from ovbisect.model.stored import Packer
@@ -18,6 +21,7 @@ from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cache, openvino_cuts, openvino_paging, openvino_repairs, pass_filter
 from ovbisect.runtimes.workers.openvino_calls import make_calls
+from ovbisect.runtimes.workers.openvino_compiling import Compiler, execution_devices, writable_properties
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
 from ovbisect.runtimes.workers.openvino_identity import identity
@@ -30,6 +34,8 @@ from ovbisect.runtimes.workers.serve import Context
 
 _INT8 = ("i8", "u8")
 _PRECISION = "INFERENCE_PRECISION_HINT"
+# With this on, NPUW passes tensors between the parts of a model in f16.
+_PARTS_IN_F16 = "NPUW_F16IC"
 # The GPU plugin renames a node that takes in a change of precision, or one of whose outputs it lists apart.
 _GPU_SUFFIX = re.compile(r"(_decompressed_to_f32|_compressed_to_f16)*([.:]\d+)?$")
 
@@ -38,6 +44,7 @@ class Actions:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._core = ov.Core()
+        self._compiler = Compiler()
         self._models: dict[str, Loaded] = {}
         self._extensions: set[str] = set()
 
@@ -96,26 +103,33 @@ class Actions:
         return ov.get_version()
 
     def devices(self) -> dict[str, Any]:
+        def fact(device: str, key: str) -> str:
+            with contextlib.suppress(RuntimeError):  # one device's broken driver mustn't hide the others
+                return str(self._core.get_property(device, key)).strip()
+            return ""
+
         return {
             device: {
-                "name": self._core.get_property(device, "FULL_DEVICE_NAME").strip(),
-                "properties": [
-                    k for k, v in self._core.get_property(device, "SUPPORTED_PROPERTIES").items() if "W" in v
-                ],
+                "name": fact(device, "FULL_DEVICE_NAME"),
+                "architecture": fact(device, "DEVICE_ARCHITECTURE"),
+                "properties": self.properties_of(device),
             }
             for device in self._core.available_devices
         }
 
-    def try_settings(self, device: str, properties: dict[str, str]) -> None:
-        parameter = ops.parameter([1], np.float32)
+    def properties_of(self, engine: str) -> list[str]:
+        return writable_properties(self._core, engine)
+
+    def try_settings(self, device: str, properties: dict[str, str], is_dynamic: bool = False) -> None:
+        parameter = ops.parameter([-1, -1] if is_dynamic else [1, 16], np.float32)
         model = ov.Model([ops.relu(parameter)], [parameter])
         # It is no probe, so it has as long as reading does, however short the timeout is.
         with self._context.runtime_call("read", Exception):
-            self._core.compile_model(model, device, properties)
+            self._compiler.compile(self._core, model, device, properties)
 
     def _compile(self, model: Any, engine: str, properties: Mapping[str, str]) -> Any:
         with self._context.runtime_call("compile"):
-            return self._core.compile_model(model, engine, dict(properties))
+            return self._compiler.compile(self._core, model, engine, properties)
 
     def sizes(self, source: dict[str, Any], calls: list[Any], ports: list[Any]) -> list[list[int | None]]:
         """`calls` has the inputs' shapes in each call of a sequence."""
@@ -141,11 +155,17 @@ class Actions:
         openvino_repairs.save(cut.model, Path(path))
         return {"inputs": cut.inputs, "outputs": cut.outputs}
 
-    def times(self, engine: str, files: list[Any], calls: list[Any], seconds: float) -> list[float]:
+    def times(self, engine: str, files: list[Any], calls: list[Any], seconds: float, static: bool) -> list[float]:
         """`files` has saved models with their properties, and `calls` their inputs in order."""
-        compiled = [self._compile(path, engine, properties) for path, properties in files]
         arrays = [[tensor.load() for tensor in tensors_from_json(call).values()] for call in calls]
-        return median_times(self._context, compiled, arrays, seconds)
+        compiled, has_state = [], False
+        for path, properties in files:
+            model = read_model(self._core, path)
+            if static:
+                model.reshape({at: ov.PartialShape(list(values.shape)) for at, values in enumerate(arrays[0])})
+            has_state = bool(model.get_sinks())
+            compiled.append(self._compile(model, engine, properties))
+        return median_times(self._context, compiled, arrays, seconds, has_state)
 
     def snapshots(self, source: dict[str, Any], engine: str, probe: dict[str, Any], folder: str) -> dict[str, Any]:
         """Compile, and have OpenVINO save the model in `folder` after each pass."""
@@ -167,7 +187,19 @@ class Actions:
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
     ) -> dict[str, Any]:
-        loaded, asked = self._load(source), Probe.from_json(probe)
+        asked = Probe.from_json(probe)
+        groups = asked.calls.distinct_shapes if asked.static and asked.whole else []
+        if len(groups) < 2 or self._load(source).graph.writers:
+            return self._run_on_one_compile(source, engine, asked, trace).to_json()
+        by_number: dict[int, Tensors] = {}
+        for numbers in groups:
+            record = self._run_on_one_compile(source, engine, replace(asked, calls=asked.calls.pick(numbers)), trace)
+            # One execution mode makes all the calls twice.
+            by_number.update(zip([*numbers, *(len(asked.calls) + at for at in numbers)], record.calls, strict=False))
+        return replace(record, calls=tuple(by_number[number] for number in sorted(by_number))).to_json()
+
+    def _run_on_one_compile(self, source: dict[str, Any], engine: str, asked: Probe, trace: str | None) -> Record:
+        loaded = self._load(source)
         self._context.stage("build")
         cut = openvino_cuts.build(loaded, asked)
         if asked.changes.in_f32:
@@ -181,6 +213,10 @@ class Actions:
             compiled = self._from_the_cache(source["path"], engine, asked.properties)
         else:
             compiled = compile_cut()
+        if cut.cache_blocks:
+            self._context.stage("build")
+            paging.refuse_short_tables(loaded.graph, asked.calls, openvino_paging.block_size(compiled))
+            cut = cut._replace(cache_memory=openvino_paging.device_memory(self._core, compiled))
         executed = _execution_graph(compiled, loaded)
         settings = _settings(compiled)
         precision = _precision(settings, executed)
@@ -192,7 +228,9 @@ class Actions:
                 {port: packer.store(values) for port, values in outputs.items()}
                 for outputs in make_calls(self._context, cut, asked, compiled, compile_cut)
             )
-        return Record(calls, executed, precision, settings).to_json()
+        if devices := execution_devices(compiled):
+            settings["EXECUTION_DEVICES"] = " ".join(devices)
+        return Record(calls, executed, precision, settings)
 
 
 def _execution_graph(compiled: Any, loaded: Loaded) -> tuple[Executed, ...]:
@@ -237,22 +275,23 @@ def _is_input(output: Any) -> bool:
 
 def _settings(compiled: Any) -> dict[str, str]:
     """The compiled model's properties. Under AUTO and HETERO, those of the devices that really run it."""
-    found, devices, keys = {}, [], [_PRECISION]  # some devices answer for this one without listing it
+    found, devices, keys = {}, [], [_PRECISION, _PARTS_IN_F16]  # some devices answer for these without listing them
     with contextlib.suppress(RuntimeError):  # only we ask for them, so a refusal is no fault
-        keys = list(dict.fromkeys([*compiled.get_property("SUPPORTED_PROPERTIES"), _PRECISION]))
+        keys = list(dict.fromkeys([*compiled.get_property("SUPPORTED_PROPERTIES"), *keys]))
     for key in keys:
         with contextlib.suppress(RuntimeError, TypeError):  # some have no Python type
             found[key] = property_text(compiled.get_property(key))
     with contextlib.suppress(RuntimeError, TypeError):  # a real device has no others inside it
         devices = [getattr(each, "value", each) for each in compiled.get_property("DEVICE_PROPERTIES").values()]
     for properties in devices:
-        found.update({key: property_text(value) for key, value in properties.items() if key != "EXECUTION_DEVICES"})
+        found.update({key: property_text(value) for key, value in properties.items()})
     if hints := [property_text(properties[_PRECISION]) for properties in devices if _PRECISION in properties]:
         found[_PRECISION] = lossiest(hints)
     return found
 
 
 def _precision(settings: dict[str, str], executed: tuple[Executed, ...]) -> str:
+    between_parts = ["f16"] if settings.get(_PARTS_IN_F16) == "YES" else []
     if _PRECISION in settings:
-        return lossiest([settings[_PRECISION]])
-    return lossiest(node.precision for node in executed)
+        return lossiest([settings[_PRECISION], *between_parts])
+    return lossiest([*(node.precision for node in executed), *between_parts])

@@ -18,16 +18,16 @@ from ovbisect.model.graph import Dimension, Graph, Port
 from ovbisect.model.probe import Record, Unrunnable, tensors_to_json
 from ovbisect.model.trace import Skip, read_trace
 from ovbisect.results import Excuse
-from ovbisect.runtimes.backend import Backend, ReproducerPlan, SavedModel
+from ovbisect.runtimes.backend import Acceptance, Backend, ReproducerPlan, SavedModel
 from ovbisect.runtimes.engines import simulated
-from ovbisect.runtimes.engines.openvino import settings
+from ovbisect.runtimes.engines.openvino import devices, settings
 from ovbisect.runtimes.engines.openvino.reproducer import script_text
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.process import Answer, Worker
 from ovbisect.runtimes.releases import NotInstallable, find_release, version_of
 from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.runtimes.variation import LossyFeature, Setting, Variation
-from ovbisect.words import choices
+from ovbisect.words import as_sentence, choices
 
 # The worker that has the pass filter loaded.
 _FILTERED = "filtered"
@@ -35,14 +35,16 @@ _FILTERED = "filtered"
 _SMALL_WEIGHTS = 2**20
 # For each model that is timed.
 _TIMED_SECONDS = 0.7
-# These run a model on other devices.
-_VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 # With either, oneDNN may round the operands of an f32 kernel to fewer bits.
 _FAST_MATHS = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
+_DEFAULT_KINDS = ("CPU", "GPU", "NPU")
+# Each plugin's words for a key that it lacks. Its list can't tell, since it takes more keys than it lists.
+_NO_SUCH_KEY = re.compile(r"nsupported (property|configuration key)|Option not found|NOT_FOUND")
 _FOR_A_GPU = (
     "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
     "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
 )
+_FOR_AN_NPU = "It takes a Core Ultra processor and Intel's NPU driver."
 
 
 @dataclass(frozen=True)
@@ -257,7 +259,7 @@ class OpenVino(Backend):
 
     @property
     def devices(self) -> dict[str, dict[str, Any]]:
-        """Each device present, with its full name and its properties."""
+        """Each device present, with its full name, its architecture and its properties."""
         worker = self.worker_for(self.worker_role)
         return self.pool.once(("devices", self.release), lambda: _expect(worker.send("devices")))
 
@@ -268,22 +270,28 @@ class OpenVino(Backend):
 
     @property
     def default_devices(self) -> list[str]:
-        return [device for device in self.devices if device.partition(".")[0] in ("CPU", "GPU")] or ["CPU"]
+        known = [device for device in self.devices if devices.kind_of(device) in _DEFAULT_KINDS]
+        return [device for device in known if device not in self.devices_of_other_vendors] or ["CPU"]
+
+    @property
+    def devices_of_other_vendors(self) -> list[str]:
+        return [name for name, facts in self.devices.items() if devices.is_another_vendors(facts["architecture"])]
 
     @staticmethod
     def may_be_one_device(first: str, second: str) -> bool:
         """Two GPUs run the same plugin, and AUTO may choose any device."""
-        kinds = {re.split("[.:]", engine)[0] for engine in (first, second)}
-        return len(kinds) == 1 or not kinds.isdisjoint(_VIRTUAL)
+        kinds = {devices.kind_of(engine) for engine in (first, second)}
+        return len(kinds) == 1 or not kinds.isdisjoint(devices.VIRTUAL)
 
     def runtime(self, model: Model, engine: str = "", properties: Mapping[str, str] | None = None) -> Runtime:
-        name, given = self.release.device(engine), properties or {}
+        name, given = self.release.device(engine), devices.flattened(engine, properties or {})
         own, cache = settings.without_the_cache(given), settings.of_the_cache(given)
         return Runtime(name, self, model, engine, device=name, properties=own, cache=cache)
 
     def as_reference(self, model: Model, engine: str) -> Runtime:
         """A device at its most exact, in a worker of its own so that it runs side by side with the target."""
-        return replace(self.runtime(model, engine, settings.MOST_EXACT), worker_tag="reference")
+        properties = self.acceptance(engine, settings.MOST_EXACT).taken
+        return replace(self.runtime(model, engine, properties), worker_tag="reference")
 
     def most_exact(self, model: Model) -> Runtime:
         """The fastest way to exact results that every machine has."""
@@ -294,32 +302,96 @@ class OpenVino(Backend):
         return self.runtime(model, "CPU", {**settings.MOST_EXACT, "SNIPPETS_MODE": "DISABLE"})
 
     def validate(self, engine: str, properties: Mapping[str, str], graph: Graph) -> None:
-        if engine not in self.devices and (failure := self._refusal(engine, {})):
-            raise self._no_such_device(engine, failure)
-        known = self.devices.get(engine, {}).get("properties", [])
-        for key, value in settings.without_the_cache(properties).items():
-            if failure := self._refusal(engine, {key: value}):
-                if key in known or "nsupported property" not in failure.reason:
-                    raise InputError(f"{engine} refuses {key}={value}: {failure.reason} Give another value.")
-                raise InputError(f"{engine} has no property {key}. {choices(key, known, most=40)}")
+        acceptance = self.acceptance(engine, properties)
+        if acceptance.refusal:
+            raise InputError(f"{acceptance.refusal} Give another value.")
+        for error in acceptance.unknown.values():
+            raise InputError(error)
 
-    def refuses(self, engine: str, properties: Mapping[str, str]) -> bool:
-        return self._refusal(engine, properties) is not None
+    def acceptance(self, engine: str, properties: Mapping[str, str]) -> Acceptance:
+        """They are tried together first, since a device may exist only with them, as the NPU does under NPUW."""
+        given = devices.flattened(engine, properties)
+        own = settings.without_the_cache(given)
+        if (not own and engine in self.devices) or not self._refusal(engine, own):
+            return Acceptance(given, {})
+        taken = self._working_part(engine, own)
+        unknown, refusal = {}, ""
+        for key in [key for key in own if key not in taken]:
+            failure, known = self._refusal(engine, {**taken, key: own[key]}), self._properties_of(engine)
+            if failure is None:
+                taken[key] = own[key]
+            elif key in known or not _NO_SUCH_KEY.search(failure.reason):
+                refusal = refusal or as_sentence(f"{engine} refuses {key}={own[key]}: {failure.reason}")
+            else:
+                unknown[key] = f"{engine} has no property {key}. {choices(key, known, most=40)}"
+        kept = {key: value for key, value in given.items() if key in taken or key not in own}
+        return Acceptance(kept, unknown, refusal)
 
-    def _no_such_device(self, engine: str, failure: Unrunnable) -> InputError:
+    def _working_part(self, engine: str, properties: Mapping[str, str]) -> dict[str, str]:
+        """Of properties that the device refuses together: all but one if that is enough, and otherwise none."""
+        for culprit in properties:
+            others = {key: value for key, value in properties.items() if key != culprit}
+            if not self._refusal(engine, others):
+                return others
+        if engine not in self.devices and (failure := self._refusal(engine, properties)) and self._refusal(engine, {}):
+            raise self._no_such_device(engine, failure, properties)
+        return {}
+
+    def _properties_of(self, engine: str) -> list[str]:
+        if engine in self.devices:
+            return self.devices[engine]["properties"]
+        worker = self.worker_for(self.worker_role)
+        key = "properties", self.release, engine
+        return self.pool.once(key, lambda: _expect(worker.send("properties_of", engine=engine)))
+
+    def refuses(self, runtime: Runtime, variation: Variation) -> bool:
+        if not variation.properties:
+            return False
+        return self._refusal(runtime.engine, {**runtime.properties, **variation.properties}) is not None
+
+    def takes_only_static_shapes(self, runtime: Runtime) -> bool:
+        engine, properties = runtime.engine, runtime.properties
+        return self._refusal(engine, properties, is_dynamic=True) is not None and not self._refusal(engine, properties)
+
+    def settled_on(self, runtime: Runtime, record: Record) -> Sequence[Runtime]:
+        if devices.kind_of(runtime.engine) not in devices.CHOOSERS:
+            return ()
+        chosen = [devices.as_listed(each, self.devices) for each in settings.execution_devices(record)]
+        found = []
+        for engine in chosen:
+            # It passes on only what a device lists, and gives each of several devices the hint for one.
+            given, known = devices.flattened(engine, runtime.properties), self._properties_of(engine)
+            passed = {key: value.removeprefix("CUMULATIVE_") for key, value in given.items() if key in known}
+            if devices.kind_of(runtime.engine) == "MULTI":
+                passed["PERFORMANCE_HINT"] = "THROUGHPUT"
+            name = runtime.name if len(chosen) == 1 else f"{runtime.name} on {engine}"
+            found.append(replace(runtime, name=name, device=name, engine=engine, properties=passed, tap_forms={}))
+        return found
+
+    def not_passed_on(self, runtime: Runtime, settled: Runtime) -> Sequence[str]:
+        used = [*self._properties_of(runtime.engine), *settled.properties, "CACHE_DIR"]
+        return [key for key in devices.flattened(settled.engine, runtime.properties) if key not in used]
+
+    def _no_such_device(self, engine: str, failure: Unrunnable, properties: Mapping[str, str]) -> InputError:
         missing = f"OpenVINO has no device {engine} here."
         if engine.startswith("GPU") and not any(name.startswith("GPU") for name in self.devices):
             return InputError(f"{missing} {_FOR_A_GPU}")
-        if engine.partition(":")[0] in _VIRTUAL:
+        if devices.is_virtual(engine):
             missing += f" {failure.reason}"
+        elif properties and self._properties_of(engine):
+            missing += as_sentence(f" With your properties, its plugin says: {failure.reason}")
+        elif engine == "NPU":
+            missing += f" {_FOR_AN_NPU}"
         return InputError(f"{missing} {choices(engine, [*self.devices, *simulated.ENGINES])}")
 
-    def _refusal(self, engine: str, properties: Mapping[str, str]) -> Unrunnable | None:
+    def _refusal(self, engine: str, properties: Mapping[str, str], is_dynamic: bool = False) -> Unrunnable | None:
         def compile_something() -> Unrunnable | None:
-            answer = self.worker_for(self.worker_role).send("try_settings", device=engine, properties=properties).get()
+            request = {"device": engine, "properties": properties, "is_dynamic": is_dynamic}
+            answer = self.worker_for(self.worker_role).send("try_settings", **request).get()
             return answer if isinstance(answer, Unrunnable) else None
 
-        return self.pool.once(("refusal", self.release, engine, *properties.items()), compile_something)
+        key = "refusal", self.release, engine, frozenset(properties.items()), is_dynamic
+        return self.pool.once(key, compile_something)
 
     def is_true_to_its_precision(self, engine: str) -> bool:
         is_x86 = engine == "CPU" and platform.machine().lower() in ("x86_64", "amd64")
@@ -341,7 +413,14 @@ class OpenVino(Backend):
         return settings.ignored(asked, record)
 
     def settings(self, runtime: Runtime, record: Record | None) -> Sequence[Setting]:
-        return settings.worth_trying(runtime, record)
+        return [each for each in settings.worth_trying(runtime, record) if not self.refuses(runtime, each)]
+
+    def in_f32(self, runtime: Runtime) -> Setting:
+        return settings.in_f32(runtime)
+
+    def widest(self, runtime: Runtime, record: Record) -> Variation:
+        offered = (self.in_f32(runtime), *settings.higher_precision(runtime, record))
+        return next((each for each in offered if not self.refuses(runtime, each)), Variation())
 
     def switch_off(self, feature: Excuse, runtime: Runtime, record: Record) -> Variation | None:
         return settings.switch_off(feature, runtime, record)
@@ -349,10 +428,11 @@ class OpenVino(Backend):
     def lossy_features(self, runtime: Runtime, record: Record) -> Sequence[LossyFeature]:
         return settings.lossy_features(runtime, record)
 
-    def times(self, engine: str, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
+    def times(self, runtime: Runtime, files: Sequence[SavedModel], calls: Sequence[Tensors]) -> Sequence[float] | None:
         answer = self.worker_for(self.worker_role).send(
             "times",
-            engine=engine,
+            engine=runtime.engine,
+            static=runtime.static,
             files=[(str(path), dict(properties)) for path, properties in files],
             calls=[tensors_to_json(call) for call in calls],
             seconds=_TIMED_SECONDS * len(files),
@@ -363,10 +443,12 @@ class OpenVino(Backend):
         return settings.cache_precision(record)
 
     def overflow_settings(self, runtime: Runtime, record: Record, excess: float) -> Sequence[Variation]:
-        return settings.activation_scales(runtime, record, excess)
+        offered = [*settings.activation_scales(runtime, record, excess), *settings.higher_precision(runtime, record)]
+        return [each for each in offered if not self.refuses(runtime, each)]
 
     def concurrently(self, runtime: Runtime) -> Variation:
-        return settings.concurrently(runtime)
+        variation = settings.concurrently(runtime)
+        return replace(variation, properties={}) if self.refuses(runtime, variation) else variation
 
     def reproducer_script(self, runtime: Runtime, plan: ReproducerPlan) -> str:
         return script_text(runtime, plan, load="core.read_model")

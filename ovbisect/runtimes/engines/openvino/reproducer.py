@@ -6,6 +6,7 @@ import string
 from importlib import resources
 
 from ovbisect.runtimes.backend import ReproducerPlan
+from ovbisect.runtimes.engines.openvino.devices import kind_of
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.runtimes.workers.paged_reader import read_paged_model
@@ -19,8 +20,12 @@ _CACHES = """
         if port.any_name.startswith(("key_cache.", "value_cache.")):
             block = [size.get_length() for size in list(port.partial_shape)[1:]]
             cache = ov.Tensor(port.element_type, [{blocks}, *block])
-            cache.data[...] = 0
-            request.set_tensor(port, cache)"""
+            cache.data[...] = 0{to_the_device}
+            request.set_tensor(port.any_name, cache)"""
+_TO_THE_DEVICE = """
+            zeros, context = cache, core.get_default_context({device!r})
+            cache = context.create_tensor(port.element_type, zeros.shape, {{}})
+            cache.copy_from(zeros)"""
 _RIVALS = """
         rivals = [compiled.create_infer_request() for _ in range(3)]
         for rival in rivals:
@@ -40,7 +45,7 @@ def script_text(runtime: Runtime, plan: ReproducerPlan, load: str) -> str:
         calls=repr(list(plan.steps)),
         share=repr(runtime.execution_mode != "copied"),
         reimport=_REIMPORT if runtime.execution_mode == "imported" else "",
-        caches=_CACHES.format(blocks=plan.cache_blocks) if plan.cache_blocks else "",
+        caches=_caches(plan),
         rivals=_RIVALS if runtime.execution_mode == "concurrent" else "",
         limits=f"{{\n{rows}}}",
     )
@@ -53,6 +58,15 @@ def script_text(runtime: Runtime, plan: ReproducerPlan, load: str) -> str:
     return text + _template("numbers").substitute(check=check)
 
 
+def _caches(plan: ReproducerPlan) -> str:
+    """A GPU would upload a cache of the host before each call, and so lose what the calls before wrote."""
+    if not plan.cache_blocks:
+        return ""
+    engine = plan.device.engine
+    moving = _TO_THE_DEVICE.format(device=engine) if kind_of(engine) == "GPU" else ""
+    return _CACHES.format(blocks=plan.cache_blocks, to_the_device=moving)
+
+
 def _paged_reader() -> str:
     return re.sub(r": Any| -> Any|  # type: .*", "", inspect.getsource(read_paged_model)).rstrip()
 
@@ -60,6 +74,8 @@ def _paged_reader() -> str:
 def _properties(plan: ReproducerPlan) -> dict[str, str]:
     """Another machine may default to another precision, and then fail for that reason alone."""
     properties = dict(plan.device.properties)
+    if kind_of(plan.device.engine) == "AUTO":  # or the CPU would answer while the chosen device compiles
+        properties["ENABLE_STARTUP_FALLBACK"] = "NO"
     if plan.record and (used := plan.record.settings.get(PRECISION_HINT)) in ("f32", "f16", "bf16"):
         return {PRECISION_HINT: str(used), **properties}
     return properties

@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.model.quantisation import SIGNIFICANT_BITS, is_quantised
-from ovbisect.results import Excuse
+from ovbisect.results import Cause, Excuse
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.runtimes.variation import IN_F32, PRECISION_HINT, LossyFeature, Setting, Variation
 
@@ -24,6 +25,11 @@ _OF_THE_MODEL_CACHE = (*_CACHE_PLACES, "CACHE_MODE", "CACHE_BLOB_ID", "CACHE_MOD
 # As in DEVICE_PROPERTIES={CPU:{CACHE_DIR:cache}}.
 _NESTED_PLACE = re.compile(rf"\b(?:{'|'.join(_CACHE_PLACES)}):([^,}}]*)")
 _USUAL_SCALE, _SMALL_GROUP = 64, 32
+# The NPU's compiler takes its options in one property, as words of the form name=value.
+_COMPILER_OPTIONS = "NPU_COMPILATION_MODE_PARAMS"
+_NPU_QUANTISES = "NPU_COMPILER_DYNAMIC_QUANTIZATION"
+# These are the ops that Intel's own pipelines name in that option, for their norms and gates.
+_WIDENED_ON_THE_NPU = ("Sqrt", "Power", "ReduceMean", "ReduceSum", "Add", "Sigmoid")
 
 
 class _Offer(NamedTuple):
@@ -56,6 +62,21 @@ def _finer_cache(name: str, element: str) -> Setting:
     return Setting({_CACHE: element}, name=name, meaning=meaning, cause="setting", outranks_passes=True)
 
 
+def _is_on(key: str) -> Callable[[Record], bool]:
+    """The NPU lists a property of a compiled model only if it was set, and these are off by default."""
+    return lambda record: record.settings.get(key) == "YES"
+
+
+def _off_on_the_npu(key: str, name: str, meaning: str, cause: Cause | None = "setting") -> _Offer:
+    return _Offer(Setting({key: "NO"}, name=name, meaning=meaning, cause=cause), "NPU", improves_on=_is_on(key))
+
+
+def _npu_compiler(kind: str) -> _Offer:
+    key, name = "NPU_COMPILER_TYPE", f"the {kind.lower()}'s compiler"
+    setting = Setting({key: kind}, name=name, meaning=f"it is right with {name}")
+    return _Offer(setting, "NPU", improves_on=lambda record: record.settings.get(key) != kind)
+
+
 def _instruction_set(name: str) -> Setting:
     variables = {"ONEDNN_MAX_CPU_ISA": name, "OV_CPU_MAX_ISA": name}
     return Setting(environment=variables, name=f"instruction set {name}", meaning=f"the kernel for {name} is right")
@@ -63,7 +84,6 @@ def _instruction_set(name: str) -> Setting:
 
 # Narrow ones come first, since a wide one such as the execution mode heals whatever they do.
 _OFFERS = (
-    _Offer(IN_F32),
     _Offer(
         _finer_cache("KV cache in 16 bits", "f16"),
         concerns=_has_state,
@@ -122,6 +142,18 @@ _OFFERS = (
     _Offer(Setting({"INFERENCE_NUM_THREADS": "1"}, name="threads", meaning="it is right on one thread"), device="CPU"),
     _Offer(_instruction_set("AVX2"), device="CPU"),
     _Offer(_instruction_set("AVX"), device="CPU"),
+    _off_on_the_npu(_NPU_QUANTISES, "the NPU's dynamic quantisation", "activations are quantised at run time"),
+    _off_on_the_npu("NPU_QDQ_OPTIMIZATION", "QDQ optimisation", "the compiler rewrites its quantisers"),
+    _off_on_the_npu("NPU_QDQ_OPTIMIZATION_AGGRESSIVE", "aggressive QDQ optimisation", "the compiler drops quantisers"),
+    _off_on_the_npu("NPU_TURBO", "turbo", "it is right without the NPU's turbo mode", cause=None),
+    _Offer(Setting({"NPU_TILES": "1"}, name="tiles", meaning="it is right on one tile of the NPU"), device="NPU"),
+    _Offer(
+        Setting({"NPUW_ONLINE_PIPELINE": "NONE"}, name="partitioning", meaning="it is right if NPUW leaves it whole"),
+        device="NPU",
+        improves_on=lambda record: "NPUW_F16IC" in record.settings,
+    ),
+    _npu_compiler("DRIVER"),
+    _npu_compiler("PLUGIN"),
 )
 
 
@@ -141,13 +173,45 @@ def of_the_cache(properties: Mapping[str, str]) -> dict[str, str]:
     return {**others, "CACHE_DIR": os.path.abspath(next(filter(None, places)))}
 
 
+def in_f32(runtime: Runtime) -> Setting:
+    """NPUW cuts a model into parts, and passes tensors between them in f16 whatever the hint is."""
+    if _normal(runtime.properties.get("NPU_USE_NPUW", "NO")) != "YES":
+        return IN_F32
+    return replace(IN_F32, properties={**IN_F32.properties, "NPUW_F16IC": "NO"})
+
+
 def worth_trying(runtime: Runtime, record: Record | None) -> list[Setting]:
-    found = []
+    found = [in_f32(runtime)]
     for offer in _OFFERS:
         is_a_step_up = record is None or offer.improves_on(record)
         if offer.device in _real_devices(runtime, record) and offer.concerns(runtime.graph) and is_a_step_up:
             found.append(offer.setting)
+    if "NPU" in _real_devices(runtime, record):
+        meaning = "it is right with fewer of the NPU compiler's passes"
+        unoptimised = _compiler_option(runtime, "optimization-level", "0")
+        found += [*higher_precision(runtime, record), Setting(unoptimised, name="optimisation", meaning=meaning)]
     return found
+
+
+def higher_precision(runtime: Runtime, record: Record | None) -> list[Setting]:
+    """The NPU has no f32 for a whole model, but its compiler widens the kinds of layer that it is told."""
+    ops = {node.op for node in runtime.graph.nodes}
+    named = [op for op in _WIDENED_ON_THE_NPU if op in ops]
+    if not named or "NPU" not in _real_devices(runtime, record):
+        return []
+    properties = _compiler_option(runtime, "compute-layers-with-higher-precision", ",".join(named))
+    meaning = "it is right with some kinds of layer in a higher precision"
+    return [Setting(properties, name="higher precision", meaning=meaning, cause="precision")]
+
+
+def _compiler_option(runtime: Runtime, name: str, value: str) -> dict[str, str]:
+    """Returns the property with the user's other options kept."""
+    others = [each for each in runtime.properties.get(_COMPILER_OPTIONS, "").split() if not each.startswith(f"{name}=")]
+    return {_COMPILER_OPTIONS: " ".join([*others, f"{name}={value}"])}
+
+
+def execution_devices(record: Record) -> list[str]:
+    return record.settings.get("EXECUTION_DEVICES", "").split()
 
 
 def _real_devices(runtime: Runtime, record: Record | None) -> str:
@@ -156,6 +220,8 @@ def _real_devices(runtime: Runtime, record: Record | None) -> str:
 
 
 def switch_off(feature: Excuse, runtime: Runtime, record: Record) -> Variation | None:
+    if feature == "dynamic" and _is_on(_NPU_QUANTISES)(record):
+        return Variation({_NPU_QUANTISES: "NO"})
     if feature == "dynamic" and record.settings.get(_GROUP_SIZE) != "0":
         return Variation({_GROUP_SIZE: "0"})
     if feature == "cache" and cache_precision(record) != record.precision:
@@ -178,6 +244,9 @@ def lossy_features(runtime: Runtime, record: Record) -> list[LossyFeature]:
     if _has_quantisation(runtime.graph) and (size := record.settings.get(_GROUP_SIZE, "0")) != "0":
         steps = tuple(Variation({_GROUP_SIZE: str(each)}) for each in (_SMALL_GROUP, 0) if each < int(size))
         found.append(LossyFeature("dynamic quantisation", Variation({_GROUP_SIZE: size}), steps))
+    if _has_quantisation(runtime.graph) and _is_on(_NPU_QUANTISES)(record):
+        on, off = (Variation({_NPU_QUANTISES: each}) for each in ("YES", "NO"))
+        found.append(LossyFeature("dynamic quantisation", on, (off,)))
     return found
 
 

@@ -1,0 +1,73 @@
+"""The devices of a hunt. Each property goes to the devices that know it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ovbisect.errors import InputError
+from ovbisect.results import Note
+from ovbisect.runtimes import engines
+from ovbisect.subject.opening import open_subject
+from ovbisect.subject.subject import Subject
+from ovbisect.words import listed
+
+
+class Release(NamedTuple):
+    """The model as one release of OpenVINO reads it, and the engines of that release which are to run it."""
+
+    subject: Subject
+    engines: Sequence[str]
+
+
+def devices_by_release(first: Subject) -> list[Release]:
+    """All is validated here, before any long step. The first subject has the notes on what was left out."""
+    options, subjects = first.options, {first.frontend: first}
+    devices: dict[engines.Frontend, list[str]] = {}
+    notes, refusals = list[Note](), list[str]()
+    unknown: dict[str, Mapping[str, str]] = {}
+    for name in options.devices or first.frontend.default_devices:
+        frontend = engines.open_frontend(first.pool, name, options.announce) if options.devices else first.frontend
+        if frontend not in subjects:
+            options.progress("Reading the model", 0, 0)
+            subjects[frontend] = open_subject(frontend, first.model.path, options)
+        engine, _ = engines.split_device(name)
+        if engine in devices.get(frontend, ()):
+            continue
+        backend = engines.device_backend(frontend, engine)
+        acceptance = backend.acceptance(engine, options.properties)
+        if acceptance.refusal and options.devices:
+            raise InputError(f"{acceptance.refusal} Give another value.")
+        if acceptance.refusal:
+            refusals.append(acceptance.refusal)
+            notes.append(Note("scope", f"{engine} was left out. {acceptance.refusal}"))
+            continue
+        backend.validate(engine, acceptance.taken, subjects[frontend].graph)
+        devices.setdefault(frontend, []).append(engine)
+        if not backend.is_simulation:
+            unknown[frontend.release.device(engine)] = acceptance.unknown
+    if refusals and (not devices or _unknown_to_all(unknown)):
+        raise InputError(f"{refusals[0]} Give another value.")
+    if errors := _unknown_to_all(unknown):
+        raise InputError(errors[0])
+    for device, keys in unknown.items():
+        if keys:
+            notes.append(Note("scope", f"{device} has no property {listed(list(keys))}, so it ran without."))
+    if not options.devices:
+        notes += _on_other_vendors(first.frontend)
+
+    for note in notes:
+        subjects[first.frontend] = subjects[first.frontend].with_note(note)
+    return [Release(subjects[frontend], its_engines) for frontend, its_engines in devices.items()]
+
+
+def _unknown_to_all(unknown: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Returns the first device's error for each such property."""
+    of_the_first = next(iter(unknown.values()), {})
+    return [error for key, error in of_the_first.items() if all(key in each for each in unknown.values())]
+
+
+def _on_other_vendors(frontend: engines.Frontend) -> list[Note]:
+    notes = []
+    for device in frontend.devices_of_other_vendors:
+        text = f"{device} ({frontend.devices[device]['name']}) is not Intel's, so it was left out."
+        notes.append(Note("scope", f"{text} To check it, give -d {device}."))
+    return notes
