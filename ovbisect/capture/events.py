@@ -53,6 +53,9 @@ class ModelEvent(_Event, tag="model"):
     recorder: str = "library"
     device: str = "AUTO"
     properties: dict[str, str] = {}
+    core_properties: dict[str, dict[str, str]] = {}
+    """What was set on the Core, for each device. `properties` holds those of the model's own device too."""
+    extensions: tuple[str, ...] = ()
     source: str = ""
     xml: Blob | None = None
     weights: tuple[Blob, ...] = ()

@@ -16,6 +16,7 @@ from ovbisect.model.files import short_name
 from ovbisect.model.folders import TOKENIZER
 from ovbisect.quoting import quoted
 from ovbisect.results import Note, Program, Report, Skipped
+from ovbisect.runtimes.engines.openvino.devices import is_virtual
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options
 from ovbisect.words import counted
@@ -108,7 +109,9 @@ def _named(capture: Capture) -> dict[str, Recorded]:
     merged: dict[object, Recorded] = {}
     for each in capture.models.values():
         event = each.event
-        key = event.xml or event.id, event.weights, event.device, tuple(event.properties.items()), event.release
+        lasting = [device for device in each.ran_on if not is_virtual(event.device)]
+        setup = event.device, *lasting, repr(event.properties), repr(event.core_properties), event.release
+        key = event.xml or event.id, event.weights, setup
         if key not in merged:
             merged[key] = Recorded(event, each.used)
         same = merged[key]

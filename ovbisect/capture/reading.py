@@ -36,6 +36,11 @@ class Recorded:
     counts: dict[int, events.Counts] = field(default_factory=dict)
 
     @property
+    def ran_on(self) -> list[str]:
+        """The devices that had it as the compile ended. AUTO writes (CPU) while its real choice is still compiling."""
+        return (self.used or {}).get("EXECUTION_DEVICES", "").split()
+
+    @property
     def calls_made(self) -> int:
         """At least so many."""
         return max(sum(each.calls for each in self.counts.values()), len(self.calls))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from ovbisect.capture.driving import RecordedOutputs
 from ovbisect.capture.events import this_processor
 from ovbisect.capture.odd_inputs import notes_on_inputs
 from ovbisect.capture.reading import Capture, Recorded
+from ovbisect.capture.real_setup import device_of, with_those_of_the_core
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
@@ -24,6 +25,7 @@ from ovbisect.original.opening import open_original
 from ovbisect.report.building import build_report
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
+from ovbisect.runtimes.engines.openvino.devices import flattened
 from ovbisect.runtimes.engines.openvino.settings import of_the_cache, without_the_cache
 from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import NotInstallable
@@ -71,7 +73,7 @@ class Replay:
         notes += [*notes_on_inputs(self.capture, compiled, self.recorded.calls), *self._on_the_setup()]
         chosen = replayable(self.capture, compiled, self.recorded.calls)
         gaps += chosen.gaps
-        options = self._options(compiled, chosen, notes)
+        options = self._options(chosen, notes)
         path, source = self._path, self._source
         if source is not None and _is_unchanged(compiled, self._read(source)):
             path, options = source, replace(options, shape=_reshaped(compiled, self._read(source)))
@@ -155,45 +157,49 @@ class Replay:
         event = self.recorded.event
         if self.options.devices:
             return self.options.device
-        if (
-            self.is_live
-            and event.release != engines.open_frontend(self.pool).version
-            and (python := _python_of(event.library))
-        ):
+        installed = engines.open_frontend(self.pool)
+        device = device_of(self.recorded, installed.devices)
+        if self.is_live and event.release != installed.version and (python := _python_of(event.library)):
             with contextlib.suppress(NotInstallable, InputError):
-                if engines.open_frontend(self.pool, f"{event.device}@{python}").version == event.release:
-                    return f"{event.device}@{python}"
-        return event.device.partition("@")[0]
+                if engines.open_frontend(self.pool, f"{device}@{python}").version == event.release:
+                    return f"{device}@{python}"
+        return device
 
     @cached_property
     def _frontend(self) -> engines.Frontend:
-        return engines.open_frontend(self.pool, self._device, self.options.announce).with_extensions(
-            self.options.extension
-        )
+        return engines.open_frontend(self.pool, self._device, self.options.announce).with_extensions(self._extensions)
 
-    def _options(self, graph: Graph, chosen: Replayable, notes: list[Note]) -> Options:
+    @cached_property
+    def _extensions(self) -> Sequence[str]:
+        """The program's own, if the model needs them. A saved capture may come from anyone, so its are never loaded."""
+        if self.is_live and self.recorded.event.extensions and not self.options.extension:
+            try:
+                engines.open_frontend(self.pool, self._device).read(self._path)()
+            except InputError:
+                return self.recorded.event.extensions
+        return self.options.extension
+
+    def _options(self, chosen: Replayable, notes: list[Note]) -> Options:
         event, given = self.recorded.event, self.options
-        engine, properties, refused = engines.split_device(self._device)[0], {}, []
-        backend = engines.device_backend(self._frontend, engine)
-        backend.validate(engine, {}, graph)
-        wanted = {key: value for key, value in event.properties.items() if key not in _NOT_REPLAYED and value}
-        if not self.is_live:  # a saved capture may come from anyone, so no blob that it points to is run
-            wanted = without_the_cache(wanted)
+        engine = engines.split_device(self._device)[0]
+        wanted = {key: value for key, value in event.properties.items() if value}
         precision = (self.recorded.used or {}).get(PRECISION_HINT)
         if self._is_another_processor and precision in PRECISIONS and not given.devices:
             wanted[PRECISION_HINT] = str(precision)
-        for key, value in wanted.items():
-            try:
-                backend.validate(engine, {key: value}, graph)
-                properties[key] = value
-            except InputError:
-                refused.append(f"{key}={value}")
-        if refused:
+        wanted = with_those_of_the_core(self.recorded, engine, wanted, [*given.properties, *_NOT_REPLAYED])
+        # Once a device's own properties are among the common ones, the user's options override them.
+        wanted = {key: value for key, value in flattened(engine, wanted).items() if key not in _NOT_REPLAYED}
+        if not self.is_live:  # a saved capture may come from anyone, so no blob that it points to is run
+            wanted = without_the_cache(wanted)
+        taken = engines.device_backend(self._frontend, engine).acceptance(engine, wanted | given.properties).taken
+        properties = {key: value for key, value in wanted.items() if key in taken}
+        if refused := [f"{key}={wanted[key]}" for key in wanted if key not in taken and key not in given.properties]:
             notes.append(Note("scope", f"{engine} refuses {listed(refused)} here, so the replay ran without."))
         feeding = Counter(tensor.fed for call in chosen.calls for tensor in call.event.inputs if tensor is not None)
         return replace(
             given,
             devices=given.devices or [self._device],
+            extension=self._extensions,
             config={**properties, **given.config},
             copies_inputs=bool(feeding["copied"]) and not feeding["shared"],
         )
@@ -202,12 +208,18 @@ class Replay:
     def _is_another_processor(self) -> bool:
         return self.capture.manifest.processor != this_processor()
 
+    @property
+    def _is_another_device(self) -> bool:
+        """That includes the CPU which answered AUTO's first calls."""
+        own = device_of(self.recorded, self._frontend.devices).upper()
+        return engines.split_device(self._device)[0] != own or "(CPU)" in self.recorded.ran_on
+
     def _differences(self, subject: Subject) -> list[str]:
         event = self.recorded.event
         changed = {
             "another release": self._frontend.version != event.release,
             "another kind of CPU": self._is_another_processor,
-            "another device": engines.split_device(self._device)[0] != event.device.upper(),
+            "another device": self._is_another_device,
             "other properties": bool(self.options.properties or self.options.skip_pass),
         }
         return [words for words, is_so in changed.items() if is_so]

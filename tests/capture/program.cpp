@@ -1,11 +1,13 @@
-// A plain OpenVINO program: a call that waits, one that doesn't, and one on a tensor of its own.
+// A plain OpenVINO program with a wide path: a call that waits, one that doesn't, and one on a tensor of its own.
 #include <iostream>
 #include <openvino/openvino.hpp>
 #include <vector>
 
 int main(int, char** arguments) {
     ov::Core core;
-    ov::CompiledModel model = core.compile_model(arguments[1], "CPU", ov::hint::inference_precision(ov::element::f32));
+    const std::string path = arguments[1];
+    const ov::AnyMap in_f32{ov::device::properties("CPU", ov::hint::inference_precision(ov::element::f32))};
+    ov::CompiledModel model = core.compile_model(std::wstring(path.begin(), path.end()), "CPU", in_f32);
     ov::InferRequest request = model.create_infer_request();
     ov::Tensor input = request.get_input_tensor();
     input.set_shape({1, 3, 32, 32});

@@ -174,6 +174,8 @@ def test_a_cpp_program_passes(tmp_path):
     assert (report.verdict, report.program.exit_status, notes(report, "input")) == ("pass", 0, [])
     (model,) = read_capture(Path("capture")).models.values()
     calls = [(call.event.is_async, call.event.inputs[0].fed, len(call.result.outputs)) for call in model.calls]
+    assert (model.event.source, report.reports[0].coverage[0].precision) == (str(Path("cnn.xml").absolute()), "f32")
+    assert not any("refuses" in text for text in notes(report, "scope"))
     assert calls == [(False, "copied", 1), (True, "copied", 1), (False, "shared", 1)]
 
 

@@ -10,6 +10,7 @@ import pytest
 from ovbisect import InputError
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
+from tests.capture.programs import RECORDERS, judged
 from tests.helpers import blamed, build_with_openvino, command, hunt, needs_fault, note, save
 from tests.hunt.checks import reproduce
 
@@ -53,6 +54,18 @@ def test_a_custom_op_is_unchecked_and_its_neighbours_are_checked(form, library, 
     assert {(each.nodes_checked, each.nodes) for each in report.coverage} == {(2, 3)}
     assert ("onnxruntime" in report.reference) == (form != "ir")
     assert hunt(model, extension=[library], allow_unchecked=True, **options).verdict == "pass"
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@RECORDERS
+def test_a_programs_own_extension_is_loaded_for_its_replay_but_not_for_a_saved_capture(recorder, library, tmp_path):
+    text = f"""
+        core.add_extension({str(library)!r})
+        compiled({str(as_ir(around("Twice"), library, tmp_path))!r})(normal(*{FAULT.shape}))
+        """
+    assert judged(text, recorder, allow_unchecked=True, save="capture").verdict == "pass"
+    assert "--extension" in " ".join(hunt("capture", allow_unchecked=True).doubts)
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ import numpy as np
 FIRST_CALLS, FIRST_RUNS, FIRST_STEPS = 8, 3, 10
 MOST_NEW_SHAPES, MOST_ODD_CALLS, MOST_HISTORY_BYTES = 16, 8, 2**28
 _MOST_INLINE, _KEPT_BACK = 256, 32768
+_READ_BACK = ("INFERENCE_PRECISION_HINT", "EXECUTION_DEVICES")
 _CACHES = ("key_cache.", "value_cache.")
 
 
@@ -110,7 +111,15 @@ def _has_nan_or_inf(tensor: Any) -> bool:
 def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "YES" if value else "NO"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_text(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, (list, tuple)):
+        return " ".join(map(_text, value))
     return value.get_type_name() if hasattr(value, "get_type_name") else str(getattr(value, "name", value))
+
+
+def _texts(properties: dict[Any, Any]) -> dict[str, str]:
+    return {str(key): _text(value) for key, value in properties.items()}
 
 
 class Model:
@@ -153,6 +162,7 @@ class Request:
         self.state_count = 0
         self.reset_states: set[str] = set()
         self.state_writes: dict[str, Any] = {}
+        self.batches: dict[int, list[Any]] = {}
         self.history: collections.deque[dict[str, Any]] | None = collections.deque()
         self.history_bytes = 0
 
@@ -181,8 +191,7 @@ class Request:
 
     def _new_call(self, request: Any, is_async: bool) -> dict[str, Any]:
         names = [min(port.names, default="") for port in request.model_inputs]
-        tensors = zip(names, request.input_tensors)  # noqa: B905
-        inputs = [None if name.startswith(_CACHES) else _copy_of(each, fed=self.fed) for name, each in tensors]
+        inputs = [None if name.startswith(_CACHES) else self._input(request, at) for at, name in enumerate(names)]
         has_no_past = "past_lens" in names and not request.get_tensor("past_lens").data.any()
         starts_anew = self.is_reset or has_no_past or not self.model.has_state
         if starts_anew and self.model.has_state:
@@ -193,6 +202,14 @@ class Request:
         call |= {"has_partial_reset": bool(self.reset_states) and not starts_anew, "state_writes": self.state_writes}
         self.is_reset, self.reset_states, self.state_writes = False, set(), {}
         return call
+
+    def _input(self, request: Any, index: int) -> dict[str, Any]:
+        try:
+            return _copy_of(request.get_input_tensor(index), fed=self.fed)
+        except RuntimeError:  # OpenVINO gives no tensor for an input that was set as several, along the first axis
+            parts = [_copy_of(each, fed="shared") for each in self.batches[index]]
+        rows, *rest = parts[0]["shape"]
+        return {**parts[0], "shape": [rows * len(parts), *rest], "data": b"".join(each["data"] for each in parts)}
 
     def _why(self, call: dict[str, Any], error: str, outputs: list[Any]) -> str:
         model, shapes = self.model, str([each and each["shape"] for each in call["inputs"]])
@@ -285,18 +302,33 @@ def _wrap_cores(ov: Any, store: Store) -> None:
         properties = dict([given[-1]] if isinstance(given[-1], tuple) else given[-1])
         vars(core).setdefault("_ovbisect", {}).setdefault(device, {}).update(properties)
 
+    def note_extension(result: None, core: Any, library_path: Any = None, **more: Any) -> None:
+        if isinstance(library_path, (str, Path)):
+            vars(core).setdefault("_ovbisect_extensions", []).append(os.path.realpath(library_path))
+
     def note_compiled(
         compiled: Any, core: Any, model: Any, device_name: Any = None, config: Any = None, **more: Any
     ) -> None:
-        device, set_before = device_name if isinstance(device_name, str) else "AUTO", vars(core).get("_ovbisect", {})
-        given = {**set_before.get("", {}), **set_before.get(device, {}), **(config or {})}
+        device, set_before = device_name or "AUTO", vars(core).get("_ovbisect", {})
+        if not isinstance(device, str):  # a remote context
+            device = device.get_device_name()
+        given: dict[Any, Any] = {}
+        for each in ("", device.partition(".")[0], device):
+            given.update(set_before.get(each, {}))
         if not isinstance(model, ov.Model):
             model = core.read_model(model, **more)
         compiled._ovbisect = recorded = Model(store)
-        properties = {str(key): _text(value) for key, value in given.items()}
-        recorded.write(ov, model, device=device, properties=properties, source=getattr(model, "_ovbisect_source", ""))
-        precision = _safely(compiled.get_property)("INFERENCE_PRECISION_HINT")
-        store.add_event("compiled", True, model=recorded.id, used={"INFERENCE_PRECISION_HINT": _text(precision or "")})
+        recorded.write(
+            ov,
+            model,
+            device=device,
+            properties=_texts({**given, **(config or {})}),
+            core_properties={name: _texts(own) for name, own in set_before.items() if name},
+            extensions=vars(core).get("_ovbisect_extensions", []),
+            source=getattr(model, "_ovbisect_source", ""),
+        )
+        used = {key: _safely(compiled.get_property)(key) or "" for key in _READ_BACK}
+        store.add_event("compiled", True, model=recorded.id, used=_texts(used))
 
     def note_imported(compiled: Any, *rest: Any, **more: Any) -> None:
         compiled._ovbisect = Model(store)
@@ -306,6 +338,7 @@ def _wrap_cores(ov: Any, store: Store) -> None:
     _after(ov.preprocess.PrePostProcessor, "__init__", note_steps)
     _after(ov.preprocess.PrePostProcessor, "build", note_built)
     _after(ov.Core, "set_property", note_properties)
+    _after(ov.Core, "add_extension", note_extension)
     _after(ov.Core, "compile_model", note_compiled)
     _after(ov.Core, "import_model", note_imported)
 
@@ -352,6 +385,15 @@ def _wrap_requests(ov: Any) -> None:
         request._ovbisect_has_a_callback = True
         set_callback(request, first_record, userdata)
 
+    def note_batch(result: None, request: Any, *given: Any) -> None:
+        """The tensors come last, after the input's name, port or position unless it is the only one."""
+        which = given[0] if len(given) > 1 else 0
+        if not isinstance(which, int):
+            names = {which} if isinstance(which, str) else which.names
+            which = next(at for at, port in enumerate(request.model_inputs) if names & port.names)
+        if isinstance(given[-1], list):
+            request._ovbisect.batches[which] = given[-1]
+
     def note_states(states: list[Any], request: Any) -> None:
         request._ovbisect.state_count = len(states)
         for key in [key for key, (_, owner) in owners.items() if owner is request._ovbisect][: -8 * len(states)]:
@@ -364,6 +406,8 @@ def _wrap_requests(ov: Any) -> None:
     ov.InferRequest.infer, ov.InferRequest.set_callback = wrapped_infer, wrapped_set_callback
     _after(ov.CompiledModel, "create_infer_request", note_request)
     _after(ov.InferRequest, "start_async", note_started)
+    _after(ov.InferRequest, "set_tensors", note_batch)
+    _after(ov.InferRequest, "set_input_tensors", note_batch)
     _after(ov.InferRequest, "wait", note_waited)
     _after(ov.InferRequest, "wait_for", note_waited)
     _after(ov.InferRequest, "reset_state", lambda result, request: request._ovbisect.note_reset())

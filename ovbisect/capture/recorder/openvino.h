@@ -41,6 +41,21 @@ struct Port;
 // In both of libstdc++'s ABIs, the first word of a string or a path points at its characters.
 inline const char* text_of(const void* string) { return *static_cast<const char* const*>(string); }
 
+// The same for a std::wstring, in UTF-8.
+inline std::string wide_text_of(const void* string) {
+    std::string text;
+    for (const wchar_t* at = *static_cast<const wchar_t* const*>(string); *at; ++at) {
+        const int further = *at < 0x80 ? 0 : *at < 0x800 ? 1 : *at < 0x10000 ? 2 : 3;
+        const int mark = further ? 0xff80 >> further : 0;
+        text += static_cast<char>(mark | (*at >> 6 * further));
+        for (int left = further - 1; left >= 0; --left) text += static_cast<char>(0x80 | ((*at >> 6 * left) & 0x3f));
+    }
+    return text;
+}
+
+// The first word of a port points at its node.
+inline const void* node_of(const void* port) { return *static_cast<const void* const*>(port); }
+
 inline bool has_old_strings() {
     static const bool found = optional<void()>("_ZN2ov12InferRequest10get_tensorERKSs");
     return found;

@@ -20,6 +20,7 @@ struct Known {
     std::mutex lock;
     std::map<const void*, std::string> sources;
     std::map<const void*, std::map<std::string, Texts>> properties_of_cores;
+    std::map<const void*, std::vector<std::string>> extensions_of_cores;
     std::map<const void*, std::shared_ptr<Model>> models;
     std::vector<std::shared_ptr<Model>> all_models;
     std::map<const void*, std::shared_ptr<Request>> requests;
@@ -64,6 +65,8 @@ std::string absolute(const char* path) {
     return realpath(path, resolved) ? resolved : "";
 }
 
+std::string path_at(const void* word, bool is_wide) { return is_wide ? ov_api::wide_text_of(word) : ov_api::text_of(word); }
+
 // Compiling
 
 // What a call of compile_model asks for.
@@ -71,18 +74,24 @@ struct Asked {
     ov_api::Model model;
     std::string device = "AUTO", source;
     Texts properties;
+    // A device that runs the model for another, as the CPU does for AUTO, keeps what was set for it on the Core.
+    std::map<std::string, Texts> core_properties;
+    std::vector<std::string> extensions;
 };
 
 Asked asked_in(Kind kind, void** words) {
     const void* core = words[1];
     Asked asked;
-    const bool is_a_file = kind == COMPILE_FILE || kind == COMPILE_FILE_ON;
-    const int last = kind == COMPILE_TEXT_ON ? 5 : kind == COMPILE || kind == COMPILE_FILE ? 3 : 4;
+    const bool is_wide = kind == COMPILE_WIDE_FILE || kind == COMPILE_WIDE_FILE_ON;
+    const bool is_a_file = kind == COMPILE_FILE || kind == COMPILE_FILE_ON || is_wide;
+    const bool has_no_device = kind == COMPILE || kind == COMPILE_FILE || kind == COMPILE_WIDE_FILE;
+    const int last = kind == COMPILE_TEXT_ON ? 5 : has_no_device ? 3 : 4;
     // A remote context is a GPU's, unless the compiled model says otherwise.
     if (last > 3) asked.device = kind == COMPILE_IN_CONTEXT ? "GPU" : ov_api::text_of(words[last - 1]);
     if (is_a_file) {
-        asked.source = absolute(ov_api::text_of(words[2]));
-        asked.model = ov_api::read_file(core, ov_api::text_of(words[2]));
+        const std::string path = path_at(words[2], is_wide);
+        asked.source = absolute(path.c_str());
+        asked.model = ov_api::read_file(core, path);
     } else if (kind == COMPILE_TEXT_ON) {
         asked.model = ov_api::read_text(core, words[2], words[3]);
     } else {
@@ -96,15 +105,26 @@ Asked asked_in(Kind kind, void** words) {
     for (const std::string& device : {asked.device, asked.device.substr(0, asked.device.find('.')), std::string()}) {
         asked.properties.insert(of_the_core[device].begin(), of_the_core[device].end());
     }
+    for (const auto& [device, properties] : of_the_core) {
+        if (!device.empty() && !properties.empty()) asked.core_properties[device] = properties;
+    }
+    asked.extensions = known.extensions_of_cores[core_at(core)];
     return asked;
 }
 
 void write_model(Model& model, const Asked& asked, std::string problem) {
+    std::vector<std::string> by_device, extensions;
+    for (const auto& [device, properties] : asked.core_properties) {
+        by_device.push_back(store::quoted(device) + ":" + store::object_of_texts(properties));
+    }
+    for (const std::string& path : asked.extensions) extensions.push_back(store::quoted(path));
     store::Fields fields{{"id", store::quoted(model.id)},
                          {"release", store::quoted(ov_api::version())},
                          {"library", store::quoted(absolute(ov_api::library_path().c_str()))},
                          {"device", store::quoted(asked.device)},
                          {"properties", store::object_of_texts(asked.properties)},
+                         {"core_properties", store::joined('{', by_device, '}')},
+                         {"extensions", store::array(extensions)},
                          {"source", store::quoted(asked.source)}};
     try {
         if (problem.empty()) {
@@ -151,6 +171,7 @@ void note_compiled(const std::shared_ptr<Model>& model, const Handle& compiled) 
     }
     const bool is_recorded = std::exchange(model->is_recorded, false);
     model->inputs = roles_of_inputs(compiled);
+    for (const ov_api::Port* port : ov_api::inputs_of(compiled)) model->input_nodes.push_back(ov_api::node_of(port));
     model->outputs = ov_api::outputs_of(compiled).size();
     model->is_recorded = is_recorded;
     Texts used;
@@ -291,6 +312,10 @@ void note_done(Kind kind, void** words) {
             return with_request(words[0], tensor_at(2, true));
         case SET_ONLY_TENSOR:
             return with_request(words[0], tensor_at(1, true));
+        case SET_BATCH:
+            return with_request(words[0], [&](Request& request) {
+                request.note_batch(ov_api::node_of(words[1]), *static_cast<const std::vector<Handle>*>(words[2]));
+            });
         case RESET_STATE:
             return with_request(words[0], [](Request& request) { request.note_reset(); });
         case RESET_VARIABLE:
@@ -307,8 +332,16 @@ void note_done(Kind kind, void** words) {
             return note_request(handle_at(words[1]), handle_at(words[0]));
         case IMPORT_MODEL:
             return note_unseen(handle_at(words[0]));
-        case READ_MODEL: {
-            const std::string path = absolute(ov_api::text_of(words[2]));
+        case ADD_EXTENSION:
+        case ADD_WIDE_EXTENSION: {
+            const std::string path = absolute(path_at(words[1], kind == ADD_WIDE_EXTENSION).c_str());
+            const Guard guard(known.lock);
+            if (!path.empty()) known.extensions_of_cores[core_at(words[0])].push_back(path);
+            return;
+        }
+        case READ_MODEL:
+        case READ_WIDE_MODEL: {
+            const std::string path = absolute(path_at(words[2], kind == READ_WIDE_MODEL).c_str());
             const Guard guard(known.lock);
             known.sources[static_cast<const ov_api::Model*>(words[0])->get()] = path;
             return;
@@ -316,6 +349,7 @@ void note_done(Kind kind, void** words) {
         case NEW_CORE: {
             const Guard guard(known.lock);
             known.properties_of_cores.erase(core_at(words[0]));
+            known.extensions_of_cores.erase(core_at(words[0]));
             return;
         }
         case SET_PROPERTY:
@@ -367,6 +401,8 @@ EXPORTED void* ovbisect_intercept(Kind kind, Function function, void** words, vo
         case COMPILE_IN_CONTEXT:
         case COMPILE_FILE:
         case COMPILE_FILE_ON:
+        case COMPILE_WIDE_FILE:
+        case COMPILE_WIDE_FILE_ON:
         case COMPILE_TEXT_ON:
             return compile(kind, words, real);
         case INFER:

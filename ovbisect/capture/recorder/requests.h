@@ -38,6 +38,15 @@ struct Tensor {
         return copy;
     }
 
+    // OpenVINO takes several tensors for one input only along the first axis.
+    static Tensor batch_of(const std::vector<ov_api::Handle>& tensors) {
+        Tensor batch = copy_of(tensors.front());
+        for (size_t at = 1; at < tensors.size(); ++at) batch.bytes += copy_of(tensors[at]).bytes;
+        batch.shape.at(0) *= tensors.size();
+        batch.fed = "shared";
+        return batch;
+    }
+
     std::string json() const {
         if (is_left_out) return "null";
         std::vector<std::string> sizes;
@@ -101,6 +110,7 @@ struct Model {
     bool is_recorded = false;
     bool has_state = false;
     std::vector<Role> inputs;
+    std::vector<const void*> input_nodes;
     size_t outputs = 0;
 
     std::mutex lock;
@@ -130,6 +140,12 @@ class Request {
         if (tensors_.size() > MOST_TENSORS) forget_old_tensors();
         auto& known = tensors_[tensor.impl.get()];
         known = {known.first || is_the_programs, calls_};
+    }
+
+    void note_batch(const void* node, const std::vector<ov_api::Handle>& tensors) {
+        for (size_t index = 0; index < model_->input_nodes.size(); ++index) {
+            if (model_->input_nodes[index] == node) batches_[index] = tensors;
+        }
     }
 
     void note_states(size_t count) { state_count_ = count; }
@@ -213,7 +229,14 @@ class Request {
     }
 
     Tensor read_input(const ov_api::Handle& request, size_t index) {
-        const ov_api::Handle handle = ov_api::input_of(request, index);
+        ov_api::Handle handle;
+        try {
+            handle = ov_api::input_of(request, index);
+        } catch (const std::exception&) {  // OpenVINO gives no tensor for an input that was set as several
+            if (batches_[index].empty()) throw;
+            return Tensor::batch_of(batches_[index]);
+        }
+        batches_.erase(index);
         Tensor tensor = Tensor::copy_of(handle);
         const auto known = tensors_.find(handle.impl.get());
         tensor.fed = known == tensors_.end() ? "never" : known->second.first ? "shared" : "copied";
@@ -305,7 +328,7 @@ class Request {
                                   {"inputs", json_of(call.inputs)}});
     }
 
-    void write_result(const ov_api::Handle* request, const char* error) const {
+    void write_result(const ov_api::Handle* request, const char* error) {
         std::vector<Tensor> outputs;
         std::vector<std::string> changed;
         for (size_t index = 0; !error && index < model_->outputs; ++index) {
@@ -313,7 +336,7 @@ class Request {
         }
         for (size_t index = 0; !error && index < running_->inputs.size(); ++index) {
             const Tensor& before = running_->inputs[index];
-            if (!before.is_left_out && Tensor::copy_of(ov_api::input_of(*request, index)).bytes != before.bytes) {
+            if (!before.is_left_out && read_input(*request, index).bytes != before.bytes) {
                 changed.push_back(std::to_string(index));
             }
         }
@@ -328,6 +351,7 @@ class Request {
     const std::string id_ = new_id();
     // The tensors that the program has had in its hands: whether each is its own, and the last call that it served.
     std::map<const void*, std::pair<bool, size_t>> tensors_;
+    std::map<size_t, std::vector<ov_api::Handle>> batches_;
     size_t calls_ = 0, run_ = 0, steps_ = 0, state_count_ = 0;
     bool is_reset_ = true, has_history_ = true;
     std::set<const void*> reset_states_;

@@ -59,8 +59,10 @@ static void* pass_on(enum Kind kind, const char* symbol, Function* known, void**
     return real(words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
+// C++ takes a pointer to a member function for a virtual one if its address is odd, so each is aligned.
 #define DEFINE(name, kind, symbol)                                         \
     void* name(void*, void*, void*, void*, void*, void*) __asm__(symbol);  \
+    __attribute__((aligned(16)))                                           \
     void* name(void* a, void* b, void* c, void* d, void* e, void* f) {     \
         static Function real;                                              \
         void* words[] = {a, b, c, d, e, f};                                \

@@ -1,6 +1,11 @@
 // The functions of libopenvino that are intercepted, as HOOK(kind, symbol). Those with a std::string have a symbol for
 // each of libstdc++'s two ABIs: wheels up to 2025.4 use the old one. `c++filt` gives their signatures.
 
+HOOK(ADD_EXTENSION, "_ZN2ov4Core13add_extensionERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE")
+HOOK(ADD_EXTENSION, "_ZN2ov4Core13add_extensionERKSs")
+HOOK(ADD_EXTENSION, "_ZN2ov4Core13add_extensionERKNSt10filesystem7__cxx114pathE")
+HOOK(ADD_WIDE_EXTENSION, "_ZN2ov4Core13add_extensionERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEE")
+HOOK(ADD_WIDE_EXTENSION, "_ZN2ov4Core13add_extensionERKSbIwSt11char_traitsIwESaIwEE")
 HOOK(COMPILE,
      "_ZN2ov4Core13compile_modelERKSt10shared_ptrIKNS_5ModelEERKSt3mapINSt7__cxx1112basic_stringIcSt11char_traitsIcE"
      "SaIcEEENS_3AnyESt4lessISD_ESaISt4pairIKSD_SE_EEE")
@@ -36,6 +41,16 @@ HOOK(COMPILE_TEXT_ON,
      "S_3AnyESt4lessIS6_ESaISt4pairIS7_SD_EEE")
 HOOK(COMPILE_TEXT_ON,
      "_ZN2ov4Core13compile_modelERKSsRKNS_6TensorES2_RKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIS1_S7_EEE")
+HOOK(COMPILE_WIDE_FILE,
+     "_ZN2ov4Core13compile_modelERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEERKSt3mapINS2_IcS3_IcESaIcEEENS"
+     "_3AnyESt4lessISC_ESaISt4pairIKSC_SD_EEE")
+HOOK(COMPILE_WIDE_FILE,
+     "_ZN2ov4Core13compile_modelERKSbIwSt11char_traitsIwESaIwEERKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIKSsS8_EEE")
+HOOK(COMPILE_WIDE_FILE_ON,
+     "_ZN2ov4Core13compile_modelERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEERKNS2_IcS3_IcESaIcEEERKSt3mapI"
+     "SB_NS_3AnyESt4lessISB_ESaISt4pairISC_SF_EEE")
+HOOK(COMPILE_WIDE_FILE_ON,
+     "_ZN2ov4Core13compile_modelERKSbIwSt11char_traitsIwESaIwEERKSsRKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIS7_SA_EEE")
 HOOK(CREATE_REQUEST, "_ZN2ov13CompiledModel20create_infer_requestEv")
 HOOK(GET_TENSOR, "_ZN2ov12InferRequest10get_tensorERKNS_6OutputIKNS_4NodeEEE")
 HOOK(GET_TENSOR, "_ZN2ov12InferRequest10get_tensorERKNS_6OutputINS_4NodeEEE")
@@ -75,8 +90,16 @@ HOOK(READ_MODEL,
      "S6_ESaISt4pairIS7_SA_EEE")
 HOOK(READ_MODEL, "_ZNK2ov4Core10read_modelERKSsS2_")
 HOOK(READ_MODEL, "_ZNK2ov4Core10read_modelERKSsS2_RKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIS1_S4_EEE")
+HOOK(READ_WIDE_MODEL, "_ZNK2ov4Core10read_modelERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEES8_")
+HOOK(READ_WIDE_MODEL,
+     "_ZNK2ov4Core10read_modelERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEES8_RKSt3mapINS2_IcS3_IcESaIcEEEN"
+     "S_3AnyESt4lessISC_ESaISt4pairIKSC_SD_EEE")
+HOOK(READ_WIDE_MODEL, "_ZNK2ov4Core10read_modelERKSbIwSt11char_traitsIwESaIwEES6_")
+HOOK(READ_WIDE_MODEL,
+     "_ZNK2ov4Core10read_modelERKSbIwSt11char_traitsIwESaIwEES6_RKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIKSsS8_EEE")
 HOOK(RESET_STATE, "_ZN2ov12InferRequest11reset_stateEv")
 HOOK(RESET_VARIABLE, "_ZN2ov13VariableState5resetEv")
+HOOK(SET_BATCH, "_ZN2ov12InferRequest11set_tensorsERKNS_6OutputIKNS_4NodeEEERKSt6vectorINS_6TensorESaIS8_EE")
 HOOK(SET_CALLBACK, "_ZN2ov12InferRequest12set_callbackESt8functionIFvNSt15__exception_ptr13exception_ptrEEE")
 HOOK(SET_ONLY_TENSOR, "_ZN2ov12InferRequest16set_input_tensorERKNS_6TensorE")
 HOOK(SET_PROPERTY,
