@@ -42,10 +42,13 @@ class _FaultyCore:
         return getattr(self._core, name)
 
     def compile_model(self, model: Any, device: str, properties: dict[str, str]) -> Any:
-        precision = properties.get(_PRECISION) or self._core.get_property(device, _PRECISION).get_type_name()
-        if os.environ[_IN_F32] or (precision != "f32" and properties.get("EXECUTION_MODE_HINT") != "ACCURACY"):
+        if os.environ[_IN_F32] or self._is_in_16_bits(device, properties):
             model = _with_scale(model.clone(), os.environ[_LAYER], float(os.environ[_FACTOR]))
         return self._core.compile_model(model, device, properties)
+
+    def _is_in_16_bits(self, device: str, properties: dict[str, str]) -> bool:
+        precision = properties.get(_PRECISION) or self._core.get_property(device, _PRECISION).get_type_name()
+        return precision != "f32" and properties.get("EXECUTION_MODE_HINT") != "ACCURACY"
 
 
 def _with_scale(model: Any, layer: str, factor: float) -> Any:

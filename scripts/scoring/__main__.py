@@ -6,6 +6,7 @@ import click
 import openvino as ov
 
 from scripts.scoring.conformance import lone, reference, verdicts
+from scripts.scoring.devices import devices
 from scripts.scoring.location import location
 from scripts.scoring.opsets import opsets
 from scripts.scoring.passes import passes
@@ -17,7 +18,19 @@ from scripts.scoring.sixteen_bits import sixteen_bits
 
 PARTS = {
     part.__name__: part
-    for part in (reference, opsets, single_ops, verdicts, lone, real, location, passes, sixteen_bits, pytorch_ops)
+    for part in (
+        reference,
+        opsets,
+        single_ops,
+        verdicts,
+        lone,
+        real,
+        location,
+        passes,
+        sixteen_bits,
+        devices,
+        pytorch_ops,
+    )
 }
 
 

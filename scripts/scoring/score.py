@@ -75,7 +75,7 @@ class Hunted(NamedTuple):
         return bool(self.findings) and all(each.cause == "precision" and each.is_loss for each in self.findings)
 
 
-def hunted(model: Path, precision: str, **options: Any) -> Hunted:
+def hunted(model: Path, precision: str | None, **options: Any) -> Hunted:
     try:
         report = ovbisect.accuracy(model, **{"device": "CPU", "precision": precision, **options})
     except ovbisect.OvbisectError as error:

@@ -46,7 +46,7 @@ def _resnet(folder: Path) -> Path:
     return path
 
 
-def _layers(path: Path) -> list[str]:
+def layers_to_seed(path: Path) -> list[str]:
     """Those that compute floats from the inputs' values."""
     reached, names = set[str](), []
     for node in ov.Core().read_model(path).get_ordered_ops():
@@ -71,7 +71,7 @@ def sixteen_bits(setting: Setting) -> Iterator[Score]:
     if setting.precision == "f32":
         return
     for name, path in (("SST-2", _sst2()), ("ResNet-50", _resnet(setting.folder))):
-        layers = np.random.default_rng(0).choice(_layers(path), _OF_EACH_MODEL, replace=False)
+        layers = np.random.default_rng(0).choice(layers_to_seed(path), _OF_EACH_MODEL, replace=False)
         cases = setting.sample([Seeded(path, str(layer), setting.precision) for layer in layers])
         missed = list(filter(None, setting.map(_miss, cases)))
         words = f"A scale of {_FACTOR} in one layer of {name} is located"
