@@ -10,7 +10,19 @@ from ovbisect.report.terminal import render
 from reference_models import traps
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
-from tests.helpers import F32, blamed, converted, hunt, lone_ir, needs_fault, note, on_onnxruntime, read, save
+from tests.helpers import (
+    F32,
+    blamed,
+    converted,
+    hunt,
+    lone_ir,
+    needs_fault,
+    needs_release,
+    note,
+    on_onnxruntime,
+    read,
+    save,
+)
 from tests.hunt.checks import assert_repaired, reproduce
 
 
@@ -96,6 +108,7 @@ def test_a_cache_that_outliers_ruin_gets_a_reproducer_that_prints_why_it_fails()
 
 
 def test_a_fused_kernel_that_departs_from_the_specification_is_named_and_not_repaired():
+    needs_release("2025.0", "errs here with or without the fusion")
     model, calls = traps.cached_attention(is_causal=True)
     (finding,) = hunt(model, inputs=calls, sequence=True).findings
     assert (finding.cause, finding.passes, "attention" in finding.nodes) == (

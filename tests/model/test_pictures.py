@@ -22,7 +22,7 @@ ORANGE = (200, 100, 50)
 
 def reader(folder, shape, dtype=np.float32, **normalisation):
     b = Builder()
-    model = b.model(b.op("Identity", "same", b.input("image", np.zeros(1, dtype), shape)))
+    model = b.model(b.op("Shape", "shape", b.input("image", np.zeros(1, dtype), shape)))
     return Reader(graph_of(model, folder), ["image"], {}, Normalisation(**normalisation))
 
 

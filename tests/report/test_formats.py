@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import junitparser
+import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
@@ -19,7 +20,7 @@ from ovbisect.results import Report
 from ovbisect.results.gate import EntryResult, GateReport
 from reference_models import healthy
 from scripts.schemas import FOLDER, schemas
-from tests.helpers import accuracy_command, lone_ir
+from tests.helpers import accuracy_command, lone_ir, needs_release
 from tests.report.conftest import NAMES
 
 SAMPLE = json.loads((Path(__file__).parents[1] / "samples" / "report-v1.json").read_text())
@@ -31,6 +32,7 @@ def in_a_gate(report, count=1):
 
 
 def test_the_published_schemas_are_current():
+    needs_release("0.19", "leaves empty defaults out of a schema", of=msgspec)
     assert {path.name: json.loads(path.read_text()) for path in FOLDER.iterdir()} == schemas()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from reference_models.builder import Builder
-from tests.helpers import command, read, save
+from tests.helpers import command, is_wrong, read, save
 from tests.suite.checks import check, places, record, suite_in
 
 FLOAT = TensorProto.FLOAT
@@ -114,12 +114,13 @@ def as_version_1(folder):
 @pytest.fixture(scope="module")
 def edited(tmp_path_factory):
     """Gives the suite of a recorded model after some edits."""
-    recorded = {}
+    x, recorded = np.linspace(1, 2, 8, dtype=np.float32).reshape(2, 4), {}
+    if is_wrong(model(), {"x": x, "flag": np.array(False)}, earlier={"flag": np.array(True)}):
+        pytest.skip("this OpenVINO gets the model's If wrong once it has taken the other branch")
 
     def edit(*edits, suffix=".onnx", samples=1, version=2):
         if (suffix, samples) not in recorded:
             folder = recorded[suffix, samples] = tmp_path_factory.mktemp("recorded")
-            x = np.linspace(1, 2, 8, dtype=np.float32).reshape(2, 4)
             (folder / "inputs").mkdir()
             for number, values in enumerate((x, -x)[:samples]):
                 np.savez(folder / "inputs" / str(number), x=values, flag=True)
