@@ -89,7 +89,10 @@ def self_test(options: Options, release: str = "", seconds: float = SECONDS) -> 
     with open_pool(options.timeout, options.new_ledger()) as pool:
         frontend = engines.Frontend.of_release(pool, in_full(release), options.announce)
         chosen = dict.fromkeys(map(_engine, options.devices)) or frontend.default_devices
-        devices = [_test(frontend, options, engine, seconds / len(chosen)) for engine in chosen]
+        devices = [
+            _test(frontend, replace(options, config=properties), engine, seconds / len(chosen))
+            for engine, properties in _properties_by_device(frontend, list(chosen), options.config).items()
+        ]
         versions = _versions(frontend)
     return SelfTest(
         versions,
@@ -108,6 +111,20 @@ def _engine(name: str) -> str:
     if release:
         raise InputError(f"A self-test is of one release. Give -d {engine} --release {release}.")
     return engine
+
+
+def _properties_by_device(
+    frontend: engines.Frontend, chosen: Sequence[str], given: Mapping[str, str]
+) -> dict[str, Mapping[str, str]]:
+    """A property goes to the devices that know it. Raises InputError for a missing device or a useless property."""
+    found = {engine: engines.device_backend(frontend, engine).acceptance(engine, given) for engine in chosen}
+    for acceptance in found.values():
+        if acceptance.refusal:
+            raise InputError(f"{acceptance.refusal} Give another value.")
+        for key, error in acceptance.unknown.items():
+            if all(key in other.unknown for other in found.values()):
+                raise InputError(error)
+    return {engine: acceptance.taken for engine, acceptance in found.items()}
 
 
 def _versions(frontend: engines.Frontend) -> dict[str, str]:

@@ -27,7 +27,7 @@ def _device(device: DeviceTest) -> list[Row]:
     healthy = [trial for trial in device.trials if trial.seeded is None]
     seeded = len(device.trials) - len(healthy)
     rows = [
-        (device.name, device.full_name),
+        (device.name, device.full_name or "named with -d"),
         *arithmetic_rows(device.arithmetic),
         ("  healthy", f"{device.count('passed')} of {counted(len(healthy), 'model')} passed"),
         ("  seeded", f"{device.count('located')} of {seeded} errors of {percent(SEEDED_SCALE - 1)} were located"),
