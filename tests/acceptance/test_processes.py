@@ -99,8 +99,9 @@ def start(path, temporary):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_no_process_and_no_file(tmp_path, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_interrupted_run_leaves_no_process_and_no_file(tmp_path, name):
+    number = getattr(signal, name)
     process = start(save(endless(), tmp_path / "m.onnx"), temporary := tmp_path / "tmp")
     while not list(temporary.glob("*/*.tensor")):
         assert process.poll() is None

@@ -139,8 +139,9 @@ def start(suite, tmp_path, *arguments):
     return process, scratch
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
-def test_an_interrupted_gate_keeps_its_results_and_the_old_baseline(suite, tmp_path, stop):
+@pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGKILL", marks=pytest.mark.slow)])
+def test_an_interrupted_gate_keeps_its_results_and_the_old_baseline(suite, tmp_path, name):
+    stop = getattr(signal, name)
     save(healthy.cnn(), suite.parent / "faulty" / "matvec_mul_fusion.onnx")
     suite.write_text(suite.read_text().replace("inputs =", "#"))
     before = baseline(suite).read_bytes()
