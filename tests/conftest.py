@@ -9,11 +9,18 @@ from hypothesis import settings
 
 from reference_models import public
 from scripts import emulator
+from tests.platforms.not_on_windows import reason_to_skip
 
 pytest.register_assert_rewrite("tests.hunt.checks", "tests.suite.checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session")

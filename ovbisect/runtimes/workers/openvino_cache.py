@@ -16,8 +16,9 @@ def view_of(cache: Path, scratch: Path) -> Iterator[Path]:
             return
         # It never writes into a blob: it removes one that it can't use, and that takes only the link.
         for blob in cache.glob("*.blob"):
-            try:
-                Path(folder, blob.name).symlink_to(blob)
-            except OSError:  # on Windows, links take a privilege
+            link = Path(folder, blob.name)
+            with contextlib.suppress(OSError):  # on Windows, links take a privilege
+                link.symlink_to(blob)
+            if not link.exists():
                 shutil.copy(blob, folder)
         yield Path(folder)
