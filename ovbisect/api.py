@@ -5,7 +5,6 @@ import inspect
 import math
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from ovbisect.hunt.start import hunt_file
 from ovbisect.model.module_source import ModuleSource, write_module
 from ovbisect.results import Report
 from ovbisect.runtimes.engines.pytorch import require
+from ovbisect.scratch import temporary_folder
 from ovbisect.subject.arguments import as_path
 from ovbisect.subject.options import DEFAULT_TIMEOUT, Options, memory_in_bytes, options_from
 
@@ -130,11 +130,11 @@ def run(
     limit = memory_in_bytes(recording.DEFAULT_LIMIT if capture_limit is None else capture_limit, "--capture-limit")
     if limit < recording.LEAST_LIMIT:
         raise InputError(f"--capture-limit {capture_limit} would hold nothing. Give at least 128K.")
-    with _as_path(reference_model) as reference_path, tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch:
+    with _as_path(reference_model) as reference_path, temporary_folder() as scratch:
         checked = options_from({**options, "reference_model": reference_path})
         judging.refuse_inputs(checked)
         check_folder(checked.out)
-        folder = Path(scratch) if save is None else as_path("save", save)
+        folder = scratch if save is None else as_path("save", save)
         recording.record([os.fspath(part) for part in command], folder, limit, dict(os.environ if env is None else env))
         if record_only:
             return judging.summary_of(folder)
@@ -210,7 +210,7 @@ def _as_path(model: object) -> Iterator[Path | ModuleSource | None]:
         yield None if model is None else as_path("The model's path", model)
         return
     openvino, torch = sys.modules.get("openvino"), sys.modules.get("torch")
-    with tempfile.TemporaryDirectory(prefix="ovbisect-") as folder:
+    with temporary_folder() as folder:
         if torch is not None and isinstance(model, torch.nn.Module):
             require("cloudpickle")
             yield write_module(model, Path(folder, "module"))

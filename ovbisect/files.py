@@ -1,9 +1,12 @@
 """Text files: read however an editor or a shell saved them, and written whole or not at all."""
 
+import contextlib
 import io
 import json
 import os
 import re
+import sys
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +23,7 @@ PNG_MARK = "Drawn by ovbisect"
 """It stands in our pictures, so that a later run can tell them from the user's."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LONGEST_LINE = 2**28
+_PAUSES = (0.01, 0.05, 0.25, 1)
 
 
 def cache_folder() -> Path:
@@ -89,9 +93,19 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         try:
             place.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(data)
-            partial.replace(place)
+            _replace(partial, place)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses while anyone reads the old file, as an editor or a virus scanner does for a moment."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            new.replace(old)
+            return
+        time.sleep(pause)
+    new.replace(old)
 
 
 def as_png(picture: "Image.Image") -> bytes:

@@ -1,7 +1,6 @@
 """A campaign from its options to its Report."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +31,7 @@ from ovbisect.runtimes.engines.interpreter import Interpreter
 from ovbisect.runtimes.farm import Farm, open_farm
 from ovbisect.runtimes.machine import ONE_BLAS_THREAD
 from ovbisect.runtimes.pool import Pool, open_pool
+from ovbisect.scratch import temporary_folder
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import DEFAULT_TIMEOUT, Options
 from ovbisect.words import counted, listed
@@ -144,9 +144,9 @@ def _pieces(pool: Pool, model: Path, options: Options, inside: Path | None) -> I
     options.progress("Cutting the model into pieces", 0, 0)
     pool.reset(DEFAULT_TIMEOUT, options.new_ledger())
     subject = open_subject(engines.open_frontend(pool), model, replace(options, devices=()))
-    with tempfile.TemporaryDirectory(prefix=".pieces-", dir=inside) as folder:
-        options.log(f"{short_name(model)} gives {counted(write_pieces(subject, Path(folder)), 'piece')}.")
-        yield Path(folder).absolute()
+    with temporary_folder(inside, ".pieces-") as folder:
+        options.log(f"{short_name(model)} gives {counted(write_pieces(subject, folder), 'piece')}.")
+        yield folder
 
 
 def _on_the_variations(model: Path) -> Note:

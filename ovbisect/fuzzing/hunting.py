@@ -3,7 +3,6 @@
 import base64
 import functools
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from ovbisect.results import Finding, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino.screening import REFERENCE_KERNELS
 from ovbisect.runtimes.pool import Pool
+from ovbisect.scratch import temporary_folder
 
 CASE_FILE = "case.json"
 FOLDER = "$FOLDER"
@@ -54,7 +54,7 @@ def hunt_suspect(pool: Pool, target: Target, case: Case, outcome: Outcome) -> Hu
         if there.kind == "right"
     }
 
-    with tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch, using_temporary_files():
+    with temporary_folder() as scratch, using_temporary_files():
         path = write_model(case, Path(scratch, "generated"))
         inputs = [{name: call[port] for name, port in case.graph.inputs.items()} for call in case.calls]
         options = replace(target.options(Path(scratch, "out"), len(inputs) > 1), inputs=inputs)

@@ -23,6 +23,7 @@ from ovbisect.model.trace import Skip, Trace
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run, Screener, is_refusal
 from ovbisect.runtimes.pool import Pool
+from ovbisect.scratch import remove
 
 _MODELS_IN_A_COMPILE = 16
 # Passes and frontends add to a node's name, and keep its start.
@@ -106,7 +107,7 @@ def as_file(case: Case, pool: Pool) -> Iterator[Path]:
         yield path
     finally:
         for each in (path, path.with_suffix(".bin")):
-            each.unlink(missing_ok=True)
+            remove(each)
 
 
 def write_model(case: Case, stem: Path) -> Path:

@@ -1,11 +1,8 @@
 """Tensors that pass between processes: small ones inline, big ones as memory-mapped files."""
 
 import base64
-import collections
-import contextlib
 import hashlib
 import mmap
-import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,13 +14,11 @@ import numpy as np
 
 from ovbisect.model import elements
 from ovbisect.numerics.rounding import Array
+from ovbisect.scratch import remove
 
 INLINE_BYTES = 1024
 _READ_BYTES = 2**16
 _PACK_BYTES = 2**20
-# Windows deletes no file that is mapped, as by an array that outlives its tensor. Each later deletion retries a few.
-_still_mapped: collections.deque[str] = collections.deque()
-_RETRIES = 8
 
 
 @dataclass(frozen=True)
@@ -138,22 +133,8 @@ def own(tensors: Iterable[Stored]) -> None:
 
 class _File:
     def __init__(self, path: str) -> None:
-        weakref.finalize(self, _remove, path)
+        weakref.finalize(self, remove, path)
 
 
 def _new_path(folder: Path) -> Path:
     return folder / f"{uuid.uuid4().hex}.tensor"
-
-
-def _remove(path: str) -> None:
-    due = [path]
-    with contextlib.suppress(IndexError):
-        for _ in range(_RETRIES):
-            due.append(_still_mapped.popleft())
-    for each in due:
-        try:
-            os.unlink(each)
-        except PermissionError:
-            _still_mapped.append(each)
-        except OSError:
-            pass

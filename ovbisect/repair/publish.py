@@ -20,6 +20,7 @@ from ovbisect.results import Finding, Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.releases import version_of
 from ovbisect.runtimes.variation import holds_a_path
+from ovbisect.scratch import move
 from ovbisect.subject.subject import Subject
 
 DEFAULT_FOLDER = "ovbisect-out"
@@ -86,7 +87,7 @@ def _with_bug_report(report: Report, subject: Subject, finding: Finding, repair:
     (to_post := repair.reproducer / BUG_REPORT).mkdir()
     if repair.synthetic:
         for file in repair.synthetic.iterdir():
-            shutil.move(file, to_post)
+            move(file, to_post / file.name)
     elif may_be_posted(subject.options):
         for file in real_files:
             shutil.copy(file, to_post)
@@ -172,5 +173,5 @@ def _write_whole(folder: Path, sources: Sequence[Path]) -> None:
     (whole := _partial(folder) / folder.name).mkdir()  # unlike the partial folder, it has the user's usual mode
     for source in sources:
         for file in source.iterdir():
-            shutil.move(file, whole)
+            move(file, whole / file.name)
     whole.rename(folder)

@@ -17,6 +17,7 @@ from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.process import Worker, end_script, start_script
 from ovbisect.runtimes.releases import INSTALLED, Release
+from ovbisect.scratch import remove
 from ovbisect.words import in_units
 
 Value = TypeVar("Value")
@@ -73,11 +74,7 @@ class Pool:
         self._about_models.clear()
         logs = {worker.log for worker in self._workers.values()}
         for path in set(self.folder.iterdir()) - logs:
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                with contextlib.suppress(OSError):  # Windows keeps a file that is still mapped
-                    path.unlink()
+            remove(path)
 
     def new_file(self, suffix: str) -> Path:
         return self.folder / f"{uuid.uuid4().hex}{suffix}"
@@ -130,4 +127,4 @@ def open_pool(timeout: float, ledger: Ledger) -> Iterator[Pool]:
         try:
             pool.close()
         finally:
-            shutil.rmtree(pool.folder, ignore_errors=True)
+            remove(pool.folder)

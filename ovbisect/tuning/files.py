@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from ovbisect.disks import writing
 from ovbisect.errors import InputError
 from ovbisect.repair.publish import check_folder
+from ovbisect.scratch import move
 
 MODEL, WEIGHTS, CONFIG = "tuned.xml", "tuned.bin", "config.json"
 
@@ -27,8 +27,8 @@ def hand_over(model: Path, properties: Mapping[str, str], out: Path) -> None:
     with writing("The tuned model", out, "give --out another folder"):
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as partial:
-            shutil.move(model, Path(partial, MODEL))
-            shutil.move(model.with_suffix(".bin"), Path(partial, WEIGHTS))
+            move(model, Path(partial, MODEL))
+            move(model.with_suffix(".bin"), Path(partial, WEIGHTS))
             Path(partial, CONFIG).write_text(json.dumps(properties, indent=2) + "\n", "utf-8")
             for name in (WEIGHTS, CONFIG, MODEL):
                 Path(partial, name).rename(out / name)

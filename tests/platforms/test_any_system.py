@@ -16,6 +16,7 @@ from ovbisect.model.module_source import module_source
 from ovbisect.model.stored import store
 from ovbisect.quoting import command_line
 from ovbisect.report.several import ending_in_words
+from ovbisect.scratch import move, remove, temporary_folder
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,17 @@ def test_a_file_that_was_mapped_when_its_tensor_went_is_deleted_with_a_later_one
     assert array.sum() == 2**15
     del array
     store(np.ones(2**15), tmp_path).owned()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_mapped_file_is_handed_over_and_its_folder_goes_once_it_is_free(tmp_path):
+    with temporary_folder(tmp_path) as folder:
+        stored = store(np.ones(2**15), folder)
+        array = stored.load()
+        move(Path(stored.path), tmp_path / "moved")
+    assert (tmp_path / "moved").read_bytes() == array.tobytes()
+    del array
+    remove(tmp_path / "moved")
     assert list(tmp_path.iterdir()) == []
 
 

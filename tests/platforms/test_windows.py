@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from ovbisect.files import write_atomically
 from ovbisect.model.probe import Unrunnable
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import open_pool
@@ -91,6 +92,13 @@ def test_the_processes_of_a_program_lose_none_of_each_others_events():
     events = Path("events.jsonl").read_bytes()
     assert sorted(json.loads(line)["at"] for line in events.splitlines()) == sorted([*range(200)] * 2)
     assert int.from_bytes(Path("room").read_bytes(), "little") == 2**30 - len(events)
+
+
+def test_a_file_is_replaced_once_its_reader_has_closed_it():
+    write_atomically(path := Path("report.json"), "old")
+    threading.Timer(0.02, path.open().close).start()
+    write_atomically(path, "new")
+    assert path.read_text() == "new"
 
 
 def test_a_crash_is_named_and_a_worker_is_known_by_its_own_process(pool):

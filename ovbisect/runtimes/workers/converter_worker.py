@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbisect.runtimes.workers import pass_filter
+from ovbisect.scratch import temporary_folder
 
 pass_filter.preload()
 
@@ -33,8 +34,14 @@ class Actions:
     def run(
         self, source: dict[str, Any], engine: str, probe: dict[str, Any], trace: str | None = None
     ) -> dict[str, Any]:
-        asked, folder = Probe.from_json(probe), self._context.folder
-        cut, weights = folder / "to-convert.onnx", folder / "converted.weights"
+        # Windows can't overwrite the files of the last run while they are still mapped.
+        with temporary_folder(self._context.folder) as scratch:
+            return self._convert_and_run(source, Probe.from_json(probe), trace, scratch)
+
+    def _convert_and_run(
+        self, source: dict[str, Any], asked: Probe, trace: str | None, scratch: Path
+    ) -> dict[str, Any]:
+        cut, weights = scratch / "to-convert.onnx", scratch / "converted.weights"
         ends = save_cut(self._load(source["path"]), asked, cut)
         converting = self._context.runtime_call("compile", Exception)
         with pass_filter.armed(trace, asked.changes.skips, asked.watch), converting:
@@ -48,4 +55,4 @@ class Actions:
         with self._context.runtime_call("infer", Unsupported):
             values = dict(run(graph, list(graph.outputs.values()), loaders))
         outputs = zip(graph.outputs.values(), ends["outputs"], strict=True)
-        return Record(({port: store(values[ours], folder) for ours, port in outputs},)).to_json()
+        return Record(({port: store(values[ours], self._context.folder) for ours, port in outputs},)).to_json()

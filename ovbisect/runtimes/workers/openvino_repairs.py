@@ -1,6 +1,5 @@
 """Repairs: identities that no pass sees through, nodes that stay in f32, and quantisers that are left out."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ovbisect.model.probe import ROUNDING, Barrier
 from ovbisect.numerics.rounding import FORMATS
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.runtimes.workers.paged_reader import read_paged_model
+from ovbisect.scratch import temporary_folder
 
 # As it is set, and as newer releases read it back.
 _MARKS = ("precise_0", "DisablePrecisionConversion_0")
@@ -115,7 +115,7 @@ def save(model: Any, path: Path) -> None:
 
 def with_marks_in_effect(core: Any, model: Any, folder: Path) -> Any:
     """Python can set the mark only as text, which plugins ignore until the IR's reader has made an object of it."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with temporary_folder(folder) as scratch:
         save(model, path := Path(scratch, "marked.xml"))
         if any(op.get_type_name() == PAGED_ATTENTION for op in model.get_ops()):
             return read_paged_model(path)
