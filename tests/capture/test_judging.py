@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -68,11 +67,12 @@ def test_what_was_recorded_before_a_crash_is_judged_and_the_fallback_is_named():
             request.infer([normal(1, 32)])
             if number == 2:
                 request.reset_state()
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
     """
     report = judged(text, "python")
-    assert (report.verdict, report.program.exit_status) == ("inconclusive", -signal.SIGKILL)
-    assert (report.reports[0].verdict, "was ended by SIGKILL" in report.doubts[0]) == ("pass", True)
+    status, words = (9, "exited with 9") if sys.platform == "win32" else (-9, "was ended by SIGKILL")
+    assert (report.verdict, report.program.exit_status) == ("inconclusive", status)
+    assert (report.reports[0].verdict, words in report.doubts[0]) == ("pass", True)
     assert any(text.startswith("Of at least 6 calls, 6 were judged") for text in notes(report, "scope"))
     assert "Python's API was wrapped" in notes(report, "unchecked")[0]
 
@@ -100,6 +100,7 @@ def test_what_a_program_did_besides_its_good_calls_is_a_gap(words):
     assert (accepted.verdict, words in " ".join(notes(accepted, "unchecked"))) == ("pass", True)
 
 
+@NEEDS_THE_LIBRARY
 def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program():
     report = judged(
         """
@@ -132,6 +133,7 @@ def test_calls_after_a_write_of_state_are_not_passed_as_checked():
     assert "wrote to the state" in report.doubts[-1]
 
 
+@NEEDS_THE_LIBRARY
 def test_inputs_that_look_wrong_are_noted():
     ov.save_model(stateful.decoder(1), "llm.xml", compress_to_fp16=False)
     report = judged(

@@ -11,7 +11,23 @@ ONLY_ON_LINUX = {
     "Windows has no named pipes among its files": [
         "model/test_folders.py::test_what_may_be_a_model_has_its_cause",
     ],
-    "on Windows a file's mode can't forbid reading": [
+    "Windows has no /dev/stdout": [
+        "acceptance/test_outputs.py::test_a_log_that_stdout_is_added_to_keeps_its_lines",
+    ],
+    "Windows has no pseudo-terminal of this kind": [
+        "acceptance/test_command.py::test_a_terminal_gets_a_progress_bar",
+    ],
+    "it sends a signal; test_windows.py has Ctrl-C": [
+        "acceptance/test_processes.py::test_an_interrupted_run_leaves_no_process_and_no_file",
+        "suite/test_gate.py::test_an_interrupted_gate_keeps_its_results_and_the_old_baseline",
+    ],
+    "it runs a shell's script": [
+        "acceptance/test_manual.py::test_the_commands_of_a_page",
+        "suite/test_versions.py::test_a_users_own_build_is_run_and_its_path_stays_out_of_the_bug_report",
+    ],
+    "on Windows a file's mode says nothing of who may read it": [
+        "acceptance/test_privacy.py::test_a_recorded_hunt_opens_nothing_to_others_until_its_files_are_whole",
+        "capture/test_recording.py::test_only_its_owner_can_read_a_capture",
         "model/test_folders.py::test_what_cannot_be_opened_has_its_cause",
     ],
 }

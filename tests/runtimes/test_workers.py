@@ -20,6 +20,8 @@ from reference_models import healthy
 from reference_models.builder import Builder
 from tests.helpers import F32, save
 
+# On Windows, SIGTERM ends a process with its number as the status.
+DEADLY, DEATH = (signal.SIGTERM, "exit status 15") if sys.platform == "win32" else (signal.SIGUSR1, "SIGUSR1")
 X = np.linspace(-1, 1, 600, dtype=np.float32)
 
 
@@ -27,6 +29,12 @@ X = np.linspace(-1, 1, 600, dtype=np.float32)
 def pool():
     with open_pool(60, Ledger(2**30)) as opened:
         yield opened
+
+
+def end_while_suspended(process):
+    process.send_signal(DEADLY)
+    if sys.platform != "win32":  # a signal waits until it runs again
+        process.resume()
 
 
 def port_of(graph, name):
@@ -75,15 +83,13 @@ def test_probes_are_cached_and_counted_and_their_files_go_with_them(pool, tmp_pa
 
 
 def test_a_death_is_a_result_and_the_next_probe_runs(pool, tmp_path):
-    others = psutil.Process().children()
     runtime = runtime_of(pool, "CPU", tmp_path)
-    (worker,) = set(psutil.Process().children()) - set(others)
+    worker = psutil.Process(runtime.backend.worker(runtime).pid)
     probe = Probe((), Calls.of({Port(0): pool.store(X)}), whole=True)
     worker.suspend()
     pending = runtime.start(probe, "", keep=False)
-    worker.send_signal(signal.SIGUSR1)
-    worker.resume()
-    assert (pending().how, pending().reason) == ("died", "SIGUSR1")
+    end_while_suspended(worker)
+    assert (pending().how, pending().reason) == ("died", DEATH)
     assert isinstance(runtime.run(probe, ""), Record)
 
 
@@ -101,8 +107,7 @@ def test_the_requests_behind_a_death_or_a_hang_are_answered_by_a_new_process(poo
         worker.send("version"),
     )
     if how == "died":
-        process.send_signal(signal.SIGUSR1)
-        process.resume()
+        end_while_suspended(process)
     else:
         worker.timeout = 0.1
         lost.get()
