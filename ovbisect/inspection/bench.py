@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ovbisect.check.static_shapes import needs_static_shapes
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.calls import Calls
-from ovbisect.model.exec_graph import ExecGraph, read_exec_graph
+from ovbisect.model.exec_graph import ExecGraph, is_exec_graph, read_exec_graph
 from ovbisect.model.files import short_name
 from ovbisect.model.probe import Changes, Probe, Unrunnable
 from ovbisect.runtimes import engines
@@ -85,8 +86,12 @@ class Bench:
             answer = self.worker().send("compile", exec_graph=str(path), **more, **request).get()
             if not isinstance(answer, Unrunnable):
                 self.calls = calls
+                if not is_exec_graph(path):
+                    raise self._shows_nothing()
                 return self.in_users_names(read_exec_graph(path))
             failures.append(answer)
+            if (answer.stage, answer.how) == ("build", "threw"):
+                raise self._shows_nothing()
             if (answer.stage, answer.how) != ("infer", "threw"):
                 raise self.failed(answer)
         raise InputError(f"{self.device} {failures[0]} Give valid inputs with -i, or shapes with --data-shape.")
@@ -104,7 +109,14 @@ class Bench:
         kernels = (replace(k, fused=tuple(dict.fromkeys(map(self.name, k.layers)))) for k in graph.kernels)
         return replace(graph, kernels=tuple(kernels))
 
+    def _shows_nothing(self) -> InputError:
+        return InputError(
+            f"{self.device} shows no execution graph, so its kernels can't be listed. Give another device."
+        )
+
     def failed(self, failure: Unrunnable) -> OvbisectError:
+        if needs_static_shapes(self.subject.target(self.engine), failure):
+            return InputError(f"{self.device} takes only static shapes. Give the model some with --shape.")
         remedy = "`ovbisect passes` shows how far it got, and `ovbisect accuracy` finds the layer."
         return OvbisectError(f"{self.device} {str(failure).rstrip('.')}. {remedy}")
 

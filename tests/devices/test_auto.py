@@ -1,12 +1,20 @@
 """AUTO, on the real plugin with a GPU to choose."""
 
+import numpy as np
+import openvino as ov
 import pytest
 
 import ovbisect
+from ovbisect.model.calls import Calls
+from ovbisect.model.probe import Probe
+from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino import devices
+from ovbisect.runtimes.ledger import Ledger
+from ovbisect.runtimes.pool import open_pool
 from reference_models import healthy
 from reference_models.precision import LOSSES
-from tests.helpers import hunt
+from tests.helpers import F32, hunt, lone_ir
+from tests.hunt.test_cache import scaling
 
 GPU, EXHAUSTIVE = pytest.mark.gpu, pytest.mark.exhaustive
 AUTO = {"device": "AUTO:GPU,CPU", "precision": None}
@@ -70,3 +78,23 @@ def test_a_real_device_gets_the_properties_that_are_addressed_to_it(engine, expe
     given = {"A": "common", "DEVICE_PROPERTIES": "{GPU:{A:any,B:1,2},GPU.0:{A:zero},GPU.1:{A:one}}"}
     assert devices.flattened(engine, given) == expected
     assert devices.flattened("HETERO:GPU,CPU", given) == given
+
+
+@GPU
+@EXHAUSTIVE
+def test_a_gpu_that_is_the_reference_has_no_lossy_feature(with_a_gpu, tmp_path):
+    with open_pool(60, Ledger(0)) as pool:
+        frontend = engines.open_frontend(pool)
+        reference = frontend.as_reference(frontend.read(lone_ir(healthy.dense_layers(), tmp_path))(), "GPU")
+        calls = Calls.of({reference.graph.inputs["x"]: pool.store(np.ones((4, 16), np.float32))})
+        used = reference.run(Probe((), calls, whole=True), "the test").settings
+    assert (used["KV_CACHE_PRECISION"], used["DYNAMIC_QUANTIZATION_GROUP_SIZE"]) == ("f32", "0")
+
+
+@EXHAUSTIVE
+@pytest.mark.slow
+def test_a_stale_blob_is_found_under_auto(tmp_path):
+    path, config = scaling(1, tmp_path), {**F32, "CACHE_DIR": str(tmp_path / "cache")}
+    ov.Core().compile_model(path, "AUTO:CPU", config)
+    path.with_suffix(".bin").write_bytes(scaling(2, tmp_path / "cache").with_suffix(".bin").read_bytes())
+    assert hunt(path, device="AUTO:CPU", config=config).verdict == "diverged"

@@ -16,7 +16,7 @@ from reference_models import healthy, stateful
 from reference_models.builder import Builder
 from reference_models.precision import LOSSES
 from scripts.stand_in_npu import NPUW_OVER_THE_CPU
-from tests.helpers import hunt, lone_ir, on_onnxruntime, read
+from tests.helpers import command, hunt, lone_ir, on_onnxruntime, read
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -101,6 +101,15 @@ def test_a_default_npu_that_cannot_take_the_model_is_named_in_a_note(npu):
     npu()
     report = ovbisect.accuracy(positive_places())
     assert (report.verdict, "So that device was not checked" in notes_of(report)) == ("pass", True)
+
+
+@EXHAUSTIVE
+def test_a_profile_is_refused_with_the_reason(npu, tmp_path):
+    npu()
+    path = lone_ir(dynamic_layers(), tmp_path)
+    dynamic, static = (command("profile", path, "-d", "NPU", *more) for more in ((), ("--shape", "x[4,16]")))
+    assert (dynamic.status, "takes only static shapes" in dynamic.err) == (2, True)
+    assert (static.status, "shows no execution graph" in static.err) == (2, True)
 
 
 @EXHAUSTIVE

@@ -290,7 +290,7 @@ class OpenVino(Backend):
 
     def as_reference(self, model: Model, engine: str) -> Runtime:
         """A device at its most exact, in a worker of its own so that it runs side by side with the target."""
-        properties = self.acceptance(engine, settings.MOST_EXACT).taken
+        properties = self.acceptance(engine, settings.AS_A_REFERENCE).taken
         return replace(self.runtime(model, engine, properties), worker_tag="reference")
 
     def most_exact(self, model: Model) -> Runtime:
@@ -313,6 +313,8 @@ class OpenVino(Backend):
         given = devices.flattened(engine, properties)
         own = settings.without_the_cache(given)
         if (not own and engine in self.devices) or not self._refusal(engine, own):
+            return Acceptance(given, {})
+        if engine in self.devices and self._refusal(engine, {}):  # it compiles nothing, as its check will then show
             return Acceptance(given, {})
         taken = self._working_part(engine, own)
         unknown, refusal = {}, ""

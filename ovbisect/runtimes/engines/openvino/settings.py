@@ -18,6 +18,8 @@ from ovbisect.runtimes.variation import IN_F32, PRECISION_HINT, LossyFeature, Se
 MOST_EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", PRECISION_HINT: "f32"}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _CACHE = "KV_CACHE_PRECISION"
+# The GPU plugin leaves these two on in the ACCURACY mode.
+AS_A_REFERENCE = {**MOST_EXACT, _GROUP_SIZE: "0", _CACHE: "f32"}
 _HALVES_OF_THE_CACHE = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
 # The first three say where a model cache is, and the others how its blobs are made and found.
 _CACHE_PLACES = ("CACHE_DIR", "CACHE_PATH", "NPUW_CACHE_DIR")
