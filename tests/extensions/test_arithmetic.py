@@ -115,12 +115,14 @@ def test_only_compressed_weights_are_rounded(on, weights, tmp_path):
     assert (report.verdict, list(stages(report))) == ("pass", [f"products with {weights[1]}-bit weights"])
 
 
+@slow
 @exhaustive
 def test_attention_is_rounded(on, tmp_path):
     report = on(Device(), stateful.export(stateful.decoder(1), tmp_path), steps=2)
     assert (report.verdict, stages(report)["attention"]) == ("pass", ("f16", "f16", "f32", "f32"))
 
 
+@slow
 @exhaustive
 def test_a_product_in_a_loop_is_rounded(on):
     def body(b, x):
@@ -146,6 +148,7 @@ def test_an_overflow_in_a_rounded_product_is_no_fault_of_the_kernel(on):
     assert report.findings[0].needs == pytest.approx(1e5)
 
 
+@slow
 @exhaustive
 def test_a_real_fault_still_gets_its_checked_workaround(on):
     needs_fault(demo.build(), {"image": Builder().normal(1, 3, 16, 3)})
@@ -155,12 +158,14 @@ def test_a_real_fault_still_gets_its_checked_workaround(on):
     assert "not checked" not in finding.workaround
 
 
+@slow
 @exhaustive
 def test_an_experiment_in_f32_is_held_to_the_arithmetic_measured_there(on):
     report = on(Device(factor=1.2, layer="product_out", is_wrong_only_in_f16=True), one_product(), precision="f16")
     assert blamed(report) == [("precision", ("product",))]
 
 
+@slow
 @exhaustive
 def test_a_bisection_promises_only_what_the_rounding_leaves(on):
     report = on(Device(), healthy.dense_layers(), strategy="bisect")
