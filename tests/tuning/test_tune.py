@@ -63,6 +63,7 @@ def quantised_at_every_layer():
     model, inputs = traps.detector(quantised=False)
     quantised = read(model)
     nodes = {op.get_friendly_name(): op for op in quantised.get_ops()}
+    nodes["both"] = next(op for op in nodes.values() if op.get_type_name() == "Concat")  # 2024.6 renames it
     for name, low, high in (("box", -16, 16), ("class", -16, 16), ("both", 0, 640)):
         readers, ends = nodes[name].output(0).get_target_inputs(), np.float32([low, high])
         quantiser = ops.fake_quantize(nodes[name], *ends, *ends, 256, name=f"{name}/quantise")
