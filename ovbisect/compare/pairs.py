@@ -102,13 +102,14 @@ class DumpComparison:
             except Unreadable as error:
                 yield replace(pair, words=str(error))
                 continue
-            result = self._described(pair, sides, chain.judge(sides.first, sides.second, sides.slack, pair.depth))
+            result = self._described(pair, sides, chain)
             if result.status == "healthy" and result.judgement.error and not pair.is_source:
                 chain.inherit(result.judgement.error, pair.depth)
             yield result
 
-    def _described(self, pair: Pair, sides: Sides, judgement: Judgement) -> Pair:
+    def _described(self, pair: Pair, sides: Sides, chain: Chain) -> Pair:
         """Returns the pair with its judgement, held against the user's own limits too."""
+        judgement = chain.judge(sides.first, sides.second, sides.slack, pair.depth)
         limits, left = self.options.limits(), judgement.unexplained or Error()
         is_output = "output" in (pair.ours.role, pair.theirs.role)
         statistics = self.describe(sides) if self.options.layers or limits.are_by_element or is_output else None
@@ -117,6 +118,8 @@ class DumpComparison:
             words = _how(sides, judgement)
         elif limits.max_error is not None and left.rel_l2 > limits.max_error:
             words = f"it is off by {percent(judgement.size)}, over --max-error {limits.max_error:g}"
+        elif is_output and sides.slack is None and (part := chain.part_over_the_limit(sides.first, sides.second)):
+            words = f"its part {part.subscript} is off by {percent(part.rel_l2)}"
         elif statistics and limits.are_by_element and _is_outside(sides, statistics):
             words = f"{100 * statistics.outside_limits:.3g}% of it lies outside the limits"
         if words:

@@ -17,6 +17,7 @@ from ovbisect.diagnose.non_finite import origin_of_non_finite
 from ovbisect.evidence.decide import Decision
 from ovbisect.model.bodies import all_bodies, node_count, owner_of, part_name
 from ovbisect.model.naming import layer_names, names_of
+from ovbisect.numerics.parts import worst_part
 from ovbisect.report.arithmetic import sentences_on
 from ovbisect.report.building import build_arithmetic, notes_on_allowances
 from ovbisect.results import LayerLoss, MeasuredArithmetic, Note
@@ -35,6 +36,7 @@ def notes_of(
         notes += [
             *_on_arithmetic(check),
             *of_segments,
+            *_on_faint_parts(check),
             *_on_draws(check),
             *_on_non_finite(check),
             *_on_history(check, decision, diagnoses),
@@ -140,6 +142,23 @@ def _with_note_on_outputs(notes: Sequence[Note], new: Note) -> list[Note]:
             found[at] = replace(note, text=f"{new.text} {note.text}")
             return found
     return [*found, new]
+
+
+def _on_faint_parts(check: Check) -> Iterator[Note]:
+    """The part that loses most among those that are too near zero for the limit on a loss."""
+    whole = check.whole_baseline
+    if not any(isinstance(account, OutputLoss) for account in check.accounts) or whole.reported_against is None:
+        return
+    found = []
+    for key, tensor in whole.reported_against.items():
+        sides = whole.actual[key].load(), tensor.load()
+        part = worst_part(*sides, faint=True)
+        if part and part.rel_l2 > check.subject.options.limits(key[1]).most_loss and part != worst_part(*sides):
+            found.append((part.rel_l2, key[1] + part.subscript))
+    if found:
+        size, name = max(found)
+        text = f"{name} is off by {percent(size)}, but is too near zero on these inputs to be held to the limit."
+        yield Note("unchecked", f"{text} Give inputs that exercise it with -i.", (), check.device)
 
 
 def _on_draws(check: Check) -> Iterator[Note]:

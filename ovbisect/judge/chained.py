@@ -7,6 +7,7 @@ from ovbisect.judge import ratios, thresholds, tolerances
 from ovbisect.judge.judgement import Judgement
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.numerics.metrics import Error, is_blank, largest_of, measure
+from ovbisect.numerics.parts import Part, worst_part
 from ovbisect.numerics.rounding import Array
 from ovbisect.results import Status
 
@@ -38,6 +39,11 @@ class Chain:
         reach = min(tolerance.rel_l2 + blur, thresholds.MOST_ALLOWED)
         widened = replace(tolerance, rel_l2=tolerance.rel_l2 + blur)
         return Judgement(status, error, widened, unexplained=left, precision=self.precision, reach=reach)
+
+    def part_over_the_limit(self, actual: Array, expected: Array) -> Part | None:
+        """Returns the part of an output that has lost more than an output may. In f32, a faint part counts too."""
+        part = worst_part(actual, expected, self.precision, faint=self.precision == "f32")
+        return part if part and part.rel_l2 > max(self.most_loss, tolerances.floor(self.precision).rel_l2) else None
 
     def inherit(self, error: Error, depth: int) -> None:
         """Later tensors may hold this accepted error."""

@@ -27,6 +27,10 @@ class PartSides(SegmentSides):
     def is_a_part(self) -> bool:
         return True
 
+    @property
+    def is_faint(self) -> bool:
+        return (self.part.axis, self.part.indices) not in small_parts(self.whole.expected)
+
     def select(self, values: Array) -> Array:
         if values.shape != self.whole.expected.shape:
             return values
@@ -66,7 +70,7 @@ def parts_above_the_floor(actual: Array, expected: Array, precision: str) -> Ite
     """Yields the parts whose difference needs a reason."""
     if actual.shape != expected.shape or expected.dtype.kind != "f":
         return
-    for axis, indices in small_parts(expected):
+    for axis, indices in small_parts(expected, faint=True):
         error = measure(actual.take(indices, axis), expected.take(indices, axis), precision)
         if not tolerances.segment_floor(precision).admits(error):
             yield Part(axis, indices, error.rel_l2)

@@ -125,7 +125,13 @@ class Judge:
         judgement = self._weigh(sides)
         if self.strict or (judgement.status == "faulty" and not self.reference.is_the_original):
             return judgement
-        return max([judgement, *map(self._weigh, parts_to_judge(sides))], key=_gravity)
+        found = [judgement]
+        for part in parts_to_judge(sides):
+            of_the_part = self._weigh(part)
+            # Rounding may swamp a faint part, and that leaves no doubt about the tensor.
+            if of_the_part.status == "faulty" or not part.is_faint:
+                found.append(of_the_part)
+        return max(found, key=_gravity)
 
     def _weigh(self, sides: SegmentSides) -> Judgement:
         of_a_loss = None

@@ -147,6 +147,8 @@ MASK_ROUND_WITHIN = 1e-3
 LEAST_IN_A_SLICE = 4
 """The size of fewer elements is chance: a vector of logits has small ones and large ones, and is one thing."""
 LEAST_PEAK_OF_A_PART = 0.1
-"""A part with nothing as large as a score that matters is merely near zero."""
+"""A part with nothing as large as a score that matters is *faint*. No limit on a loss applies to it."""
 LEAST_SHARE_OF_A_PART = 1e-6
 """A part so much smaller than the rest vanishes in the rest's rounding."""
+LEAST_SHARE_OF_A_FAINT_PART = 1e-5
+"""What a long sum leaves of a true zero stays below this, so a larger part holds values of its own."""

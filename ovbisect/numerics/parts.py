@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovbisect.judge.thresholds import FAR, LEAST_IN_A_SLICE, LEAST_PEAK_OF_A_PART, LEAST_SHARE_OF_A_PART
+from ovbisect.judge.thresholds import (
+    FAR,
+    LEAST_IN_A_SLICE,
+    LEAST_PEAK_OF_A_PART,
+    LEAST_SHARE_OF_A_FAINT_PART,
+    LEAST_SHARE_OF_A_PART,
+)
 from ovbisect.numerics.metrics import measure
 from ovbisect.numerics.rounding import Array
 
@@ -35,12 +41,12 @@ class Part:
         return f"[{':, ' * self.axis}{chosen}]"
 
 
-def worst_part(actual: Array, expected: Array, precision: str = "f32") -> Part | None:
+def worst_part(actual: Array, expected: Array, precision: str = "f32", faint: bool = False) -> Part | None:
     """The part that is furthest off, if that is further than the whole tensor."""
     if actual.shape != expected.shape or expected.dtype.kind != "f":
         return None
     parts = []
-    for axis, indices in small_parts(expected):
+    for axis, indices in small_parts(expected, faint):
         error = measure(actual.take(indices, axis), expected.take(indices, axis), precision)
         parts.append(Part(axis, indices, error.rel_l2))
     worst = max(parts, key=lambda part: part.rel_l2, default=None)
@@ -49,8 +55,11 @@ def worst_part(actual: Array, expected: Array, precision: str = "f32") -> Part |
     return worst
 
 
-def small_parts(values: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Each axis with a set of its indices. The largest slices are no part: the whole tensor's norm is theirs."""
+def small_parts(values: Array, faint: bool = False) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Each axis with a set of its indices. The largest slices are no part: the whole tensor's norm is theirs.
+
+    With `faint`, it yields those too that are near zero throughout, as the scores of an empty picture are.
+    """
     axes = [axis for axis, size in enumerate(values.shape) if size > 1 and values.size >= size * LEAST_IN_A_SLICE]
     if not axes:
         return
@@ -62,5 +71,6 @@ def small_parts(values: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
         ordered = peaks[order]
         starts = np.flatnonzero(ordered[1:] * FAR < ordered[:-1]) + 1
         for start, stop in itertools.pairwise([*starts, len(order)]):
-            if ordered[start] >= max(LEAST_PEAK_OF_A_PART, LEAST_SHARE_OF_A_PART * ordered[0]):
+            least = max(LEAST_PEAK_OF_A_PART, LEAST_SHARE_OF_A_PART * ordered[0])
+            if ordered[start] >= (min(least, LEAST_SHARE_OF_A_FAINT_PART * ordered[0]) if faint else least):
                 yield axis, tuple(sorted(order[start:stop].tolist()))

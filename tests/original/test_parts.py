@@ -9,7 +9,7 @@ from openvino import Type
 
 from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.words import percent
-from tests.helpers import hunt, note
+from tests.helpers import command, hunt, note
 from tests.original.test_allowances import EXACT, WEIGHT, X, Y, linear, saved
 
 HALVES = WEIGHT / 8
@@ -52,6 +52,42 @@ def test_so_they_are_against_another_file(tmp_path, storage, factor):
     assert hunt(detector(tmp_path / "right.xml", storage), **given).verdict == "pass"
     report = hunt(detector(tmp_path / "wrong.xml", storage, factor), **given)
     assert [each.is_loss for each in report.findings] == [False]
+
+
+def faint_scores(path, swapped=False, levels=None):
+    """No score reaches 0.1, as on a picture with nothing in it."""
+    x = ops.parameter([4, 64], np.float32, name="x")
+    scales = np.float32([640] * 4 + [0.02] * 28)
+    y = ops.multiply(ops.sigmoid(ops.matmul(x, HALVES, False, False)), scales)
+    if swapped:
+        y = ops.gather(y, np.array([0, 1, 2, 3, *range(31, 3, -1)]), 1)
+    if levels:
+        y = ops.fake_quantize(y, *[np.float32(0), np.float32(640)] * 2, levels)
+    return saved(path, {"y": y}, x)
+
+
+def test_faint_scores_that_were_swapped_are_a_fault(tmp_path):
+    given = {"reference_model": faint_scores(tmp_path / "float.xml"), **EXACT}
+    report = hunt(faint_scores(tmp_path / "m.xml", swapped=True), **given)
+    assert [(each.ops[-1], each.is_loss) for each in report.findings] == [("Gather", False)]
+
+
+@pytest.mark.slow
+def test_faint_scores_that_a_quantiser_loses_are_named(tmp_path):
+    report = hunt(
+        faint_scores(tmp_path / "m.xml", levels=256), reference_model=faint_scores(tmp_path / "f.xml"), **EXACT
+    )
+    assert (report.verdict, note(report, "unchecked").text.split(", but")[0]) == ("pass", "y[:, 4:32] is off by 100%")
+
+
+@pytest.mark.slow
+def test_two_dumps_differ_in_their_scores(tmp_path):
+    np.savez(tmp_path / "in.npz", x=X)
+    for name in ("right", "again", "wrong"):
+        model = faint_scores(tmp_path / f"{name}.xml", swapped=name == "wrong")
+        command("dump", model, "-i", tmp_path / "in.npz", "--precision", "f32", "--level", 0, "-o", tmp_path / name)
+    statuses = [command("compare", tmp_path / name, tmp_path / "right").status for name in ("again", "wrong")]
+    assert statuses == [0, 1]
 
 
 def test_elements_that_swing_excuse_no_change_of_the_rest(tmp_path):
