@@ -135,7 +135,7 @@ def _quantisation(sides: OutputSides) -> Accounts | None:
     if "quantised" not in sides.sweep.excuses:
         return None
     on_the_device = as_written = sides.losses
-    if (own_file := sides.check.baseline.expected[0]) is not None:
+    if (own_file := sides.check.baseline.expected[0]) is not None and not sides.check.overrules_its_reference:
         as_written = errors_in_parts(own_file, sides.expected, "f32")
     aside = ""
     if ratios.is_clearly_below(worst(on_the_device), worst(as_written)):

@@ -127,6 +127,11 @@ class Check:
         return self.sweeps[0].results if self.sweeps else ()
 
     @property
+    def overrules_its_reference(self) -> bool:
+        """Whether a second opinion showed the first reference to be wrong, whose values are then not the file's."""
+        return bool(self.sweeps) and "reference" in self.sweeps[0].excuses
+
+    @property
     def is_flaky(self) -> bool:
         """Whether the target's results changed from run to run, so that this Check must be made again."""
         return self.taps.trouble == "flaky" or any(each.fresh_compiles_differ for each in self.reuse)

@@ -45,6 +45,19 @@ class FileComparison:
             return None
         return replay(self.judge, segments, tensors, ours, since=since)
 
+    def shared_tensors(self, segment: Segment) -> list[Port]:
+        """Returns those inside a segment, and at its end, that both files have."""
+        graph, own, found = self.subject.graph, self.subject.same_file_reference, []
+        for index in segment.nodes:
+            if graph.nodes[index].is_source:
+                continue
+            for port in graph.ports(index):
+                is_needed = port == segment.output or set(graph.consumers[port]).intersection(segment.nodes)
+                isshared = self.judge.reference.pairs(port) and own.pairs(port)
+                if is_needed and isshared and graph.tensor(port).element in elements.CARRIED:
+                    found.append(port)
+        return found
+
     def with_masked_differences(self, sweep: Sweep, on_its_own_file: Sweep) -> Sweep:
         """A device's fault can cancel a difference, as when it turns a NaN into 0. Compare the files there."""
         wrong = {index for result in on_its_own_file.faulty for index in result.segment.nodes}

@@ -17,11 +17,10 @@ from ovbisect.diagnose.segments import MOST_SHRUNK, at_segment
 from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.diagnose.weights import converted_again
 from ovbisect.judge.symptoms import error_in_words
-from ovbisect.model import elements, files
-from ovbisect.model.graph import Port
+from ovbisect.model import files
 from ovbisect.model.naming import named_layers
 from ovbisect.model.probe import Probe, Unrunnable
-from ovbisect.model.segments import Segment, segment_at
+from ovbisect.model.segments import segment_at
 from ovbisect.numerics.metrics import measure
 from ovbisect.results import Cause
 from ovbisect.search import Outcome
@@ -68,25 +67,12 @@ class _Differences:
         whole = self._files.compare([result.segment], result.calls, since=-1)
         if whole is None or not whole[0].is_faulty:
             return []
-        inner = self._shared_tensors(result.segment)
+        inner = self._files.shared_tensors(result.segment)
         values = self._files.own_values(inner, result.calls)
         if values is None:
             return whole
         layers = self._files.compare([segment_at(self.check.graph, port, values.last) for port in inner], values)
         return [layer for layer in layers or () if layer.is_faulty] or whole
-
-    def _shared_tensors(self, segment: Segment) -> list[Port]:
-        """Those inside a segment that both files have."""
-        graph, own, found = self.check.graph, self.check.subject.same_file_reference, []
-        for index in segment.nodes:
-            if graph.nodes[index].is_source:
-                continue
-            for port in graph.ports(index):
-                is_needed = port == segment.output or set(graph.consumers[port]).intersection(segment.nodes)
-                is_shared = self.source.pairs(port) and own.pairs(port)
-                if is_needed and is_shared and graph.tensor(port).element in elements.CARRIED:
-                    found.append(port)
-        return found
 
     def diagnose(self, problem: FaultySegment) -> Diagnosis:
         check, difference = self.check, problem.result

@@ -39,13 +39,16 @@ def rank_losses(checks: Sequence[Check]) -> list[LayerLoss]:
                 check.subject.options.progress("Ranking the losses", 0, 0)
                 sample = check.calls.plus(check.baseline.borrowed_values)[0]
                 expected = check.baseline.expected_by(sweep.reference)
-                return _Ranking(check.subject, sweep.reference, sample, expected and of_calls(expected, [0])).ranked()
+                subject = check.subject
+                quantised = subject.interpreter() if check.overrules_its_reference else subject.same_file_reference
+                expected = expected and of_calls(expected, [0])
+                return _Ranking(subject, quantised, sweep.reference, sample, expected).ranked()
     return []
 
 
 def layers_of_loss(graph: Graph, loss: OutputLoss, ranking: Sequence[LayerLoss]) -> tuple[Layer, ...]:
     """Those to name for a loss. For a model's own quantisation: the worst part's main layer, then its quantisers."""
-    if not loss.is_of_quantisers or not ranking:
+    if not loss.is_of_quantisers or not ranking or ranking[0].layers > 1:
         return loss.layers
     part = ranking[0]
     layers = dict.fromkeys(node.layer for node in graph.nodes if node.layer.name in part.nodes and not node.is_source)
@@ -63,6 +66,7 @@ class _Ranking:
     """A *part* is a layer with compressed weights, an activation's quantiser, or the one up to the other."""
 
     subject: Subject
+    quantised: Reference
     original: Reference
     sample: Tensors
     """One call, on a fresh state."""
@@ -116,7 +120,7 @@ class _Ranking:
     @cached_property
     def _twins(self) -> dict[Port, Port]:
         """Where parts end, and for each end the tensor whose float value it stands for."""
-        graph, own = self.subject.graph, self.subject.same_file_reference
+        graph, own = self.subject.graph, self.quantised
         paired = set(filter(self._is_a_shared_float, graph.consumers))
         twins = {port: port for port in paired}
         for port in graph.consumers.keys() - paired:
@@ -141,7 +145,7 @@ class _Ranking:
         graph, element = self.subject.graph, self.subject.graph.tensor(port).element
         if port.node in graph.constant_nodes or element not in elements.CARRIED or not elements.is_float(element):
             return False
-        return self.original.pairs(port) and self.subject.same_file_reference.pairs(port)
+        return self.original.pairs(port) and self.quantised.pairs(port)
 
     def _windows(self) -> list[list[Segment]]:
         subject, graph = self.subject, self.subject.graph
@@ -154,7 +158,7 @@ class _Ranking:
 
     def _from_floats(self, ends: Sequence[Port], cuts: Container[Port], also: Sequence[Port]) -> _Sides | None:
         """Computes the ends in the quantised model, from the float model's tensors at the cuts."""
-        subject, twins, quantised = self.subject, self._twins, self.subject.same_file_reference
+        subject, twins, quantised = self.subject, self._twins, self.quantised
         needed = {port for port in (*also, *quantised.cone(ends, cuts).inputs) if port not in self.sample}
         wanted = sorted({twins[port] for port in needed} - self.sample.keys())
         floats = self.original.compute(wanted, self.sample, "the float model's tensors") if wanted else {}
@@ -167,7 +171,7 @@ class _Ranking:
 
     def _measure(self, parts: Sequence[Segment]) -> list[LayerLoss] | None:
         graph, ends = self.subject.graph, [part.output for part in parts]
-        running = self.subject.same_file_reference.start(ends, Calls.of(self.sample), "the quantised model's tensors")
+        running = self.quantised.start(ends, Calls.of(self.sample), "the quantised model's tensors")
         sides, accumulated = self._from_floats(ends, self._twins, also=ends), running()
         if sides is None or isinstance(accumulated, Unrunnable):
             return None
@@ -176,8 +180,9 @@ class _Ranking:
             port, expected = part.output, sides.exact[part.output].load()
             own_sqnr = sqnr_db(measure(sides.own[port].load(), expected).size)
             accumulated_sqnr = sqnr_db(measure(accumulated.last[port].load(), expected).size)
-            main = _main_layer(graph, part)
-            found.append(LayerLoss(main.name, main.op, layer_names(graph, part.nodes), own_sqnr, accumulated_sqnr))
+            weighted = graph.layers(index for index in part.nodes if _has_compressed_weights(graph, index))
+            main, names = weighted[0] if weighted else graph.nodes[port.node].layer, layer_names(graph, part.nodes)
+            found.append(LayerLoss(main.name, main.op, names, own_sqnr, accumulated_sqnr, layers=len(weighted) or 1))
         return found
 
 
@@ -202,8 +207,3 @@ def _has_compressed_weights(graph: Graph, index: int) -> bool:
     node = graph.nodes[index]
     computes = index not in graph.constant_nodes and node.layer.op not in STATIC_QUANTISERS
     return computes and are_compressed_weights(graph, node.inputs)
-
-
-def _main_layer(graph: Graph, part: Segment) -> Layer:
-    weighted = (index for index in part.nodes if _has_compressed_weights(graph, index))
-    return graph.nodes[next(weighted, part.output.node)].layer

@@ -5,12 +5,13 @@ from ovbisect.model.paging import PAGED_ATTENTION
 from ovbisect.model.quantisation import are_compressed_weights
 from ovbisect.model.segments import Segment
 
-_OF_ATTENTION = ("ScaledDotProductAttention", PAGED_ATTENTION, "MatMul")
+_ATTENTION = "ScaledDotProductAttention"
+_OF_ATTENTION = (_ATTENTION, PAGED_ATTENTION, "MatMul")
 _IN_INT8 = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")
 
 
 def products(graph: Graph, segment: Segment) -> tuple[int, ...]:
-    return tuple(index for index in segment.nodes if graph.nodes[index].op in _IN_INT8)
+    return tuple(index for index in segment.nodes if graph.nodes[index].op in (*_IN_INT8, _ATTENTION))
 
 
 def products_with_compressed_weights(graph: Graph, segment: Segment) -> tuple[int, ...]:

@@ -23,7 +23,8 @@ _SENSITIVE = NoteText(
 _REFERENCE = NoteText("reference", "{reference} is off by up to {error} in {count}: {second} sides with the target.")
 
 _FEWER_BITS = (
-    "quantise the weights to 7 bits (NNCF's overflow_fix=ENABLE, onnxruntime's reduce_range), or use a CPU with VNNI"
+    "quantise the weights to 7 bits (NNCF's overflow_fix=ENABLE, onnxruntime's reduce_range), "
+    "leave these layers in floats, or use a CPU with VNNI"
 )
 
 # These take an experiment, which `check/proofs/` makes for the segments that no other allowance accepts.

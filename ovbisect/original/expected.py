@@ -188,15 +188,16 @@ class _Comparer:
         outputs = self.scope.outputs(name for _, name in self.expected if name not in gaps)
         evidence = Evidence(compared=samples | outputs, gaps=tuple(gaps.values()))
         original = OriginalOutputs(self.label, {**self.of_the_ir, **compared})
+        has_stand_ins = len(compared) < len(self.expected)
         if loss := self._loss(excused, original.outputs):
-            return Comparison(evidence, original, loss=loss)
+            return Comparison(evidence, original, loss=loss, hides_outputs=has_stand_ins)
         notes = []
         if not gaps and (sizes := [each.size for each in excused if each.excuse]):
             text = (
                 f"The outputs differ from {self.label} by {percent(max(sizes))}, which the model's rounding explains."
             )
             notes.append(Note("sensitive", text))
-        return Comparison(evidence, original, notes=tuple(notes))
+        return Comparison(evidence, original, notes=tuple(notes), hides_outputs=has_stand_ins)
 
     def _judgements(self) -> Iterator[tuple[Key, Judgement]]:
         """Yields those of the outputs that need a reason, the worst first. A limit that the user set is one."""
@@ -252,7 +253,7 @@ class _Comparer:
             return None
         judgement = replace(judgement, error=errors[key], tolerance=None)
         text = (
-            f"{_named(key, judgement)} differs from {self.label} on {self.ir.baseline.references[0].label} too, by "
+            f"{_named(key, judgement)} differs from {self.label} on {self.ir.reader.label} too, by "
             f"{percent(judgement.size, options.limits(name).most_loss)}, which is over its limit. "
             f"{_NOT_SIMULATED.capitalize()}, so the cause may be that, the conversion or the inputs"
         )
@@ -260,7 +261,7 @@ class _Comparer:
 
     def _finding(self, key: Key, judgement: Judgement) -> Finding:
         ir, number, labels = self.ir, key[0], self.ir.baseline.workload.labels
-        own = ir.baseline.references[0]
+        own = ir.reader
         # An independent reader of the file clears OpenVINO's conversion of it.
         where = "the conversion" if own.backend.shares_frontend else "the export"
         text = (

@@ -25,13 +25,17 @@ class IrSide:
     """Of the whole workload, on the device run that has the most digits. It lends what the interpreter lacks."""
     device: str
     """The first target, under whose name the findings stand."""
+    distrusts_the_reference: bool = False
+    """Whether a check has shown the file's own reference to be wrong."""
 
     @staticmethod
     def of(checks: Sequence[Check]) -> "IrSide":
         first = checks[0].whole_baseline
         ran = [each.whole_baseline for each in checks if each.graph is first.graph and not each.whole_baseline.failure]
         in_f32 = [baseline for baseline in ran if baseline.record.precision == "f32"]
-        return IrSide([*in_f32, *ran, first][0], checks[0].target.device)
+        return IrSide(
+            [*in_f32, *ran, first][0], checks[0].target.device, any(each.overrules_its_reference for each in checks)
+        )
 
     @property
     def subject(self) -> Subject:
@@ -51,11 +55,19 @@ class IrSide:
         """The workload's, with the values that the interpreter borrows."""
         return self.baseline.calls_for(self.interpreter)
 
+    @property
+    def reader(self) -> Reference:
+        """The reference that says what the file computes."""
+        return self.interpreter if self.distrusts_the_reference else self.baseline.references[0]
+
     @cached_property
     def outputs(self) -> Outputs | None:
         """For every call. Where no reference can run the model they are the device's; None if nothing runs it."""
-        if self.baseline.expected[0] is not None:
-            return self.baseline.expected[0]
+        found = self.baseline.reference_results[0]
+        if self.distrusts_the_reference:
+            found = self.interpreter.start_whole(self.calls, "the file, in place of a wrong reference")()
+        if not isinstance(found, Unrunnable):
+            return found
         return None if self.baseline.failure else self.baseline.actual
 
     def tensors(self, calls: Calls) -> Calls | None:

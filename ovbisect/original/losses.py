@@ -27,6 +27,8 @@ def with_total_loss(check: Check, of_the_ir: OutputLoss | None, checks: Sequence
     own = _own_losses(check)
     is_within_reach = bool(own) and not check.subject.options.is_over_a_limit(of_the_ir.errors)
     check = replace(aimed if is_within_reach else check, accounts=(*check.accounts, of_the_ir))
+    if any(sweep.faulty for sweep in check.sweeps):  # the device's outputs hold its fault too
+        return check
     return _with_the_total(check, [of_the_ir, *own], of_the_ir)
 
 

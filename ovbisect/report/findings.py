@@ -103,7 +103,8 @@ def _run_of(finding: Finding) -> str:
 def own_error(finding: Finding) -> str:
     if finding.symptom or finding.own_error is None:
         return finding.symptom
-    return f"{percent(finding.own_error)}, where rounding explains {percent(finding.tolerance or 0)}"
+    size, limit = finding.own_error, finding.tolerance or 0
+    return f"{percent(size, limit)}, where rounding explains {percent(limit, size)}"
 
 
 def _error_sentence(finding: Finding) -> str:

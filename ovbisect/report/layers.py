@@ -121,7 +121,7 @@ def losses(ranked: Sequence[LayerLoss], everything: bool) -> Table:
     shown = ranked if everything else ranked[:_FEW]
     rows = [
         (
-            with_op(e.name, e.op),
+            with_op(e.name, e.op) if e.layers == 1 else f"{e.layers} layers together, from {e.name}",
             figure(e.output_error),
             figure(e.own_sqnr_db, ".1f"),
             figure(e.accumulated_sqnr_db, ".1f"),

@@ -131,7 +131,12 @@ def _checked(report: Report) -> str:
     limits = [each.smallest_fault_everywhere for each in firsts.values() if each.smallest_fault_everywhere is not None]
     verb = "was" if least.nodes == 1 else "were"
     count = f"{least.nodes_checked:,} of {counted(least.nodes, 'layer')} {verb} checked."
-    return f"{count} {would_have_been_found(max(limits))}" if len(limits) == len(firsts) else count
+    if len(limits) < len(firsts):
+        return count
+    if any(each.smallest_fault_everywhere is None and each.nodes_checked for each in report.coverage):
+        # Against a float original, only the limit on the outputs bounds a quantised layer.
+        return f"{count} An error of the device above {percent(max(limits))} in any of them would have been found."
+    return f"{count} {would_have_been_found(max(limits))}"
 
 
 def _inputs(report: Report) -> str:

@@ -89,6 +89,8 @@ class LayerLoss:
     """With all the quantisation before it."""
     output_error: float | None = None
     """Of the float model with this loss alone. It is measured for the worst, to which groups of parts lead."""
+    layers: int = 1
+    """How many layers with compressed weights it holds. Where the files share few names, `name` is only the first."""
 
 
 @dataclass(frozen=True)

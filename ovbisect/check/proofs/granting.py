@@ -58,7 +58,7 @@ def _without_saturation(check: Check, sweep: Sweep) -> Sweep:
     claims: dict[Segment, _Claim] = {}
     for result in sweep.faulty:
         error = result.judgement.unexplained or result.judgement.error
-        if error is not None and check.target.backend.can_rerun and saturation.runs_in_int8(check, result.segment):
+        if error is not None and check.target.backend.can_rerun and saturation.may_run_in_int8(check, result.segment):
             claims |= _claim(check, result, table.SATURATION, [error])
     proof = saturation.seven_bit_weights(check, {index for claim in claims.values() for index in claim.bound.nodes})
     return _proved(check, sweep, claims, proof) if proof else sweep

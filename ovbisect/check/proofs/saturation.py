@@ -8,8 +8,9 @@ import numpy as np
 from ovbisect.check.check import Check
 from ovbisect.interpreter.registry import Unsupported
 from ovbisect.interpreter.run import run
+from ovbisect.judge.features import products
 from ovbisect.model import elements
-from ovbisect.model.graph import Graph, Port
+from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.model.segments import Segment
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.variation import Variation
@@ -17,42 +18,50 @@ from ovbisect.runtimes.variation import Variation
 _REARRANGES = ("Reshape", "Transpose", "Convert", "Squeeze", "Unsqueeze")
 
 
-def runs_in_int8(check: Check, segment: Segment) -> bool:
-    """A kernel may go by the name of its bias alone, so any node of the segment counts."""
-    kernels = [kernel for kernel in check.baseline.record.executed if kernel.precision in ("u8", "i8")]
-    return any(not set(kernel.nodes).isdisjoint(segment.nodes) for kernel in kernels)
+def may_run_in_int8(check: Check, segment: Segment) -> bool:
+    """A kernel may go by the name of its bias alone. Those of attention go by none, so a quantised operand counts."""
+    graph, kernels = check.graph, [each for each in check.baseline.record.executed if each.precision in ("u8", "i8")]
+    if any(not set(kernel.nodes).isdisjoint(segment.nodes) for kernel in kernels):
+        return True
+    operands = [port for index in products(graph, segment) for port in _right_operands(graph.nodes[index])]
+    makers = {_source(graph, port, _REARRANGES).node for port in operands} - graph.constant_nodes
+    return any(graph.nodes[index].op == "FakeQuantize" for index in makers)
 
 
-def seven_bit_weights(check: Check, products: Collection[int]) -> Variation | None:
+def seven_bit_weights(check: Check, nodes: Collection[int]) -> Variation | None:
     """Two products with such weights fit 16 bits, while any other fault remains."""
     graph, constants = check.graph, {}
-    for index in sorted(products):
+    for operand in sorted(port for index in nodes for port in _right_operands(graph.nodes[index])):
         with contextlib.suppress(Unsupported):
-            for port, values in _halved(graph, graph.nodes[index].inputs[1]).items():
+            for port, values in _halved(graph, operand).items():
                 constants[port] = check.subject.pool.store(values.astype(elements.CARRIED[graph.tensor(port).element]))
     return Variation(constants=constants, description="7-bit weights") if constants else None
 
 
+def _right_operands(product: Node) -> Sequence[Port]:
+    """Attention's keys and values stand where a layer's weights do."""
+    return product.inputs[1:3] if product.op == "ScaledDotProductAttention" else product.inputs[1:2]
+
+
 def _halved(graph: Graph, weights: Port) -> dict[Port, Array]:
-    """New values for the constants behind these weights: half the codes, at twice the scale."""
+    """New values for the constants behind weights or a quantised activation: half the codes, at twice the scale."""
 
     def value(port: Port) -> Array:
         ((_, array),) = run(graph, [port], {})
         return array
 
-    def source(port: Port, through: Sequence[str]) -> Port:
-        while graph.nodes[port.node].op in through:
-            port = graph.nodes[port.node].inputs[0]
-        return port
-
-    port = source(weights, _REARRANGES)
+    port = _source(graph, weights, _REARRANGES)
     node = graph.nodes[port.node]
-    if port.node not in graph.constant_nodes:
-        return {}
-    if node.op == "Multiply":
+    if node.op == "Multiply" and port.node in graph.constant_nodes:
         centred, scale = node.inputs
-        codes = source(centred, ("Subtract", "Convert"))
+        codes = _source(graph, centred, ("Subtract", "Convert"))
         return {codes: value(codes) - value(centred) + np.trunc(value(centred) / 2), scale: 2 * value(scale)}
-    if node.op == "FakeQuantize":
+    if node.op == "FakeQuantize" and all(limit.node in graph.constant_nodes for limit in node.inputs[1:]):
         return {limit: 2 * value(limit) for limit in node.inputs[1:]}
     return {}
+
+
+def _source(graph: Graph, port: Port, through: Sequence[str]) -> Port:
+    while graph.nodes[port.node].op in through:
+        port = graph.nodes[port.node].inputs[0]
+    return port

@@ -1,0 +1,65 @@
+"""A quantised layer's allowance would hide a change to the float layers of its segment, so they are compared alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ovbisect.check.files import FileComparison, as_declared
+from ovbisect.check.segment_results import SegmentResult, Sweep
+from ovbisect.model.calls import Calls
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.probe import Unrunnable
+from ovbisect.model.quantisation import STATIC_QUANTISERS, is_quantised
+from ovbisect.model.segments import Segment, segment_at
+from ovbisect.numerics.metrics import measure
+
+
+def with_changed_float_layers(files: FileComparison, sweep: Sweep) -> Sweep:
+    """Returns the sweep with a faulty segment for each such change, before the segment that holds it."""
+    graph, results = files.subject.graph, dict[Segment, SegmentResult]()
+    may_be_calibrated = any(node.op in STATIC_QUANTISERS for node in graph.nodes)
+    for result in sweep.results:
+        if result.judgement.excuse == "quantised":
+            results |= {each.segment: each for each in _changes_in(files, result, may_be_calibrated)}
+        results[result.segment] = result
+    return replace(sweep, results=list(results.values()))
+
+
+def _changes_in(files: FileComparison, result: SegmentResult, may_be_calibrated: bool) -> Iterator[SegmentResult]:
+    graph, calls = files.subject.graph, result.calls
+    ends = files.shared_tensors(result.segment)
+    if may_be_calibrated:  # that corrects a bias on purpose, so it counts with its product
+        ends = [port for port in ends if port == result.segment.output or not _gets_a_bias(graph, port)]
+    pieces = [segment_at(graph, port, {*ends, *calls.last}) for port in ends]
+    in_floats = [piece for piece in pieces if not is_quantised(graph, piece.nodes)]
+    if not in_floats:
+        return
+    needed = {port for piece in in_floats for port in piece.inputs} - calls.last.keys()
+    values = files.own_values(sorted(needed), calls) if needed else calls
+    if values is None:
+        return
+    for piece in files.compare(in_floats, values) or ():
+        if piece.is_faulty and _adds_to_the_error(files, piece.segment.output, values, result):
+            yield piece
+
+
+def _gets_a_bias(graph: Graph, port: Port) -> bool:
+    is_a_product = graph.nodes[port.node].op.endswith(("MatMul", "Convolution", "BackpropData"))
+    return is_a_product and all(graph.nodes[reader].op == "Add" for reader in graph.consumers[port])
+
+
+def _adds_to_the_error(files: FileComparison, changed: Port, values: Calls, whole: SegmentResult) -> bool:
+    """Whether the whole segment is nearer to the other file's with that file's version of the changed layers.
+
+    It isn't where the change makes up for another one, as when a conversion has moved a scale.
+    """
+    subject, other, end = files.subject, files.judge.reference, whole.segment.output
+    theirs = other.compute_calls([changed], values, "the other file's version of some layers")
+    wanted = other.compute_calls([end], whole.calls, "the other file's segment")
+    if isinstance(theirs, Unrunnable) or isinstance(wanted, Unrunnable):
+        return False
+    undone = whole.calls.plus(as_declared(subject.pool, subject.graph, call) for call in theirs)
+    before, after = files.own_values([end], whole.calls), undone if changed == end else files.own_values([end], undone)
+    if before is None or after is None:
+        return False
+    expected = wanted.last[end].load()
+    return measure(after.last[end].load(), expected).size < measure(before.last[end].load(), expected).size
