@@ -1,6 +1,11 @@
-"""A quantised layer's allowance would hide a change to the float layers of its segment, so they are compared alone."""
+"""Float layers beside a quantised one, between two files.
 
-from collections.abc import Iterator
+The quantised layer's allowance would hide a change to those in its segment, so they are compared alone. A change counts
+only if it adds to the error: some make up for quantising, or for a scale that a conversion has moved.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ovbisect.check.files import FileComparison, as_declared
@@ -13,15 +18,33 @@ from ovbisect.model.segments import Segment, segment_at
 from ovbisect.numerics.metrics import measure
 
 
-def with_changed_float_layers(files: FileComparison, sweep: Sweep) -> Sweep:
-    """Returns the sweep with a faulty segment for each such change, before the segment that holds it."""
+def with_float_layers_judged(files: FileComparison, sweep: Sweep) -> Sweep:
+    """Returns the sweep with a faulty segment for each hidden change, and with none for a correction."""
     graph, results = files.subject.graph, dict[Segment, SegmentResult]()
     may_be_calibrated = any(node.op in STATIC_QUANTISERS for node in graph.nodes)
+    quantised = {each.segment.output: each for each in sweep.results if each.judgement.excuse == "quantised"}
     for result in sweep.results:
-        if result.judgement.excuse == "quantised":
+        if result.segment.output in quantised:
             results |= {each.segment: each for each in _changes_in(files, result, may_be_calibrated)}
-        results[result.segment] = result
+        before = [quantised[port] for port in result.segment.inputs if port in quantised]
+        correction = _as_a_correction(files, result, before) if result.is_faulty and before else None
+        results[result.segment] = correction or result
     return replace(sweep, results=list(results.values()))
+
+
+def _as_a_correction(
+    files: FileComparison, result: SegmentResult, before: Sequence[SegmentResult]
+) -> SegmentResult | None:
+    """Returns the result judged together with the quantised segments `before` it, if it lessens their error."""
+    end, between = result.segment.output, [each.segment.output for each in before]
+    tensors = functools.reduce(Calls.plus, (each.history for each in before), result.history).without([end, *between])
+    joined = files.compare([segment_at(files.subject.graph, end, tensors.last)], tensors)
+    if not joined or joined[0].judgement.excuse != "quantised":
+        return None
+    values = files.own_values(between, joined[0].calls)
+    if values is None or _adds_to_the_error(files, end, values, joined[0]) is not False:
+        return None
+    return replace(result, judgement=joined[0].judgement)
 
 
 def _changes_in(files: FileComparison, result: SegmentResult, may_be_calibrated: bool) -> Iterator[SegmentResult]:
@@ -47,19 +70,19 @@ def _gets_a_bias(graph: Graph, port: Port) -> bool:
     return is_a_product and all(graph.nodes[reader].op == "Add" for reader in graph.consumers[port])
 
 
-def _adds_to_the_error(files: FileComparison, changed: Port, values: Calls, whole: SegmentResult) -> bool:
+def _adds_to_the_error(files: FileComparison, changed: Port, values: Calls, whole: SegmentResult) -> bool | None:
     """Whether the whole segment is nearer to the other file's with that file's version of the changed layers.
 
-    It isn't where the change makes up for another one, as when a conversion has moved a scale.
+    `values` holds their inputs. It is None if a reference can't tell.
     """
     subject, other, end = files.subject, files.judge.reference, whole.segment.output
     theirs = other.compute_calls([changed], values, "the other file's version of some layers")
     wanted = other.compute_calls([end], whole.calls, "the other file's segment")
     if isinstance(theirs, Unrunnable) or isinstance(wanted, Unrunnable):
-        return False
+        return None
     undone = whole.calls.plus(as_declared(subject.pool, subject.graph, call) for call in theirs)
     before, after = files.own_values([end], whole.calls), undone if changed == end else files.own_values([end], undone)
     if before is None or after is None:
-        return False
+        return None
     expected = wanted.last[end].load()
     return measure(after.last[end].load(), expected).size < measure(before.last[end].load(), expected).size

@@ -10,7 +10,7 @@ from ovbisect.check.baseline import Baseline
 from ovbisect.check.bisect import bisect_segments
 from ovbisect.check.check import Check
 from ovbisect.check.features import switched_on
-from ovbisect.check.float_layers import with_changed_float_layers
+from ovbisect.check.float_layers import with_float_layers_judged
 from ovbisect.check.proofs.granting import grant_allowances
 from ovbisect.check.reference_judge import ReferenceJudge
 from ovbisect.check.scope import vouched_for
@@ -105,7 +105,7 @@ def _finished(check: Check, sweep: Sweep) -> Sweep:
         unpaired = sum(not sweep.reference.pairs(port) for port in tappable_tensors(check.baseline))
         sweep = replace(sweep, unpaired=unpaired)
         files = check.file_comparison(sweep.reference)
-        sweep = with_changed_float_layers(files, files.with_masked_differences(sweep, check.sweeps[0]))
+        sweep = with_float_layers_judged(files, files.with_masked_differences(sweep, check.sweeps[0]))
     return grant_allowances(check, sweep)
 
 

@@ -50,6 +50,22 @@ def test_a_float_layer_in_a_quantised_segment_is_compared_alone(tmp_path, change
     assert ([finding.nodes[-1] for finding in report.findings], report.doubts) == (blamed, ())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "verdict"), [(0.5, "pass"), (-0.5, "diverged")])
+def test_a_correction_counts_with_its_layer_only_if_it_lessens_the_error(tmp_path, share, verdict):
+    def corrected(path, bits):
+        x = ops.parameter([4, 64], np.float32, name="x")
+        result = ops.matmul(x, in_bits(WEIGHT, bits), False, False, name="product")
+        if bits:
+            step = np.abs(WEIGHT).max(0) / 7
+            lost = WEIGHT - np.round(WEIGHT / step) * step
+            result = ops.add(result, ops.matmul(x, np.float32(share) * lost, False, False))
+        return saved(path, {"y": ops.tanh(ops.add(result, BIAS))}, x)
+
+    given = {"reference_model": corrected(tmp_path / "float.xml", None), "max_error": 0.9, **EXACT}
+    assert hunt(corrected(tmp_path / "m.xml", 4), **given).verdict == verdict
+
+
 def test_layers_that_no_name_separates_are_ranked_together_and_none_is_named(tmp_path):
     def two_layers(name, bits):
         x = ops.parameter([4, 64], np.float32, name="x")
