@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
 # The tests already fill every core, and BLAS's idle threads would spin on them.
@@ -15,6 +16,16 @@ pytest.register_assert_rewrite("tests.hunt.checks", "tests.suite.checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=sys.platform == "win32")
+def _keep_the_cpu_plugin_loaded():
+    """Windows unloads it with the last Core. An execution graph that is freed after that crashes the process."""
+    import openvino
+
+    core = openvino.Core()
+    core.get_versions("CPU")
+    return core
 
 
 def pytest_collection_modifyitems(items):
