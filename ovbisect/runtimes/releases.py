@@ -115,7 +115,7 @@ def _is_ours(label: str) -> bool:
 def _own_build(label: str) -> str:
     """A link is not followed: a virtual environment's Python is one, and only its own place finds its packages."""
     path = Path(label).expanduser()
-    python = _python_in(path) if path.is_dir() else shutil.which(path)
+    python = _python_in(path) if path.is_dir() else shutil.which(str(path))
     if python is None:
         raise InputError(
             f"{label} is neither a release nor a Python. After the @, give a version such as 2025.4.1, "

@@ -12,7 +12,7 @@ from reference_models.examples import write_examples
 from scripts import manual
 from tests.helpers import NEEDS_PYTORCH
 
-TEXTS = {path: path.read_text() for path in manual.PAGES}
+TEXTS = {path: path.read_text("utf-8") for path in manual.PAGES}
 _NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]\d+)?")
 
 

@@ -197,5 +197,5 @@ def test_a_folder_gives_one_report_of_every_model_in_each_format():
     }
     cases = ElementTree.parse("r.xml").getroot()
     assert (len(cases.findall(".//failure")), len(cases.findall(".//testcase"))) == (1, 2)
-    for text in (run.out, Path("r.html").read_text(), Path("r.md").read_text().replace("\\_", "_")):
+    for text in (run.out, Path("r.html").read_text("utf-8"), Path("r.md").read_text().replace("\\_", "_")):
         assert all(f"openvino_{name}.xml" in text for name in ("decoder_model", "encoder_model", "tokenizer"))

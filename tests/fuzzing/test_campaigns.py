@@ -60,7 +60,8 @@ def test_a_fault_is_hunted_once_and_known_in_the_next_run(with_the_fault):
         True,
     )
     assert (fault.times_met, fault.is_new, fault.second_reference) == (2, True, "onnxruntime")
-    assert (finding.reproducer, finding.repaired) == ("campaign/finding-1", "campaign/finding-1/repaired.xml")
+    folder = Path("campaign/finding-1")
+    assert (finding.reproducer, finding.repaired) == (str(folder), str(folder / "repaired.xml"))
     assert "SoftPlusFusion" in Path(finding.reproducer, "bug-report/issue.md").read_text()
     assert_reproduces(finding)
     # A generated model is nobody's, so it is posted as it is.
@@ -80,12 +81,12 @@ def test_a_fault_is_hunted_once_and_known_in_the_next_run(with_the_fault):
     assert (told["verdict"], told["models_tried"], told["findings"][0]["reproducer"]) == (
         "diverged",
         1,
-        "moved/finding-1",
+        str(Path("moved/finding-1")),
     )
     assert (told["campaign"]["faults"][0]["times_met"], told["campaign"]["share_of_hunts"]) == (3, 0)
     assert sorted(each.name for each in Path("moved").iterdir()) == ["campaign.json", "finding-1"]
     assert ElementTree.parse("report.xml").getroot().get("failures") == "1"
-    assert fault.seed in Path("report.html").read_text()
+    assert fault.seed in Path("report.html").read_text("utf-8")
     assert "SoftPlusFusion" in Path("report.md").read_text()
 
 

@@ -24,7 +24,7 @@ def test_the_command_converts_a_file_and_shows_the_line(tmp_path):
     assert run.status == 1
     for shown in ("blocks.0.1 (Rounds)", "aten::round", f"modules.py:{line_of('rounds')}", "decimals=2"):
         assert shown in run.out
-    assert "blocks.0.1 (Rounds)" in (tmp_path / "report.html").read_text()
+    assert "blocks.0.1 (Rounds)" in (tmp_path / "report.html").read_text("utf-8")
     report = ovbisect.Report.from_dict(json.loads((tmp_path / "report.json").read_text()))
     assert (report.findings[0].source.line, report.environment["torch"]) == (line_of("rounds"), torch.__version__)
 

@@ -113,7 +113,7 @@ def test_accuracy_writes_every_format_and_replaces_only_its_own_xml(tmp_path):
         "## PASS: model.xml on CPU (f32) agrees with the reference (numpy).",
     )
     assert junitparser.JUnitXml.fromfile("junit.xml").tests == 1
-    assert "Accumulated error" in Path("out/page.html").read_text()
+    assert "Accumulated error" in Path("out/page.html").read_text("utf-8")
 
     other = tmp_path / "other.xml"
     other.write_bytes(model.read_bytes())

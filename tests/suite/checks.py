@@ -11,7 +11,7 @@ SMALLEST = '[[model]]\npath = "model.onnx"\n'
 
 
 def suite_in(folder, text=SMALLEST):
-    (folder / "ovbisect.toml").write_text(text)
+    (folder / "ovbisect.toml").write_text(text, "utf-8")
     return folder / "ovbisect.toml"
 
 

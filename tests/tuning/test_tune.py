@@ -105,7 +105,7 @@ def test_the_command_on_a_qdq_model_writes_every_format():
         on_onnxruntime(original, inputs)[0][:, 4:] > 0.5
     ).sum()
     assert ovbisect.Report.from_dict(json.loads(Path("r.json").read_text())).tuning.restored == ("quantise",)
-    assert Path("r.html").read_text().count("<circle") == 3
+    assert Path("r.html").read_text("utf-8").count("<circle") == 3
     assert (ElementTree.parse("r.xml").getroot().get("tests"), Path("r.md").read_text()[:8]) == ("1", "## TUNED")
 
     again = command("tune", *files, "-o", "tuned")
