@@ -53,12 +53,13 @@ class _FaultyCore:
 
 def _with_scale(model: Any, layer: str, factor: float) -> Any:
     for node in model.get_ops():
-        if node.get_friendly_name() == layer:
+        key = node.get_friendly_name()
+        if layer in (key, key.rpartition("#")[0]):  # a worker numbers the names that OpenVINO made up
             readers = node.output(0).get_target_inputs()
             scaled = ops.multiply(node.output(0), np.float32(factor))
             # The execution graph should tell of the layer as it would if its own kernel were wrong.
-            node.set_friendly_name(f"{layer}/unscaled")
-            scaled.set_friendly_name(layer)
+            node.set_friendly_name(f"{key}/unscaled")
+            scaled.set_friendly_name(key)
             for reader in readers:
                 reader.replace_source_output(scaled.output(0))
     return model
