@@ -26,7 +26,7 @@ def where_it_settles(baseline: Baseline, for_a_check: bool = False) -> tuple[lis
     names = listed([each.engine for each in settled])
     if not _give_its_outputs(baseline, settled):
         text = f"{target.name} settles on {names}, but gives other outputs than that, so every run went through it."
-        return [baseline], [Note("scope", text, (), target.name)]
+        return [baseline], [Note("scope", text)]
 
     text = f"{target.name} settles on {names}, and was judged there."
     if len(settled) > 1:

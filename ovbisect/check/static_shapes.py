@@ -54,7 +54,7 @@ def notes_on_static_shapes(baseline: Baseline) -> Iterator[Note]:
     first = ",".join(f"{name}[{','.join(map(str, baseline.calls[0][port].shape))}]" for name, port in dynamic.items())
     which = first if len(shapes) == 1 else f"each of {len(shapes)} sets of shapes, the first being {first}"
     text = f"{target.name} takes only static shapes, so the model was reshaped to {which}."
-    yield Note("scope", f"{text} A program must reshape it too.", (), target.name)
+    yield Note("scope", f"{text} A program must reshape it too.")
 
 
 def _state_changes_shape(graph: Graph, calls: Calls) -> bool:
