@@ -25,7 +25,10 @@ def read_model(core: Any, path: str) -> Any:
 
 def _read_by_openvino(core: Any, path: str) -> Any:
     try:
-        return core.read_model(path)
+        model = core.read_model(path)
+        # A Core that has loaded the CPU plugin does read this op, but without the counts of its heads.
+        if all(op.get_type_name() != PAGED_ATTENTION for op in model.get_ops()):
+            return model
     except RuntimeError as error:
         if PAGED_ATTENTION not in str(error):
             raise
