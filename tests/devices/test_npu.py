@@ -16,7 +16,7 @@ from reference_models import healthy, stateful
 from reference_models.builder import Builder
 from reference_models.precision import LOSSES
 from scripts.stand_in_npu import NPUW_OVER_THE_CPU
-from tests.helpers import command, hunt, lone_ir, on_onnxruntime, read
+from tests.helpers import F32, command, hunt, lone_ir, needs_release, on_onnxruntime, read
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -36,6 +36,7 @@ def dynamic_layers():
 
 
 def needs_npuw():
+    needs_release("2026.0", "has an older NPUW")
     try:
         ov.Core().compile_model(read(healthy.dense_layers()), "NPU", NPUW_OVER_THE_CPU)
     except RuntimeError:
@@ -134,7 +135,7 @@ def test_tune_cures_an_overflow_without_f32(with_a_gpu, npu, tmp_path):
 @SLOW
 def test_npuw_passes_in_f16_between_its_parts_and_in_f32_without():
     needs_npuw()
-    report = on_the_npu(healthy.cnn(1), config=NPUW_OVER_THE_CPU)
+    report = on_the_npu(healthy.cnn(1), config=NPUW_OVER_THE_CPU, precision="f32")
     assert (report.verdict, report.coverage[-1].precision) == ("pass", "f32")
     assert [each.nodes_checked for each in report.coverage] == [each.nodes for each in report.coverage] != []
 
@@ -143,7 +144,9 @@ def test_npuw_passes_in_f16_between_its_parts_and_in_f32_without():
 def test_tune_reaches_f32_under_npuw(tmp_path):
     needs_npuw()
     model, inputs = healthy.cnn(1), {"image": Builder().normal(1, 3, 32, 32)}
-    report = ovbisect.tune(model, device="NPU", config=NPUW_OVER_THE_CPU, inputs=inputs, max_error=1e-5, out=tmp_path)
+    report = ovbisect.tune(
+        model, device="NPU", config=NPUW_OVER_THE_CPU | F32, inputs=inputs, max_error=1e-5, out=tmp_path
+    )
     tuned = ov.Core().read_model(report.tuning.model)
     tuned.reshape([1, 3, 32, 32])
     actual = ov.Core().compile_model(tuned, "NPU", dict(report.tuning.properties))(inputs)[0]

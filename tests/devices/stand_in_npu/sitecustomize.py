@@ -26,6 +26,10 @@ WRITABLE = (
 )
 
 
+def ops_of(ov):
+    return ov.opset13 if hasattr(ov, "opset13") else ov.runtime.opset13
+
+
 class CompiledModel:
     def __init__(self, ov, real, properties):
         self._ov, self._real = ov, real
@@ -40,7 +44,7 @@ class CompiledModel:
         return self._real(*arguments, **options)
 
     def get_runtime_model(self):
-        ops = self._ov.opset13
+        ops = ops_of(self._ov)
         return self._ov.Model([ops.result(ops.constant(0.0))], [])
 
     def get_property(self, key):
@@ -71,7 +75,7 @@ def as_the_compiler_leaves_it(ov, model, properties):
         is_spoilt = node.get_friendly_name() == os.environ.get("STAND_IN_NPU_SPOILS")
         if is_spoilt and options.get("optimization-level") != "0":
             readers = node.output(0).get_target_inputs()
-            scaled = ov.opset13.multiply(node, ov.opset13.constant(1.05, ov.Type.f32))
+            scaled = ops_of(ov).multiply(node, ops_of(ov).constant(1.05, ov.Type.f32))
             for reader in readers:
                 reader.replace_source_output(scaled.output(0))
         if node.get_type_name() in widened:
