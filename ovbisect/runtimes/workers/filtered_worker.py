@@ -18,9 +18,11 @@ class Actions(openvino_worker.Actions):
     def check_filter(self) -> None:
         """Trust the filter only once it has seen a rewrite and stopped it."""
         seen = self._compile_some_arithmetic([])
-        if not seen.passes or not seen.rewrites:
+        # A compiler may have inlined the call of a matcher, as in OpenVINO 2024.6 for Windows.
+        by_matchers = [rewrite for rewrite in seen.rewrites if rewrite.node]
+        if not seen.passes or not by_matchers:
             raise OSError("it is loaded, but OpenVINO's calls don't reach it")
-        name = seen.rewrites[0].name
+        name = by_matchers[0].name
         stopped = self._compile_some_arithmetic([Skip(name)])
         if not stopped.vetoes or any(rewrite.name == name for rewrite in stopped.rewrites):
             raise OSError("it is loaded, but can't stop a rewrite")
