@@ -31,6 +31,10 @@ def allow_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+if sys.platform == "win32":  # which has no `preexec_fn`
+    allow_ctrl_c = None
+
+
 def hunt(model, **options):
     """Defaults differ between machines, so tests pin the device and the precision."""
     return ovbisect.accuracy(model, **{"device": "CPU", "precision": "f32", **options})

@@ -95,7 +95,7 @@ def start(path, temporary):
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=allow_ctrl_c if os.name == "posix" else None,
+        preexec_fn=allow_ctrl_c,
     )
 
 

@@ -326,6 +326,7 @@ CASES = {
 
 def model_of(name):
     make, values = CASES[name]
+    values = values.view(values.dtype.name)  # on Windows NumPy has two types of int32, and OpenVINO takes only one
     x = o.parameter(values.shape, values.dtype, name="x")
     return ov.Model(make(x).outputs(), [x]), values
 

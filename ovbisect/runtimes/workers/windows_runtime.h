@@ -1,7 +1,8 @@
 // The little that the pass filter needs of libc++ and of MinGW's start-up code. A part of pass_filter_windows.h.
 //
 // zig ships both as sources, and takes minutes to compile them. Without them the filter builds in seconds. If something
-// further is needed, the linker names it. No constructor of a global would run, so setup.py makes one an error.
+// further is needed, the linker names it; setup.py lists the functions of Windows.
+// No constructor of a global would run, so setup.py makes one an error.
 
 template class std::basic_string<char>;
 
