@@ -1,4 +1,4 @@
-"""The default tests that can't run on Windows, or under Wine, each with its reason.
+"""The tests that can't run on Windows, or under Wine, each with its reason.
 
 A name stands for every test whose id begins with it. A test that looks for what it needs, such as a compiler or the
 native recorder, skips by itself and is not listed.
@@ -20,6 +20,7 @@ ONLY_ON_LINUX = {
     "it sends a signal; test_windows.py has Ctrl-C": [
         "acceptance/test_processes.py::test_an_interrupted_run_leaves_no_process_and_no_file",
         "suite/test_gate.py::test_an_interrupted_gate_keeps_its_results_and_the_old_baseline",
+        "suite/test_gate.py::test_an_entry_whose_process_is_killed_costs_no_other",
     ],
     "it runs a shell's script": [
         "acceptance/test_manual.py::test_the_commands_of_a_page",
