@@ -17,7 +17,7 @@ from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.runtimes.variation import Variation
 from reference_models import healthy
-from tests.helpers import F32, hunt
+from tests.helpers import F32, hunt, needs_release
 
 EXACT = Variation({**F32, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
 FAMILY = "products with weights"
@@ -35,6 +35,7 @@ def identity(setup=EXACT):
 
 
 def test_the_cpu_is_measured_once_for_each_setup():
+    needs_release("2025.0", "may get 4-bit weights wrong, and such a reading is not kept")
     log = []
     with open_pool(60, Ledger(0, log.append)) as pool:
         backend = engines.open_frontend(pool)
