@@ -8,7 +8,7 @@ from ovbisect.model import elements
 from ovbisect.model.graph import STATE_OPS, Graph, Port
 from ovbisect.model.naming import names_of
 from ovbisect.model.probe import ROUNDING, Barrier, Changes
-from ovbisect.runtimes.variation import IN_F32, Variation
+from ovbisect.runtimes.variation import Variation
 from ovbisect.search import Outcome, minimise
 from ovbisect.words import listed
 
@@ -55,7 +55,7 @@ def omitted_rounding(lab: Lab) -> OmittedRounding | None:
         if graph.is_rounded_to_16_bits(graph.nodes[index].inputs[position]):
             candidates.append(Barrier(index, position, ROUNDING))
     # The rounding is spelled out in f32, which a 16-bit device must be told to compute in.
-    setting = _NO_SETTING if record is None or record.precision == "f32" else IN_F32
+    setting = _NO_SETTING if record is None or record.precision == "f32" else lab.minimal.target.in_f32
     found = next(_healing(lab, candidates, lambda some: Changes(barriers=some), "a rounding", setting), None)
     if found is None:
         return None
