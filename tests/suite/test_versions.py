@@ -79,7 +79,9 @@ def test_versions_names_the_release_that_fixed_a_fault(online, case, tmp_path):
     run = command("versions", *case, "--bad", "2025.4.1", "--good", "2026.5.1", "--json", "-", env=environment)
     found = run.json["bisection"]
     assert (run.status, found["change"], found["bad"], found["good"]) == (1, "fixed", "2026.4.1", "2026.5.0")
-    assert found["installs"] == len(list((tmp_path / "empty").iterdir())) <= math.log2(len(found["releases"])) + 2
+    assert (
+        found["installs"] == len(list((tmp_path / "empty").glob("openvino-*"))) <= math.log2(len(found["releases"])) + 2
+    )
     assert [(each["device"], each["passes"]) for each in run.json["findings"]] == [("CPU@2026.4.1", ["AbsSinking"])]
     jsonschema.validate(run.json, schemas()["report.schema.json"])
 
