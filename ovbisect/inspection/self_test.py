@@ -27,6 +27,7 @@ from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.runtimes.releases import in_full
 from ovbisect.runtimes.variation import without_paths
+from ovbisect.subject.devices import unknown_to_all
 from ovbisect.subject.generated import workload_from_options
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import Options
@@ -121,9 +122,8 @@ def _properties_by_device(
     for acceptance in found.values():
         if acceptance.refusal:
             raise InputError(f"{acceptance.refusal} Give another value.")
-        for key, error in acceptance.unknown.items():
-            if all(key in other.unknown for other in found.values()):
-                raise InputError(error)
+    if errors := unknown_to_all({engine: acceptance.unknown for engine, acceptance in found.items()}):
+        raise InputError(errors[0])
     return {engine: acceptance.taken for engine, acceptance in found.items()}
 
 

@@ -44,9 +44,9 @@ def devices_by_release(first: Subject) -> list[Release]:
         devices.setdefault(frontend, []).append(engine)
         if not backend.is_simulation:
             unknown[frontend.release.device(engine)] = acceptance.unknown
-    if refusals and (not devices or _unknown_to_all(unknown)):
+    if refusals and (not devices or unknown_to_all(unknown)):
         raise InputError(f"{refusals[0]} Give another value.")
-    if errors := _unknown_to_all(unknown):
+    if errors := unknown_to_all(unknown):
         raise InputError(errors[0])
     for device, keys in unknown.items():
         if keys:
@@ -59,7 +59,7 @@ def devices_by_release(first: Subject) -> list[Release]:
     return [Release(subjects[frontend], its_engines) for frontend, its_engines in devices.items()]
 
 
-def _unknown_to_all(unknown: Mapping[str, Mapping[str, str]]) -> list[str]:
+def unknown_to_all(unknown: Mapping[str, Mapping[str, str]]) -> list[str]:
     """Returns the first device's error for each such property."""
     of_the_first = next(iter(unknown.values()), {})
     return [error for key, error in of_the_first.items() if all(key in each for each in unknown.values())]
