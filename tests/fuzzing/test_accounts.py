@@ -94,7 +94,8 @@ def test_a_process_that_dies_in_a_screening_or_a_hunt_leaves_a_gap(seeds):
     assert (report.verdict, len(report.doubts)) == ("inconclusive", 1)
 
 
-@pytest.mark.parametrize("name", [triage.CLEARED, pytest.param(triage.SHARED, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [triage.CLEARED, triage.SHARED])
 @WITH_THE_FAULT
 def test_a_hunt_that_found_nothing_in_one_model_clears_no_other(name):
     with open_pool(60, TARGET.options().new_ledger()) as pool:
@@ -147,7 +148,8 @@ def test_two_runs_with_no_folder_get_one_each():
     assert os.listdir() == []
 
 
-@pytest.mark.parametrize("fills_at", ["campaign.json", pytest.param("reproduce.py", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fills_at", ["campaign.json", "reproduce.py"])
 @WITH_THE_FAULT
 def test_a_disk_that_fills_up_as_a_fault_is_saved_loses_nothing(monkeypatch, fills_at):
     write, written = Path.write_bytes, []
