@@ -22,6 +22,12 @@ ONLY_ON_LINUX = {
         "suite/test_gate.py::test_an_interrupted_gate_keeps_its_results_and_the_old_baseline",
         "suite/test_gate.py::test_an_entry_whose_process_is_killed_costs_no_other",
     ],
+    "Windows has no SIGKILL, and kills no process for lack of memory": [
+        "acceptance/test_large.py::test_a_worker_that_the_system_kills_is_no_crash_of_the_device",
+    ],
+    "it needs /bin/false": [
+        "suite/test_versions.py::test_a_wrong_release_is_refused[CPU@/bin/false",
+    ],
     "it runs a shell's script": [
         "acceptance/test_manual.py::test_the_commands_of_a_page",
         "suite/test_versions.py::test_a_users_own_build_is_run_and_its_path_stays_out_of_the_bug_report",
