@@ -353,7 +353,9 @@ class OpenVino(Backend):
 
     def takes_only_static_shapes(self, runtime: Runtime) -> bool:
         engine, properties = runtime.engine, runtime.properties
-        return self._refusal(engine, properties, is_dynamic=True) is not None and not self._refusal(engine, properties)
+        failure = self._refusal(engine, properties, is_dynamic=True)
+        # A worker may die here of what the user's model did to its memory just before. That is no refusal.
+        return failure is not None and failure.how == "threw" and not self._refusal(engine, properties)
 
     def settled_on(self, runtime: Runtime, record: Record) -> Sequence[Runtime]:
         if devices.kind_of(runtime.engine) not in devices.CHOOSERS:
