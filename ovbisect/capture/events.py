@@ -9,6 +9,11 @@ import numpy as np
 CAPTURE_VERSION = 1
 MANIFEST, EVENTS, BLOBS, ROOM = "capture.json", "events.jsonl", "blobs", "room"
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Why = Literal[
+    "running", "failed", "non-finite", "overwritten", "unequal", "last", "first", "range", "shape", "sample",
+    "history", "stream",
+]  # fmt: skip
+"""Why a call was kept, with the weightiest reason first. docs/programs.md explains each."""
 
 
 class Manifest(msgspec.Struct):
@@ -67,6 +72,33 @@ class Compiled(_Event, tag="compiled"):
     used: dict[str, str] = {}
 
 
+class CompileFailed(_Event, tag="compile_failed"):
+    """The compile threw. One that has neither this nor `Compiled` was still running when its process ended."""
+
+    model: str
+    error: str
+
+
+class Source(_Event, tag="source"):
+    """The files that a model was read from, or that lie beside it as its reference, as the program found them."""
+
+    model: str
+    digests: dict[str, str]
+    """The SHA-256 of each, by its path."""
+
+
+class WeightsChanged(_Event, tag="weights_changed"):
+    """The memory of the model's constants no longer holds what was compiled. It was overwritten, or freed."""
+
+    model: str
+    unchanged_at: Count | None
+    """The `index` of the last call after which it was seen to be as compiled, if there is one."""
+    changed_at: Count
+    """The `index` of the first call after which it was seen to differ."""
+    constants: Count
+    """How many constants differed then."""
+
+
 class CallEvent(_Event, tag="call"):
     model: str
     request: str
@@ -74,11 +106,21 @@ class CallEvent(_Event, tag="call"):
     """Among the calls of its request."""
     step: Count
     """How many calls the state has been through. It is 0 after a reset, and always for a model with none."""
-    why: Literal["first", "shape", "non-finite", "failed", "history"]
+    why: Why
     inputs: tuple[TensorEvent | None, ...]
     is_async: bool = False
     has_partial_reset: bool = False
+    """Only in version 1, which doesn't tell which variables were reset."""
     state_writes: dict[str, TensorEvent] = {}
+    """What each of these variables was set to before the call."""
+    state_resets: tuple[str, ...] = ()
+    """The variables that were reset before the call, where others were not."""
+    is_resumed: bool = False
+    """Whether `state_writes` is the recorder's copy of the whole state, which stands in for the earlier calls."""
+    index: Count | None = None
+    """Among the calls that its process made of this compile, on any request. Version 1 lacks it."""
+    is_in_stream: bool = False
+    """Whether it belongs to a long run of consecutive calls, kept because outputs seem to come back as inputs."""
 
 
 class Result(_Event, tag="result"):
@@ -87,6 +129,9 @@ class Result(_Event, tag="result"):
     outputs: tuple[TensorEvent, ...]
     error: str = ""
     changed_inputs: tuple[Count, ...] = ()
+    """The places of the inputs that held other values when the call ended than when it began."""
+    aliases: tuple[tuple[Count, Count], ...] = ()
+    """The place of such an input, and that of an output which lies in the same memory."""
 
 
 class Counts(_Event, tag="count"):
@@ -94,10 +139,12 @@ class Counts(_Event, tag="count"):
     process: int
     calls: Count
     without_room: Count
+    is_final: bool = False
+    """Whether it was taken after the program had ended, and so is exact."""
 
 
 class Problem(_Event, tag="problem"):
     text: str
 
 
-Event = ModelEvent | Compiled | CallEvent | Result | Counts | Problem
+Event = ModelEvent | Compiled | CompileFailed | Source | WeightsChanged | CallEvent | Result | Counts | Problem

@@ -111,12 +111,8 @@ def _named(capture: Capture) -> dict[str, Recorded]:
         event = each.event
         lasting = [device for device in each.ran_on if not is_virtual(event.device)]
         setup = event.device, *lasting, repr(event.properties), repr(event.core_properties), event.release
-        key = event.xml or event.id, event.weights, setup
-        if key not in merged:
-            merged[key] = Recorded(event, each.used)
-        same = merged[key]
-        same.used, same.calls = same.used or each.used, [*same.calls, *each.calls]
-        same.counts.update({len(same.counts) + at: count for at, count in enumerate(each.counts.values())})
+        key = event.xml or event.id, event.weights, setup, each.is_from_the_cache
+        merged.setdefault(key, Recorded(event, each.used)).add(each)
     found: dict[str, Recorded] = {}
     for recorded in merged.values():
         own = _name_of(capture, recorded)

@@ -24,6 +24,11 @@ class Call:
     result: Result | None = None
     """None if the call never ended, or was kept only as history."""
 
+    @property
+    def was_running(self) -> bool:
+        """Whether its process ended during this call. After a crash, it is the call that the program died in."""
+        return self.event.why == "running"
+
 
 @dataclass
 class Recorded:
@@ -33,7 +38,34 @@ class Recorded:
     used: dict[str, str] | None = None
     """The compiled model's own properties. None if the compile never ended."""
     calls: list[Call] = field(default_factory=list)
+    """The telling calls and their history, in the order in which they began."""
     counts: dict[int, events.Counts] = field(default_factory=dict)
+    streams: list[list[Call]] = field(default_factory=list)
+    """Long runs of consecutive calls, where outputs seem to come back as inputs. Few of them are among `calls`."""
+    compile_error: str = ""
+    """What the compile threw, if it did."""
+    source_digests: dict[str, str] = field(default_factory=dict)
+    weights_changes: list[events.WeightsChanged] = field(default_factory=list)
+    """At most one for each compile. Its `model` is that of the calls whose `index` it counts in."""
+
+    def add(self, other: "Recorded") -> None:
+        """Takes in another compile of the same model in the same way."""
+        self.used = self.used or other.used
+        self.calls += other.calls
+        self.counts.update({len(self.counts) + at: count for at, count in enumerate(other.counts.values())})
+        self.streams += other.streams
+        self.compile_error = self.compile_error or other.compile_error
+        self.source_digests = self.source_digests or other.source_digests
+        self.weights_changes += other.weights_changes
+
+    @property
+    def is_from_the_cache(self) -> bool:
+        """Whether OpenVINO loaded it from the model cache, and so didn't compile the model that the capture holds."""
+        return (self.used or {}).get("LOADED_FROM_CACHE") == "YES"
+
+    @property
+    def has_an_exact_count(self) -> bool:
+        return bool(self.counts) and all(each.is_final for each in self.counts.values())
 
     @property
     def ran_on(self) -> list[str]:
@@ -42,7 +74,7 @@ class Recorded:
 
     @property
     def calls_made(self) -> int:
-        """At least so many."""
+        """A call counts once it has begun. Without `has_an_exact_count`, there were at least so many."""
         return max(sum(each.calls for each in self.counts.values()), len(self.calls))
 
 
@@ -142,9 +174,19 @@ def _add(capture: Capture, calls: dict[tuple[str, int], Call], event: Any) -> bo
         model.used = event.used
     elif isinstance(event, events.Counts):
         model.counts[event.process] = event
-    elif all(capture.is_whole(tensor) for tensor in event.inputs if tensor is not None):
-        calls[event.request, event.number] = Call(event)
-        model.calls.append(calls[event.request, event.number])
+    elif isinstance(event, events.CompileFailed):
+        model.compile_error = event.error
+    elif isinstance(event, events.Source):
+        model.source_digests = event.digests
+    elif isinstance(event, events.WeightsChanged):
+        model.weights_changes.append(event)
+    elif all(capture.is_whole(tensor) for tensor in (*event.inputs, *event.state_writes.values()) if tensor):
+        call = calls[event.request, event.number] = Call(event)
+        if event.why != "stream":
+            model.calls.append(call)
+        if event.is_in_stream:
+            model.streams = model.streams or [[]]
+            model.streams[0].append(call)
     else:
         return False
     return True
