@@ -39,6 +39,12 @@ class Tokenizer:
         except Exception as error:
             raise self._unusable(error) from error
 
+    def decode(self, ids: Sequence[int], with_special_tokens: bool = True) -> str:
+        try:
+            return self._encoder.decode(list(ids), skip_special_tokens=not with_special_tokens)
+        except Exception as error:
+            raise self._unusable(error) from error
+
     def padding_id(self, default: int) -> int:
         ids = map(self._encoder.token_to_id, _PADDING_TOKENS)
         return next((each for each in ids if each is not None), default)
