@@ -64,7 +64,7 @@ def accuracy(
     out: str | os.PathLike[str] | None = None,
     sequence: bool = False,
     steps: int | None = None,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     thorough: bool = False,
     paged: bool = False,
     extension: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),

@@ -66,7 +66,7 @@ _SHARED = {
         "--sequence", is_flag=True, help="Run the samples in order on one request, and carry the state."
     ),
     "prompt": click.option(
-        "--prompt", metavar="TEXT", help="For a language model; it needs tokenizer.json beside the model."
+        "--prompt", multiple=True, metavar="TEXT", help="For an export that takes text, with its tokenizer; repeatable."
     ),
     "steps": click.option(
         "--steps",

@@ -1,7 +1,7 @@
 """From a path to a hunt. A worker loads OpenVINO while this process loads the rest of the package."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ from ovbisect.subject.options import Options
 
 if TYPE_CHECKING:
     from ovbisect.hunt.driver import Hunt
+    from ovbisect.subject.subject import Subject
+    from ovbisect.subject.workload import Workload
 
 
 def hunt_file(path: Path | ModuleSource, options: Options) -> Report:
@@ -30,8 +32,16 @@ def hunting(path: Path | ModuleSource, options: Options) -> Iterator["Hunt"]:
         yield hunt_in(pool, path, options)
 
 
-def hunt_in(pool: Pool, path: Path | ModuleSource, options: Options) -> "Hunt":
-    """A hunt on the calls that the options describe. The pool forgets its earlier models, and keeps its workers."""
+def hunt_in(
+    pool: Pool,
+    path: Path | ModuleSource,
+    options: Options,
+    workload_for: "Callable[[Subject], Workload] | None" = None,
+) -> "Hunt":
+    """A hunt on the calls that the options describe, or else on those that `workload_for` makes.
+
+    The pool forgets its earlier models, and keeps its workers.
+    """
     pool.reset(options.timeout, options.new_ledger())
     opened = open_original(pool, path, options)
     options = opened.options
@@ -47,7 +57,7 @@ def hunt_in(pool: Pool, path: Path | ModuleSource, options: Options) -> "Hunt":
     subject, original = open_subject(frontend, opened.path, options), opened.original()
     if original is not None:
         subject = original.with_inputs(subject)
-    finished = hunt(subject, workload_from_options(subject), original)
+    finished = hunt(subject, (workload_for or workload_from_options)(subject), original)
     if opened.converted is None:
         return finished
     return finished._replace(report=replace(finished.report, model=str(path)))

@@ -70,7 +70,7 @@ class _Writer:
         subject, options, graph = self._subject, self._subject.options, self._subject.graph
         given = Reader(graph, subject.declared_inputs, self._data_shapes, options.normalisation).read(options.inputs)
         if options.prompt is not None:
-            given = [decoder.tokenise(graph, subject.model.path, options.prompt)]
+            given = [decoder.tokenise(graph, subject.model.path, prompt) for prompt in options.prompt]
         given = given or [Sample()]
 
         count = len(given)

@@ -78,7 +78,7 @@ class Options:
     out: Path | None = None
     sequence: bool = False
     steps: int | None = None
-    prompt: str | None = None
+    prompt: Sequence[str] | None = None
     thorough: bool = False
     paged: bool = False
     copies_inputs: bool = False
@@ -112,7 +112,7 @@ class Options:
             raise InputError(f"--steps is {self.steps}. Give a number from 0 to {MOST_SAMPLES}.")
         Normalisation.of(self.mean, self.scale, self.bgr)  # refuses bad values before any work
         if self.prompt is not None and (self.inputs or self.samples):
-            raise InputError("--prompt is the model's one sample. Leave out -i and --samples, or leave out --prompt.")
+            raise InputError("Each --prompt is one sample. Leave out -i and --samples, or leave out --prompt.")
         if self.paged and (self.module or self.reference_model):
             raise InputError(
                 "A paged model takes other inputs than its source. Leave out --paged or --reference-model."

@@ -37,7 +37,7 @@ def paged_workload(subject: Subject) -> Workload:
     texts = [draw_ids(rows, (length,), 0, options.generator, subject.companions, random) for length in _LENGTHS]
     prompts, origin = [values for values, _ in texts], Provenance.generated(texts[0][1])
     if options.prompt is not None:
-        prompts = [decoder.token_ids(graph, subject.model.path, options.prompt)]
+        prompts = [decoder.token_ids(graph, subject.model.path, prompt) for prompt in options.prompt]
     later, _ = draw_ids(rows, (steps, len(prompts)), 0, options.generator, subject.companions, random)
     arrays = _conversation(prompts, later, random)
     if missing := [name for name in graph.inputs if name not in arrays[0]]:

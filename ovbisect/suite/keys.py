@@ -51,7 +51,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {
     "seed": _COUNT,
     "samples": _COUNT,
     "sequence": _FLAG,
-    "prompt": _TEXT,
+    "prompt": _TEXTS,
     "steps": _COUNT,
     "thorough": _FLAG,
     "paged": _FLAG,
