@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import platform
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,15 +18,14 @@ from ovbisect.model.probe import Record, Unrunnable, tensors_to_json
 from ovbisect.model.trace import Skip, read_trace
 from ovbisect.results import Excuse
 from ovbisect.runtimes.backend import Acceptance, Backend, ReproducerPlan, SavedModel
-from ovbisect.runtimes.engines import simulated
 from ovbisect.runtimes.engines.openvino import devices, settings
 from ovbisect.runtimes.engines.openvino.reproducer import script_text
+from ovbisect.runtimes.engines.openvino.trials import Trials, expect
 from ovbisect.runtimes.pool import Pool
-from ovbisect.runtimes.process import Answer, Worker
+from ovbisect.runtimes.process import Worker
 from ovbisect.runtimes.releases import NotInstallable, find_release, version_of
 from ovbisect.runtimes.runtime import Model, Runtime
 from ovbisect.runtimes.variation import LossyFeature, Setting, Variation
-from ovbisect.words import as_sentence, choices
 
 # The worker that has the pass filter loaded.
 _FILTERED = "filtered"
@@ -38,13 +36,6 @@ _TIMED_SECONDS = 0.7
 # With either, oneDNN may round the operands of an f32 kernel to fewer bits.
 _FAST_MATHS = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 _DEFAULT_KINDS = ("CPU", "GPU", "NPU")
-# Each plugin's words for a key that it lacks. Its list can't tell, since it takes more keys than it lists.
-_NO_SUCH_KEY = re.compile(r"nsupported (property|configuration key)|Option not found|NOT_FOUND")
-_FOR_A_GPU = (
-    "Install Intel's graphics driver. On Linux that is the packages intel-opencl-icd and ocl-icd-libopencl1, and you "
-    "must be in the group render; a container also needs /dev/dri. With no GPU, -d simulated:f16 predicts overflows."
-)
-_FOR_AN_NPU = "It takes a Core Ultra processor and Intel's NPU driver."
 
 
 @dataclass(frozen=True)
@@ -207,7 +198,7 @@ class OpenVino(Backend):
         @functools.cache
         def fetch() -> None:
             self.pool.check_disk(size, f"a copy of the weights of {name}")
-            _expect(worker.send("write_weights", source=source, weights=weights))
+            expect(worker.send("write_weights", source=source, weights=weights))
 
         for graph in model.graph.with_bodies():
             graph.fetch_weights = fetch
@@ -261,12 +252,12 @@ class OpenVino(Backend):
     def devices(self) -> dict[str, dict[str, Any]]:
         """Each device present, with its full name, its architecture and its properties."""
         worker = self.worker_for(self.worker_role)
-        return self.pool.once(("devices", self.release), lambda: _expect(worker.send("devices")))
+        return self.pool.once(("devices", self.release), lambda: expect(worker.send("devices")))
 
     @property
     def version(self) -> str:
         worker = self.worker_for(self.worker_role)
-        return self.pool.once(("version", self.release), lambda: _expect(worker.send("version")))
+        return self.pool.once(("version", self.release), lambda: expect(worker.send("version")))
 
     @property
     def default_devices(self) -> list[str]:
@@ -309,53 +300,18 @@ class OpenVino(Backend):
             raise InputError(error)
 
     def acceptance(self, engine: str, properties: Mapping[str, str]) -> Acceptance:
-        """They are tried together first, since a device may exist only with them, as the NPU does under NPUW."""
-        given = devices.flattened(engine, properties)
-        own = settings.without_the_cache(given)
-        if (not own and engine in self.devices) or not self._refusal(engine, own):
-            return Acceptance(given, {})
-        if engine in self.devices and self._refusal(engine, {}):  # it compiles nothing, as its check will then show
-            return Acceptance(given, {})
-        taken = self._working_part(engine, own)
-        unknown, refusal = {}, ""
-        for key in [key for key in own if key not in taken]:
-            failure, known = self._refusal(engine, {**taken, key: own[key]}), self._properties_of(engine)
-            if failure is None:
-                taken[key] = own[key]
-            elif key in known or not _NO_SUCH_KEY.search(failure.reason):
-                refusal = refusal or as_sentence(f"{engine} refuses {key}={own[key]}: {failure.reason}")
-            else:
-                unknown[key] = f"{engine} has no property {key}. {choices(key, known, most=40)}"
-        kept = {key: value for key, value in given.items() if key in taken or key not in own}
-        return Acceptance(kept, unknown, refusal)
-
-    def _working_part(self, engine: str, properties: Mapping[str, str]) -> dict[str, str]:
-        """Of properties that the device refuses together: all but one if that is enough, and otherwise none."""
-        for culprit in properties:
-            others = {key: value for key, value in properties.items() if key != culprit}
-            if not self._refusal(engine, others):
-                return others
-        if engine not in self.devices and (failure := self._refusal(engine, properties)) and self._refusal(engine, {}):
-            raise self._no_such_device(engine, failure, properties)
-        return {}
-
-    def _properties_of(self, engine: str) -> list[str]:
-        if engine in self.devices:
-            return self.devices[engine]["properties"]
-        worker = self.worker_for(self.worker_role)
-        key = "properties", self.release, engine
-        return self.pool.once(key, lambda: _expect(worker.send("properties_of", engine=engine)))
+        return self._trials(engine).acceptance(properties)
 
     def refuses(self, runtime: Runtime, variation: Variation) -> bool:
         if not variation.properties:
             return False
-        return self._refusal(runtime.engine, {**runtime.properties, **variation.properties}) is not None
+        return self._trials(runtime.engine).refusal({**runtime.properties, **variation.properties}) is not None
 
     def takes_only_static_shapes(self, runtime: Runtime) -> bool:
-        engine, properties = runtime.engine, runtime.properties
-        failure = self._refusal(engine, properties, is_dynamic=True)
-        # A worker may die here of what the user's model did to its memory just before. That is no refusal.
-        return failure is not None and failure.how == "threw" and not self._refusal(engine, properties)
+        return self._trials(runtime.engine).takes_only_static_shapes(runtime.properties)
+
+    def _trials(self, engine: str) -> Trials:
+        return Trials(engine, self.devices, self.worker_for(self.worker_role), self.pool, self.release)
 
     def settled_on(self, runtime: Runtime, record: Record) -> Sequence[Runtime]:
         if devices.kind_of(runtime.engine) not in devices.CHOOSERS:
@@ -364,7 +320,7 @@ class OpenVino(Backend):
         found = []
         for engine in chosen:
             # It passes on only what a device lists, and gives each of several devices the hint for one.
-            given, known = devices.flattened(engine, runtime.properties), self._properties_of(engine)
+            given, known = devices.flattened(engine, runtime.properties), self._trials(engine).listed_properties
             passed = {key: value.removeprefix("CUMULATIVE_") for key, value in given.items() if key in known}
             if devices.kind_of(runtime.engine) == "MULTI":
                 passed["PERFORMANCE_HINT"] = "THROUGHPUT"
@@ -373,29 +329,8 @@ class OpenVino(Backend):
         return found
 
     def not_passed_on(self, runtime: Runtime, settled: Runtime) -> Sequence[str]:
-        used = [*self._properties_of(runtime.engine), *settled.properties, "CACHE_DIR"]
+        used = [*self._trials(runtime.engine).listed_properties, *settled.properties, "CACHE_DIR"]
         return [key for key in devices.flattened(settled.engine, runtime.properties) if key not in used]
-
-    def _no_such_device(self, engine: str, failure: Unrunnable, properties: Mapping[str, str]) -> InputError:
-        missing = f"OpenVINO has no device {engine} here."
-        if engine.startswith("GPU") and not any(name.startswith("GPU") for name in self.devices):
-            return InputError(f"{missing} {_FOR_A_GPU}")
-        if devices.is_virtual(engine):
-            missing += f" {failure.reason}"
-        elif properties and self._properties_of(engine):
-            missing += as_sentence(f" With your properties, its plugin says: {failure.reason}")
-        elif engine == "NPU":
-            missing += f" {_FOR_AN_NPU}"
-        return InputError(f"{missing} {choices(engine, [*self.devices, *simulated.ENGINES])}")
-
-    def _refusal(self, engine: str, properties: Mapping[str, str], is_dynamic: bool = False) -> Unrunnable | None:
-        def compile_something() -> Unrunnable | None:
-            request = {"device": engine, "properties": properties, "is_dynamic": is_dynamic}
-            answer = self.worker_for(self.worker_role).send("try_settings", **request).get()
-            return answer if isinstance(answer, Unrunnable) else None
-
-        key = "refusal", self.release, engine, frozenset(properties.items()), is_dynamic
-        return self.pool.once(key, compile_something)
 
     def is_true_to_its_precision(self, engine: str) -> bool:
         is_x86 = engine == "CPU" and platform.machine().lower() in ("x86_64", "amd64")
@@ -456,10 +391,3 @@ class OpenVino(Backend):
 
     def reproducer_script(self, runtime: Runtime, plan: ReproducerPlan) -> str:
         return script_text(runtime, plan, load="core.read_model")
-
-
-def _expect(answer: Answer) -> Any:
-    result = answer.get()
-    if isinstance(result, Unrunnable):
-        raise OvbisectError(f"The OpenVINO worker {result}")
-    return result
