@@ -11,6 +11,7 @@ from dataclasses import replace
 from ovbisect.check.files import FileComparison, as_declared
 from ovbisect.check.segment_results import SegmentResult, Sweep
 from ovbisect.model.calls import Calls
+from ovbisect.model.families import is_a_product
 from ovbisect.model.graph import Graph, Port
 from ovbisect.model.probe import Unrunnable
 from ovbisect.model.quantisation import STATIC_QUANTISERS, is_quantised
@@ -66,8 +67,7 @@ def _changes_in(files: FileComparison, result: SegmentResult, may_be_calibrated:
 
 
 def _gets_a_bias(graph: Graph, port: Port) -> bool:
-    is_a_product = graph.nodes[port.node].op.endswith(("MatMul", "Convolution", "BackpropData"))
-    return is_a_product and all(graph.nodes[reader].op == "Add" for reader in graph.consumers[port])
+    return is_a_product(graph, port.node) and all(graph.nodes[reader].op == "Add" for reader in graph.consumers[port])
 
 
 def _adds_to_the_error(files: FileComparison, changed: Port, values: Calls, whole: SegmentResult) -> bool | None:

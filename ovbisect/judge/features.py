@@ -1,5 +1,6 @@
 """The nodes at which each of a device's lossy features acts. No graph shows the features themselves."""
 
+from ovbisect.model.families import is_a_product
 from ovbisect.model.graph import Graph
 from ovbisect.model.paging import PAGED_ATTENTION
 from ovbisect.model.quantisation import are_compressed_weights
@@ -7,11 +8,10 @@ from ovbisect.model.segments import Segment
 
 _ATTENTION = "ScaledDotProductAttention"
 _OF_ATTENTION = (_ATTENTION, PAGED_ATTENTION, "MatMul")
-_IN_INT8 = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul")
 
 
 def products(graph: Graph, segment: Segment) -> tuple[int, ...]:
-    return tuple(index for index in segment.nodes if graph.nodes[index].op in (*_IN_INT8, _ATTENTION))
+    return tuple(index for index in segment.nodes if is_a_product(graph, index) or graph.nodes[index].op == _ATTENTION)
 
 
 def products_with_compressed_weights(graph: Graph, segment: Segment) -> tuple[int, ...]:

@@ -9,9 +9,8 @@ from ovbisect.model.quantisation import are_compressed_weights
 from ovbisect.model.weights import stored_type
 from ovbisect.numerics.arithmetic import Family
 
-_BY_OP: dict[str, Family] = {
-    "ScaledDotProductAttention": "attention",
-    PAGED_ATTENTION: "attention",
+_ATTENTION = ("ScaledDotProductAttention", PAGED_ATTENTION)
+_CONVOLUTIONS: dict[str, Family] = {
     "Convolution": "convolutions",
     "GroupConvolution": "grouped convolutions",
     "ConvolutionBackpropData": "transposed convolutions",
@@ -21,14 +20,23 @@ _BY_OP: dict[str, Family] = {
 _MATRIX_PRODUCTS = ("MatMul", "Einsum")
 
 
+def is_a_product(graph: Graph, index: int) -> bool:
+    """Whether the node is a matrix product or a convolution of any kind. Attention is not counted."""
+    node = graph.nodes[index]
+    return node.op in _CONVOLUTIONS or (node.op in _MATRIX_PRODUCTS and len(node.inputs) > 1)
+
+
 def family_of(graph: Graph, index: int) -> Family:
     """Returns the family of a node. What is constant is folded before a device sees it, and so is no product."""
     node = graph.nodes[index]
-    is_a_product = node.op in _BY_OP or (node.op in _MATRIX_PRODUCTS and len(node.inputs) > 1)
-    if not is_a_product or index in graph.constant_nodes or not elements.is_float(node.outputs[0].element):
+    if index in graph.constant_nodes or not (node.op in _ATTENTION or is_a_product(graph, index)):
         return "other ops"
-    if node.op in _BY_OP:
-        return _BY_OP[node.op]
+    if not elements.is_float(node.outputs[0].element):
+        return "other ops"
+    if node.op in _ATTENTION:
+        return "attention"
+    if node.op in _CONVOLUTIONS:
+        return _CONVOLUTIONS[node.op]
     weights = node.inputs[1]
     if weights.node not in graph.constant_nodes:
         return "products of activations"

@@ -19,6 +19,7 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence, Loss, ScopeItem
 from ovbisect.hunt.report import environment_of
+from ovbisect.model.families import is_a_product
 from ovbisect.model.naming import names_of
 from ovbisect.model.outputs import of_calls
 from ovbisect.model.probe import Record
@@ -35,7 +36,7 @@ from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import Options
 from ovbisect.tuning import files
 from ovbisect.tuning.search import search
-from ovbisect.tuning.steps import Steps, is_a_product
+from ovbisect.tuning.steps import Steps
 from ovbisect.tuning.trials import Clock, Trial, Trials, error_of
 from ovbisect.words import counted, listed
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ovbisect.diagnose.ranking import count_to_leave
+from ovbisect.model.families import is_a_product
 from ovbisect.model.graph import Graph
 from ovbisect.repair.fewest import Tried, fewest_steps
 from ovbisect.runtimes.variation import Variation
-from ovbisect.tuning.steps import Step, Steps, is_a_product
+from ovbisect.tuning.steps import Step, Steps
 from ovbisect.tuning.trials import Trial, Trials
 
 # No step counts as cheaper than this share of the model's time, since each also adds conversions.

@@ -12,7 +12,8 @@ from ovbisect.diagnose.restoring import Restoration, with_float_weights, without
 from ovbisect.diagnose.roundings import Site, nodes_to_keep, rank_sites
 from ovbisect.model import files
 from ovbisect.model.calls import Calls
-from ovbisect.model.graph import Graph, Port
+from ovbisect.model.families import is_a_product
+from ovbisect.model.graph import Port
 from ovbisect.model.outputs import Outputs, errors_in_parts, outputs_of, worst
 from ovbisect.model.probe import Changes, Probe, Record
 from ovbisect.runtimes.variation import LossyFeature, Variation, together, without
@@ -31,10 +32,6 @@ class Step(NamedTuple):
     error: float
     nodes: frozenset[int]
     """Those that it slows down."""
-
-
-def is_a_product(graph: Graph, index: int) -> bool:
-    return graph.nodes[index].op.endswith(("Convolution", "ConvolutionBackpropData", "MatMul"))
 
 
 @dataclass
