@@ -1,9 +1,10 @@
 """The devices of a hunt. Each property goes to the devices that know it."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ovbisect.errors import InputError
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.results import Note
 from ovbisect.runtimes import engines
 from ovbisect.subject.opening import open_subject
@@ -46,7 +47,7 @@ def devices_by_release(first: Subject) -> list[Release]:
             unknown[frontend.release.device(engine)] = acceptance.unknown
     if refusals and (not devices or unknown_to_all(unknown)):
         raise InputError(f"{refusals[0]} Give another value.")
-    if errors := unknown_to_all(unknown):
+    if unknown_to_all(unknown) and (errors := unknown_to_all({**unknown, **_unknown_elsewhere(first)})):
         raise InputError(errors[0])
     for device, keys in unknown.items():
         if keys:
@@ -63,6 +64,18 @@ def unknown_to_all(unknown: Mapping[str, Mapping[str, str]]) -> list[str]:
     """Returns the first device's error for each such property."""
     of_the_first = next(iter(unknown.values()), {})
     return [error for key, error in of_the_first.items() if all(key in each for each in unknown.values())]
+
+
+def _unknown_elsewhere(subject: Subject) -> dict[str, Mapping[str, str]]:
+    """Returns the properties that each of the other devices lacks. One that is missing fails in its own hunt."""
+    options, unknown = subject.options, {}
+    for name in options.other_devices:
+        engine, _ = engines.split_device(name)
+        with contextlib.suppress(OvbisectError):
+            backend = engines.device_backend(engines.open_frontend(subject.pool, name, options.announce), engine)
+            if not backend.is_simulation:
+                unknown[name] = backend.acceptance(engine, options.properties).unknown
+    return unknown
 
 
 def _on_other_vendors(frontend: engines.Frontend) -> list[Note]:

@@ -61,6 +61,8 @@ class Options:
     data_shape: Shapes | None = None
     precision: str | None = None
     config: Mapping[str, str] = field(default_factory=dict)
+    other_devices: Sequence[str] = ()
+    """Those that get the same `config` in hunts of their own, as in a suite. A property may be meant for them."""
     rtol: float | None = None
     atol: float | None = None
     max_error: float | None = None

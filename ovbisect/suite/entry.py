@@ -21,6 +21,8 @@ class Entry:
     precision: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """The suite's other keys, with absolute paths."""
+    other_devices: tuple[str, ...] = ()
+    """Those of the model's other entries, which share its settings."""
     problem: str = ""
     """Why it can't be run."""
     is_stale: bool = False
@@ -33,6 +35,7 @@ class Entry:
         return Options(
             max(memory_in_bytes(None) // jobs, 1) if limit is None else memory_in_bytes(limit),
             devices=[self.device],
+            other_devices=self.other_devices,
             precision=self.precision,
             **reference_options(Path(other) if other else None),
             config={key: property_text(value) for key, value in given.pop("config", {}).items()},

@@ -168,14 +168,16 @@ def _entries(folder: Path, name: str, values: Mapping[str, Any]) -> Iterator[Ent
         settings["metric"] = located(values["metric"])
     if "reference" in values:
         settings["reference"] = on_this_machine(values["reference"])
-    for device in dict.fromkeys("@".join(filter(None, split_device(d))) for d in _listed(values.get("devices", "CPU"))):
+    devices = dict.fromkeys("@".join(filter(None, split_device(d))) for d in _listed(values.get("devices", "CPU")))
+    for device in devices:
+        others = tuple(on_this_machine(each) for each in devices if each != device)
         # A CPU's own choice is bf16 on some machines and f32 on others, and one baseline must serve them all.
         is_pinned = split_device(device)[0] == "CPU" and "INFERENCE_PRECISION_HINT" not in values.get("config", ())
         given = _AS_IT_COMES if is_simulation(device) else values.get("precisions")
         for precision in _listed(given or ("f32" if is_pinned else _AS_IT_COMES)):
             asked = None if precision == _AS_IT_COMES else precision
             words = " ".join(filter(None, (name, device, asked)))
-            yield Entry(words, name, str(model), on_this_machine(device), asked, settings)
+            yield Entry(words, name, str(model), on_this_machine(device), asked, settings, others)
 
 
 def _inputs(folder: Path, given: str | Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, str]]:
