@@ -21,7 +21,7 @@ from ovbisect.model.graph import Layer
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, largest, worst
 from ovbisect.results import Cause
 from ovbisect.search import first_fit
-from ovbisect.words import percent
+from ovbisect.words import listed, percent
 
 _MOST_NAMED = 3
 
@@ -75,6 +75,9 @@ class OutputSides:
     @cached_property
     def narrow_type(self) -> NarrowType | None:
         graph = self.check.graph
+        record = self.check.baseline.record
+        if record.arithmetic and record.precision == "f32" and record.arithmetic.coarsest == self.precision != "f32":
+            return NarrowType("precision", f"rounding {listed(list(record.arithmetic.coarser))} to {self.precision}")
         if self.precision != "f32":
             return NarrowType("precision", f"computing in {self.precision}")
         for index, node in enumerate(graph.nodes):

@@ -62,7 +62,7 @@ def _changes_in(files: FileComparison, result: SegmentResult, may_be_calibrated:
     if values is None:
         return
     for piece in files.compare(in_floats, values) or ():
-        if piece.is_faulty and _adds_to_the_error(files, piece.segment.output, values, result):
+        if piece.is_faulty and _adds_to_the_error(files, piece.segment.output, values, result) is not False:
             yield piece
 
 

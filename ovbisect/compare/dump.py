@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbisect.check.arithmetic import measured_if_unknown
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.guesses import first_baseline
 from ovbisect.check.tap_plan import tap_sizes
@@ -86,6 +87,7 @@ class _Recorder:
         baseline = first_baseline(subject, target, workload_from_options(subject))
         if baseline.failure:
             raise OvbisectError(f"{target.name} {baseline.failure} `ovbisect accuracy` locates that.")
+        baseline = measured_if_unknown(baseline)
         tapped = self._quietly(baseline) if self.selection.level == 1 else self._all(baseline)
         return _Runs(baseline.workload, baseline.record, tapped)
 
@@ -164,6 +166,7 @@ class _Recorder:
             level=self.selection.level,
             seed=options.seed,
             precision=untouched.precision,
+            arithmetic=untouched.arithmetic,
             shape=options.shape if isinstance(options.shape, str) else None,
             resets=tuple(sorted(number + 1 for number in calls.resets)),
             inputs={each.name: each.origin for each in runs.workload.labels[0].inputs},

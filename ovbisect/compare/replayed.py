@@ -195,6 +195,8 @@ class _Dump:
         manifest, record = self.side.dump.manifest, Record(tuple(tensors), precision=precision)
         if manifest:
             record = replace(record, settings=manifest.settings)
+        if manifest and manifest.arithmetic and manifest.arithmetic.precision == precision:
+            record = record.with_arithmetic(manifest.arithmetic)
         if manifest and self.matcher.is_same_graph:
             nodes = range(len(subject.graph.nodes))
             kernels = [kernel for kernel in manifest.executed if all(index in nodes for index in kernel.nodes)]

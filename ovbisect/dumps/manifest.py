@@ -13,6 +13,7 @@ import numpy as np
 from ovbisect.errors import InputError
 from ovbisect.files import write_atomically
 from ovbisect.model.probe import Executed
+from ovbisect.numerics.arithmetic import Arithmetic
 from ovbisect.numerics.rounding import Array
 from ovbisect.results.migration import was_generated
 
@@ -55,6 +56,8 @@ class Manifest:
     level: int
     seed: int
     precision: str = "f32"
+    arithmetic: Arithmetic | None = None
+    """How the device rounded in probes. None for a reference, and in the dumps of earlier releases."""
     shape: str | None = None
     """What --shape gave."""
     resets: tuple[int, ...] = ()

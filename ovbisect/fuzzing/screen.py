@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from ovbisect.arithmetic.measure import measure_device
 from ovbisect.fuzzing.case import Case, side_by_side
 from ovbisect.fuzzing.onnx_file import to_onnx
 from ovbisect.interpreter.program import inline
@@ -20,6 +21,7 @@ from ovbisect.model.probe import Executed, Record, Unrunnable
 from ovbisect.model.segments import segment_at
 from ovbisect.model.stored import Stored
 from ovbisect.model.trace import Skip, Trace
+from ovbisect.numerics.arithmetic import Arithmetic
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run, Screener, is_refusal
 from ovbisect.runtimes.pool import Pool
@@ -57,7 +59,7 @@ class Screen:
             result = self._run(case, skips)  # an earlier model may have corrupted the worker's memory
         if isinstance(result, Unrunnable):
             return Outcome("unsupported" if is_refusal(result) else "crash", result.trace or Trace(), failure=result)
-        return judged(case, result)
+        return judged(case, result, self._arithmetic)
 
     def many(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
         """Several models share a compile. Any outcome but `right` is that of the model on its own."""
@@ -79,11 +81,22 @@ class Screen:
         for case in cases:
             nodes = range(first_node, first_node + len(case.graph.nodes))
             outputs = [call[first_output : first_output + len(case.graph.outputs)] for call in result.outputs]
-            outcome = judged(case, _share_of(result, nodes)._replace(outputs=outputs))
+            outcome = judged(case, _share_of(result, nodes)._replace(outputs=outputs), self._arithmetic)
             yield case, outcome if outcome.kind == "right" else self.one(case)
             first_node, first_output = nodes.stop, first_output + len(case.graph.outputs)
 
+    @property
+    def _arithmetic(self) -> Arithmetic | None:
+        """How the device really rounds, unless it is known to compute as it says."""
+        backend, engine, properties = self.screener.backend, self.screener.engine, self.screener.properties
+        if backend.is_true_to_its_precision(engine):
+            return None
+        key = "arithmetic", backend.release, engine, frozenset(properties.items())
+        return backend.pool.once(key, lambda: measure_device(backend, engine, properties, afresh=False))
+
     def _run(self, case: Case, skips: Sequence[Skip] = ()) -> Run | Unrunnable:
+        if case.is_dynamic and self.screener.takes_only_static_shapes:
+            return Unrunnable("threw", "compile", "the device supports only static shapes")
         with as_file(case, self.screener.backend.pool) as path:
             return self.screener.run(path, named_inputs(case), skips)
 
@@ -124,11 +137,14 @@ def named_inputs(case: Case) -> list[dict[str, Stored]]:
     return [{name: inline(call[port]) for name, port in case.graph.inputs.items()} for call in case.calls]
 
 
-def judged(case: Case, run: Run) -> Outcome:
+def judged(case: Case, run: Run, arithmetic: Arithmetic | None = None) -> Outcome:
     """Holds each output of each call against the interpreter's, as one segment that starts at the model's inputs."""
     graph = case.graph
-    executed = tuple(Executed(each.kind, _nodes_in(each, case), None, run.precision) for each in run.kernels)
-    judge = Judge(graph, Counterpart()).for_run(Record((), executed, run.precision))
+    record = Record((), precision=run.precision)
+    if arithmetic:
+        record = record.with_arithmetic(arithmetic)
+    executed = tuple(Executed(each.kind, _nodes_in(each, case), None, record.precision) for each in run.kernels)
+    judge = Judge(graph, Counterpart()).for_run(replace(record, executed=executed))
     fed = (*graph.inputs.values(), *graph.states(graph.writers))
     feeds = [{port: inline(values[port]) for port in fed} for values in case.values]
     wrong = []
@@ -143,7 +159,7 @@ def judged(case: Case, run: Run) -> Outcome:
             wrong.append(port)
         elif "unchecked" in statuses:
             kind = "unchecked"
-    return Outcome("wrong" if wrong else kind, run.trace, run.kernels, tuple(wrong), precision=run.precision)
+    return Outcome("wrong" if wrong else kind, run.trace, run.kernels, tuple(wrong), precision=record.precision)
 
 
 def judged_in_f32(case: Case, outputs: list[list[Array]]) -> Outcome:

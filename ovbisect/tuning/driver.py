@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ovbisect.check.arithmetic import measured_if_unknown
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.guesses import first_baseline
@@ -65,7 +66,9 @@ def tune(path: Path, options: Options, seconds: float) -> Report:
         if others:
             names = listed([each.target.engine for each in (settled, *others)])
             raise InputError(f"{engine} spreads the calls over {names}. Tune for one of them, with -d.")
-        return _Tuner(settled, clock, out, _notes=[*notes, *notes_on_static_shapes(settled)]).report()
+        return _Tuner(
+            measured_if_unknown(settled), clock, out, _notes=[*notes, *notes_on_static_shapes(settled)]
+        ).report()
 
 
 def _refuse_what_cannot_be_tuned(baseline: Baseline) -> None:

@@ -12,11 +12,18 @@ import pytest
 
 import ovbisect
 from ovbisect.errors import InputError
+from ovbisect.fuzzing.generator.maker import STEPS
+from ovbisect.fuzzing.generator.recipe import Ingredient, Recipe, build
+from ovbisect.fuzzing.target import Target
+from ovbisect.runtimes.ledger import Ledger
+from ovbisect.runtimes.pool import open_pool
+from ovbisect.suite.gate import Gate
+from ovbisect.suite.judge import judge
 from reference_models import healthy, stateful
 from reference_models.builder import Builder
 from reference_models.precision import LOSSES
 from scripts.stand_in_npu import NPUW_OVER_THE_CPU
-from tests.helpers import F32, command, hunt, lone_ir, needs_release, on_onnxruntime, read
+from tests.helpers import F32, command, hunt, lone_ir, needs_release, on_onnxruntime, read, save
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -151,3 +158,28 @@ def test_tune_reaches_f32_under_npuw(tmp_path):
     tuned.reshape([1, 3, 32, 32])
     actual = ov.Core().compile_model(tuned, "NPU", dict(report.tuning.properties))(inputs)[0]
     np.testing.assert_allclose(actual, on_onnxruntime(model, inputs)[0], rtol=1e-4, atol=1e-5)
+
+
+@SLOW
+def test_a_suites_property_goes_to_the_devices_that_know_it(npu, tmp_path):
+    npu()
+    save(healthy.dense_layers(), tmp_path / "model.onnx")
+    suite = tmp_path / "suite.toml"
+    for key, is_refused in (("INFERENCE_NUM_THREADS", False), ("NO_SUCH_KEY", True)):
+        suite.write_text(f'[[model]]\npath = "model.onnx"\ndevices = ["CPU", "NPU"]\nconfig = {{ {key} = 1 }}\n')
+        results = [judge(task).result for task in Gate(suite, update=True).tasks]
+        assert [(each.verdict == "pass", "has no property" in each.error) for each in results] == [
+            (not is_refused, is_refused)
+        ] * 2
+
+
+@SLOW
+def test_the_fuzzer_gives_it_only_static_models(npu):
+    npu()
+    built = [build(Recipe("ir", seed, (Ingredient(next(iter(STEPS)), seed),))) for seed in range(16)]
+    with open_pool(60, Ledger(0)) as pool:
+        outcomes = Target("NPU").screen(pool).many([case for case in built if case])
+        assert {(case.is_dynamic, outcome.kind) for case, outcome in outcomes} == {
+            (True, "unsupported"),
+            (False, "right"),
+        }

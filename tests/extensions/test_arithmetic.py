@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from ovbisect import demo
+from ovbisect.compare.dump import Selection, record
 from ovbisect.runtimes.engines.openvino.backend import OpenVino
+from ovbisect.subject.options import options_from
 from reference_models import bodies, healthy, stateful
 from reference_models.builder import Builder
 from tests.extensions.rounding_worker import Device
-from tests.helpers import blamed, hunt, kinds, needs_fault, note
+from tests.helpers import blamed, command, hunt, kinds, needs_fault, note, save
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -171,3 +173,20 @@ def test_a_bisection_promises_only_what_the_rounding_leaves(on):
     report = on(Device(), healthy.dense_layers(), strategy="bisect")
     assert report.verdict == "pass"
     assert report.coverage[0].smallest_fault > 2.0**-11
+
+
+@slow
+def test_a_dump_keeps_the_arithmetic_by_which_it_is_judged_elsewhere(monkeypatch, tmp_path):
+    model = save(healthy.dense_layers(3), tmp_path / "model.onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenVino, "worker_role", "tests.extensions.rounding_worker")
+        patch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "STRICT")  # any value makes an x86 CPU one to measure first
+        for name, device in (("healthy", Device()), ("faulty", Device(factor=1.01, layer="dense1"))):
+            patch.setenv("DEVICE", json.dumps(device))
+            record(model, options_from({"device": "CPU", "precision": "f32"}), Selection(), tmp_path / name)
+    healthy_one, faulty_one = (
+        command("compare", tmp_path / name, "--model", model, "--json", "-").json for name in ("healthy", "faulty")
+    )
+    assert healthy_one["verdict"] == "pass"
+    (finding,) = faulty_one["findings"]
+    assert "dense1" in finding["nodes"]

@@ -17,6 +17,7 @@ from ovbisect.fuzzing.screen import judged, judged_in_f32
 from ovbisect.interpreter.program import Program, Rejected
 from ovbisect.model.ir_file import write_ir
 from ovbisect.model.trace import Trace
+from ovbisect.numerics.arithmetic import Arithmetic, Formats, Reading
 from ovbisect.runtimes.engines.openvino.screening import Kernel, Run
 from tests.helpers import graph_of, on_onnxruntime
 
@@ -145,3 +146,15 @@ def test_a_result_that_rounding_alone_decides_is_not_called_right():
     (back,) = program.add("Subtract", [large, 900.0], [""], {})
     case = part_of(program.nodes, [{x.port: x.array}], [back.port], "ir")
     assert judged(case, Run([[x.array * 1.3]], "f16", (), Trace())).kind == "unchecked"
+
+
+def test_a_product_is_held_to_the_arithmetic_that_the_device_has():
+    program, values = Program(), np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)
+    x = program.input(values[0])
+    (product,) = program.add("MatMul", [x, values[1]], [""], {"transpose_a": False, "transpose_b": False})
+    case = part_of(program.nodes, [{x.port: x.array}], [product.port], "ir")
+    data, weights = values.astype(np.float16).astype(np.float32)
+    rounded, wrong = (Run([[data @ weights * factor]], "f32", (), Trace()) for factor in (1, 1.01))
+    arithmetic = Arithmetic("f32", (Reading("products with weights", Formats("f16", "f16")),))
+    assert judged(case, rounded).kind == "wrong"
+    assert [judged(case, run, arithmetic).kind for run in (rounded, wrong)] == ["right", "wrong"]

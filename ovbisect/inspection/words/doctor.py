@@ -48,5 +48,5 @@ def arithmetic_rows(measured: Sequence[MeasuredArithmetic]) -> list[Row]:
 
 
 def _debugging(found: Mapping[str, bool | str | None]) -> str:
-    words = {True: "yes", False: "no", None: "unknown"}
+    words = {True: "yes", False: "no", None: "no such library"}
     return "; ".join(f"{kind}: {value if isinstance(value, str) else words[value]}" for kind, value in found.items())

@@ -300,17 +300,17 @@ class OpenVino(Backend):
             raise InputError(error)
 
     def acceptance(self, engine: str, properties: Mapping[str, str]) -> Acceptance:
-        return self._trials(engine).acceptance(properties)
+        return self.trials(engine).acceptance(properties)
 
     def refuses(self, runtime: Runtime, variation: Variation) -> bool:
         if not variation.properties:
             return False
-        return self._trials(runtime.engine).refusal({**runtime.properties, **variation.properties}) is not None
+        return self.trials(runtime.engine).refusal({**runtime.properties, **variation.properties}) is not None
 
     def takes_only_static_shapes(self, runtime: Runtime) -> bool:
-        return self._trials(runtime.engine).takes_only_static_shapes(runtime.properties)
+        return self.trials(runtime.engine).takes_only_static_shapes(runtime.properties)
 
-    def _trials(self, engine: str) -> Trials:
+    def trials(self, engine: str) -> Trials:
         return Trials(engine, self.devices, self.worker_for(self.worker_role), self.pool, self.release)
 
     def settled_on(self, runtime: Runtime, record: Record) -> Sequence[Runtime]:
@@ -320,7 +320,7 @@ class OpenVino(Backend):
         found = []
         for engine in chosen:
             # It passes on only what a device lists, and gives each of several devices the hint for one.
-            given, known = devices.flattened(engine, runtime.properties), self._trials(engine).listed_properties
+            given, known = devices.flattened(engine, runtime.properties), self.trials(engine).listed_properties
             passed = {key: value.removeprefix("CUMULATIVE_") for key, value in given.items() if key in known}
             if devices.kind_of(runtime.engine) == "MULTI":
                 passed["PERFORMANCE_HINT"] = "THROUGHPUT"
@@ -329,7 +329,7 @@ class OpenVino(Backend):
         return found
 
     def not_passed_on(self, runtime: Runtime, settled: Runtime) -> Sequence[str]:
-        used = [*self._trials(runtime.engine).listed_properties, *settled.properties, "CACHE_DIR"]
+        used = [*self.trials(runtime.engine).listed_properties, *settled.properties, "CACHE_DIR"]
         return [key for key in devices.flattened(settled.engine, runtime.properties) if key not in used]
 
     def is_true_to_its_precision(self, engine: str) -> bool:

@@ -46,6 +46,10 @@ class Screener:
         return self.backend.filter_problem_in(_ROLE)
 
     @property
+    def takes_only_static_shapes(self) -> bool:
+        return self.backend.trials(self.engine).takes_only_static_shapes(without_the_cache(self.properties))
+
+    @property
     def version(self) -> str:
         return self.backend.pool.once(("version", self.backend.release), lambda: str(self._ask_version()))
 
