@@ -21,6 +21,7 @@ from ovbisect.dumps.readers import open_dump
 from reference_models import exports, healthy, large, planting, public, stateful
 from reference_models.faults import FAULTS
 from scripts import fuzzing_baselines, tuning_baselines
+from scripts.stand_in_npu import NPUW_OVER_THE_CPU
 
 ROOT = Path(__file__).parents[1]
 _POLYGRAPHY = str(Path(sys.executable).with_name("polygraphy"))
@@ -148,7 +149,7 @@ def llm(folder: Path) -> dict[str, Job]:
     """SmolLM2-135M in f16: a prefill of 2x32 tokens and 8 decode steps, against numpy."""
     model = _smollm("f16", folder)
     return {
-        "plain run of the same calls": _script("plain_calls.py", model, folder, "f32"),
+        "plain run of the same calls": _script("plain_calls.py", model, folder, "CPU", "INFERENCE_PRECISION_HINT=f32"),
         "judged": _hunt(model, "-i", folder, "--sequence"),
     }
 
@@ -209,6 +210,33 @@ def llama_1b(folder: Path) -> dict[str, Job]:
 def llama_3b(folder: Path) -> dict[str, Job]:
     """A Llama of 3.2 billion random int8 weights, which take 26 GB in float64, on the calls of `int4`."""
     return _random_llama(folder, 28, stateful.Sizes(words=128256, width=3072, heads=24, shared_heads=8, inner=8192))
+
+
+def _on_a_device(folder: Path, device: str, properties: dict[str, str]) -> dict[str, Job]:
+    """MiniLM as a lone IR with static shapes, through the command and through Python."""
+    ids = np.random.default_rng(0).integers(0, 30522, (2, 64))
+    np.savez(folder / "0.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
+    static = ov.Core().read_model(public.download("minilm"))
+    static.reshape({each.any_name: ids.shape for each in static.inputs})
+    ov.save_model(static, model := folder / "minilm.xml")
+    settings = [f"{key}={value}" for key, value in properties.items()]
+    call = f"ovbisect.accuracy({str(model)!r}, inputs={str(folder)!r}, device={device!r}, config={properties})"
+    return {
+        "plain run": _script("plain_calls.py", model, folder, device, *settings),
+        "judged": _ovbisect("accuracy", model, "-i", folder, "-d", device, *(f"--config={each}" for each in settings)),
+        "judged from Python": Job([sys.executable, "-c", f"import ovbisect; exit({call}.exit_code)"], 0),
+        "judged on the CPU alone": _ovbisect("accuracy", model, "-i", folder, "-d", "CPU"),
+    }
+
+
+def auto(folder: Path) -> dict[str, Job]:
+    """MiniLM as a lone IR at 2x64, on AUTO."""
+    return _on_a_device(folder, "AUTO", {})
+
+
+def npuw(folder: Path) -> dict[str, Job]:
+    """MiniLM as a lone IR at 2x64, on the NPU's plugin with the CPU underneath."""
+    return _on_a_device(folder, "NPU", NPUW_OVER_THE_CPU)
 
 
 def pytorch(folder: Path) -> dict[str, Job]:
@@ -331,6 +359,8 @@ SUITES = {
         llama_135m,
         llama_1b,
         llama_3b,
+        auto,
+        npuw,
         pytorch,
         recording,
         nodes,

@@ -1,6 +1,6 @@
 """The yardstick for an IR: read it, compile it and make the calls of a folder on one request.
 
-A third argument is the precision. Without it, the CPU chooses.
+Further arguments are a device, and its properties as KEY=VALUE. Without them, the CPU runs it as it likes.
 """
 
 import sys
@@ -10,8 +10,8 @@ import numpy as np
 import openvino as ov
 
 core = ov.Core()
-properties = {"INFERENCE_PRECISION_HINT": sys.argv[3]} if sys.argv[3:] else {}
-compiled = core.compile_model(core.read_model(sys.argv[1]), "CPU", properties)
+device, *settings = sys.argv[3:] or ["CPU"]
+compiled = core.compile_model(core.read_model(sys.argv[1]), device, dict(each.split("=") for each in settings))
 request = compiled.create_infer_request()
 for path in sorted(Path(sys.argv[2]).glob("*.npz")):
     request.infer(dict(np.load(path)))
