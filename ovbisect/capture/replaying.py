@@ -14,6 +14,7 @@ from ovbisect.capture.events import this_processor
 from ovbisect.capture.odd_inputs import notes_on_inputs
 from ovbisect.capture.reading import Capture, Recorded
 from ovbisect.capture.real_setup import device_of, with_those_of_the_core
+from ovbisect.capture.streams import feedback_of, with_streams
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
@@ -72,6 +73,12 @@ class Replay:
         compiled = self._frontend.read(self._path)().graph
         notes += [*notes_on_inputs(self.capture, compiled, self.recorded.calls), *self._on_the_setup()]
         chosen = replayable(self.capture, compiled, self.recorded.calls)
+        streamed = with_streams(self.capture, compiled, self.recorded, chosen)
+        if not self.options.has_an_original:
+            chosen = streamed
+        elif streamed != chosen:
+            text = "The program feeds outputs back, and what builds up that way is not measured against a module."
+            gaps.append(Gap(text, can_be_accepted=True, remedy="Leave out --reference-model"))
         gaps += chosen.gaps
         options = self._options(chosen, notes)
         path, source = self._path, self._source
@@ -105,7 +112,9 @@ class Replay:
             outputs = RecordedOutputs(
                 self.capture, self.recorded, calls.calls, self._differences(subject), opened.original()
             )
-            report = hunt(subject, workload_of(self.capture, subject, calls), outputs).report
+            workload = workload_of(self.capture, subject, calls)
+            feedback = () if options.has_an_original else feedback_of(self.capture, subject.graph, calls.runs)
+            report = hunt(subject, replace(workload, calls=replace(workload.calls, feedback=feedback)), outputs).report
             return replace(report, notes=(*report.notes, self._on_what_was_left_out(len(calls.calls))))
 
         try:

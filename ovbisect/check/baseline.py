@@ -137,6 +137,18 @@ class Baseline:
             return self
         return replace(self, target=replace(self.target, tap_forms=tap_forms(self.graph, self.record.executed)))
 
+    def as_fed(self) -> "Baseline":
+        """With the values that the target's own stream gave its inputs, so that a tapped run gets the same."""
+        if self.failure or not self.calls.feedback:
+            return self
+        feeds = [dict(call) for call in self.calls]
+        for link in self.calls.feedback:
+            given, output = feeds[link.call][link.input].load(), self.record.calls[link.source_call][link.output]
+            values = link.fed_with(given, output.load())
+            if values.tobytes() != given.tobytes():
+                feeds[link.call][link.input] = self.subject.pool.store(values)
+        return replace(self, workload=replace(self.workload, calls=self.calls.plus(feeds)))
+
     def pick(self, numbers: Sequence[int]) -> "Baseline":
         """Only these calls."""
         results: list[Outputs | Unrunnable] = []

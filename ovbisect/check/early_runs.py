@@ -38,6 +38,8 @@ def keep_the_device_busy(baseline: Baseline, taps: Taps, features: Collection[Fe
 def _first_tapped_run(baseline: Baseline) -> Prefetch | None:
     if baseline.failure or len(baseline.workload.runs) > 1 or baseline.subject.options.strategy == "bisect":
         return None
+    if baseline.calls.feedback:  # the calls to tap are chosen later
+        return None
     ports = candidate_taps(baseline, baseline.references)
     if not fit_in_one_run(baseline, Taps(ports, sizes=tap_sizes(baseline, ports))):
         return None

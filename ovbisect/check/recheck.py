@@ -23,7 +23,7 @@ def check_under(check: Check, variation: Variation, result: Result | None = None
     if varied.baseline.failure:
         return varied
     judge, record = judge_under(varied, variation), varied.baseline.record
-    varied = replace(varied, baseline=varied.baseline.with_tap_forms())
+    varied = replace(varied, baseline=varied.baseline.as_fed().with_tap_forms())
     taps = Taps(check.taps.kept)
     if check.taps.trouble:  # the search that gave up isn't made again
         taps = replace(taps, searches=check.taps.searches)

@@ -10,10 +10,10 @@ from ovbisect.check.failures import failing_calls
 from ovbisect.check.gathering import decision_on
 from ovbisect.check.locate import check_calls
 from ovbisect.check.problems import BrokenLimit
+from ovbisect.check.streams import check_stream
 from ovbisect.judge import ratios, tolerances
-from ovbisect.model.outputs import Outputs, errors_between, worst
+from ovbisect.model.outputs import Outputs, errors_between, statistics_of, worst
 from ovbisect.model.probe import Probe, Unrunnable
-from ovbisect.numerics.statistics import describe_output
 from ovbisect.results import Output
 
 Numbers = Sequence[int]
@@ -60,7 +60,7 @@ def _check_run(baseline: Baseline, run: Numbers) -> tuple[Check, Numbers]:
     in_order = baseline.pick(run)
     so_far = range(run[-1] + 1)
     if len(run) == len(so_far) or baseline.target.tries > 1:
-        return check_calls(in_order), run
+        return _check_closely(in_order, run)
     # Every later probe starts on a fresh compile, so the baseline must too, or else keep its history.
     result = baseline.target.run(Probe((), in_order.calls, whole=True), "the sample alone")
     if isinstance(result, Unrunnable):
@@ -68,8 +68,16 @@ def _check_run(baseline: Baseline, run: Numbers) -> tuple[Check, Numbers]:
     alone = replace(in_order, result=result)
     before, after = (max(_errors_beyond_rounding(each)[:1], default=0) for each in (in_order, alone))
     if ratios.is_far_below(after, before):
-        return check_calls(baseline.pick(so_far)), so_far
-    return check_calls(alone), run
+        return _check_closely(baseline.pick(so_far), so_far)
+    return _check_closely(alone, run)
+
+
+def _check_closely(baseline: Baseline, numbers: Numbers) -> tuple[Check, Numbers]:
+    """`numbers` are the places of the baseline's calls in the whole workload."""
+    if not baseline.calls.feedback:
+        return check_calls(baseline), numbers
+    check, places = check_stream(baseline)
+    return check, [numbers[place] for place in places]
 
 
 def _check_failure(baseline: Baseline, run: Numbers, failure: Unrunnable) -> tuple[Check, Numbers]:
@@ -88,11 +96,8 @@ def describe_outputs(baseline: Baseline, expected: Outputs | None) -> list[list[
         for number in run:
             sample, call = workload.labels[number].sample, number - run.start + 1
             for name in baseline.graph.outputs:
-                sides, limits = (
-                    (baseline.actual[number, name].load(), expected[number, name].load()),
-                    options.limits(name),
-                )
-                statistics = describe_output(*sides, baseline.output_precision, limits.rtol, limits.atol)
+                sides, limits = (baseline.actual[number, name], expected[number, name]), options.limits(name)
+                statistics = statistics_of(*sides, baseline.output_precision, limits.rtol, limits.atol)
                 found[number].append(Output(baseline.target.name, name, sample, statistics, call))
     return found
 

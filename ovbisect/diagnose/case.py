@@ -12,11 +12,11 @@ from ovbisect.check.segment_results import SegmentResult
 from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Port
-from ovbisect.model.outputs import Key, Outputs, output_precision, outputs_of
+from ovbisect.model.outputs import Key, Outputs, output_precision, outputs_of, statistics_of
 from ovbisect.model.probe import Probe, Record, Result, Unrunnable
 from ovbisect.model.segments import segment_at
 from ovbisect.numerics.metrics import align, is_all_nan
-from ovbisect.numerics.statistics import Statistics, describe_output
+from ovbisect.numerics.statistics import Statistics
 from ovbisect.runtimes.backend import OutputLimit
 from ovbisect.runtimes.runtime import Runtime
 from ovbisect.search import Outcome
@@ -219,6 +219,6 @@ class OverLimit(Case):
         precision = output_precision(self.judge.graph, record)
         for (call, name), actual in outputs_of(self.judge.graph, record).items():
             limits = self.options.limits(name)
-            stats = describe_output(actual.load(), self.wanted[call, name].load(), precision, limits.rtol, limits.atol)
+            stats = statistics_of(actual, self.wanted[call, name], precision, limits.rtol, limits.atol)
             if self.options.breach(name, stats):
                 yield (call, name), stats

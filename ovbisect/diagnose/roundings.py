@@ -14,7 +14,7 @@ from ovbisect.interpreter.registry import Flow, known_op
 from ovbisect.interpreter.sixteen_bits import kept_wide
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import STATE_OPS, Graph, Port
-from ovbisect.model.outputs import Outputs, errors_in_parts, of_calls, outputs_of, worst
+from ovbisect.model.outputs import Outputs, as_a_stream, errors_in_parts, of_calls, outputs_of, worst
 from ovbisect.model.probe import SWITCHES, Executed, Probe, Record, Rounding
 
 # Besides the products. The constants of other ops are settings, which a device refuses to compute.
@@ -105,6 +105,8 @@ def rank_sites(
             return None
         outputs = outputs_of(graph, result)
         unrounded, *others = (of_calls(outputs, range(at, at + count)) for at in range(0, len(result.calls), count))
+        if calls.feedback:
+            unrounded = as_a_stream(unrounded)
         return [min(error(each, unrounded), LARGEST_ERROR) for each in others]
 
     fitting = budget * len(record.calls) // max(record.nbytes * count, 1)

@@ -19,6 +19,8 @@ from ovbisect.runtimes.variation import PRECISION_HINT, Variation, together, wit
 from ovbisect.words import listed, percent
 
 _MOST_NAMED, _MOST_LISTED, _ROUNDS, _MOST_CALLS = 5, 10, 3, 3
+# A drift is ranked over so many calls before the first wrong one.
+_MOST_OF_A_STREAM = 128
 # The list leaves out what loses so many times less than its first entry.
 _LISTED_RANGE = 100
 
@@ -29,6 +31,8 @@ def with_sources(diagnosis: Diagnosis, size: float) -> Diagnosis:
     baseline.subject.options.progress("Finding where the loss is made", 0, 0)
     last = diagnosis.call or 0
     calls = baseline.calls.pick(range(min(last + 1, _MOST_CALLS)) if graph.writers else [last])
+    if baseline.calls.feedback and not graph.writers:
+        calls = baseline.calls.pick(range(last + 1)[-_MOST_OF_A_STREAM:])
     ranking = rank_sites(baseline, baseline.record, calls, lambda rounds: rounds < _ROUNDS)
     total = math.hypot(*(each.error for each in ranking))
     if not ratios.is_comparable(total, min(size, 1)):  # the experiment doesn't stand for the device

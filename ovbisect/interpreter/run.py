@@ -135,14 +135,16 @@ class Interpreter:
     """In which matrix products, convolutions and attention are tried first. They take half the time in float32."""
 
     def run(
-        self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool]
+        self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool], in_turn: bool = False
     ) -> Iterator[tuple[int, Port, Array]]:
-        """Yield each call's outputs as they are computed."""
+        """Yield each call's outputs as they are computed. With `in_turn`, no call begins before the last has ended."""
 
         def fed(call: int, port: Port) -> Array | Weight:
             return calls[call][port]()
 
-        found = walk_calls(self.graph, outputs, calls[0], fed, self.step, continues, self._step_in_each, self.progress)
+        found = walk_calls(
+            self.graph, outputs, calls[0], fed, self.step, continues, self._step_in_each, self.progress, in_turn
+        )
         return ((call, port, weights.whole(value)) for call, port, value in found)
 
     def step(self, index: int, inputs: list[Array | Weight]) -> Sequence[Array | Weight]:

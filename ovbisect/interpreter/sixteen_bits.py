@@ -67,10 +67,13 @@ def run_in(
     continues: Sequence[bool],
     pins: Mapping[Port, Array],
     marked: Collection[int],
+    in_turn: bool = False,
 ) -> Iterator[tuple[int, Port, Array]]:
     """The nodes in `marked` compute in f32. So do those that are kept wide, but from operands in `precision`."""
     step = _rounding_step(precision, graph, pins, marked)
-    return walk_calls(graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues)
+    return walk_calls(
+        graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues, in_turn=in_turn
+    )
 
 
 def _rounding_step(precision: str, graph: Graph, pins: Mapping[Port, Array], marked: Collection[int]) -> Step[Array]:

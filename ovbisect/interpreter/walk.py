@@ -40,12 +40,15 @@ def walk_calls(
     continues: Sequence[bool],
     step_in_each: StepInEach[Value] | None = None,
     progress: Progress = lambda done, total: None,
+    in_turn: bool = False,
 ) -> Iterator[tuple[int, Port, Value]]:
-    """Yield each call's outputs. `continues` tells for each call whether it finds the state of the one before."""
+    """Yield each call's outputs. `continues` tells for each call whether it finds the state of the one before.
+
+    With `in_turn`, all the outputs of a call are yielded before an input of the next is asked for.
+    """
     nodes, wanted, calls = graph.cone(outputs, cuts, updates=any(continues)).nodes, set(outputs), range(len(continues))
     inputs = [port for port in wanted if graph.nodes[port.node].op == "Parameter"]
-    yield from ((call, port, fed(call, port)) for call in calls for port in inputs)
-    size = _IN_LOCKSTEP if any(continues) and graph.writers else 1
+    size = _IN_LOCKSTEP if any(continues) and graph.writers and not in_turn else 1
     order = _order(graph, nodes, cuts, in_lockstep=size > 1)
 
     def carries(index: int, call: int) -> bool:
@@ -68,8 +71,12 @@ def walk_calls(
     ]
     last_use = {source: at for at, (_, reads) in enumerate(visits) for _, read in reads for source in read}
     live: dict[tuple[Port, int], Value] = {}
+    begun = 0
     for at, (index, reads) in enumerate(visits):
         progress(at, len(visits))
+        while begun <= reads[0][0]:  # an input may be an output too
+            yield from ((begun, port, fed(begun, port)) for port in inputs)
+            begun += 1
         values = [[fed(n, port) if port in cuts else live[port, n] for port, n in read] for _, read in reads]
         by_call: Sequence[Sequence[Value]]
         if carries(index, reads[0][0]):
@@ -89,6 +96,7 @@ def walk_calls(
             for source in read:
                 if last_use[source] == at:
                     live.pop(source, None)
+    yield from ((call, port, fed(call, port)) for call in calls[begun:] for port in inputs)
 
 
 def _visits(graph: Graph, group: Sequence[int], calls: range) -> Iterator[tuple[int, Sequence[int]]]:

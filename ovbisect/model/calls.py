@@ -1,8 +1,9 @@
 """Calls in order on one infer request."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ovbisect.model.feedback import Link
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import Array
@@ -17,6 +18,11 @@ class Calls:
     feeds: tuple[Tensors, ...]
     resets: frozenset[int] = frozenset()
     """The calls before which the state is reset. The compiled model stays the same."""
+    feedback: tuple[Link, ...] = ()
+    """The inputs that take an earlier output. Only a run of the whole model with no tap follows these links.
+
+    Any other run is fed the values in `feeds`, and so is a call whose source was left out.
+    """
 
     @staticmethod
     def of(*feeds: Tensors) -> "Calls":
@@ -55,7 +61,16 @@ class Calls:
         return [{port: tensor.load for port, tensor in call.items()} for call in self.feeds]
 
     def map(self, change: Callable[[Tensors], Tensors]) -> "Calls":
-        return Calls(tuple(map(change, self.feeds)), self.resets)
+        return replace(self, feeds=tuple(map(change, self.feeds)))
+
+    def without_feedback(self) -> "Calls":
+        return replace(self, feedback=())
+
+    def with_links_moved(self, ports: Mapping[Port, Port]) -> "Calls":
+        """For another graph of the same model. `ports` has its inputs and outputs for those of this one."""
+        links = [link for link in self.feedback if link.input in ports and link.output in ports]
+        moved = (link._replace(input=ports[link.input], output=ports[link.output]) for link in links)
+        return replace(self, feedback=tuple(moved))
 
     def only(self, ports: Iterable[Port]) -> "Calls":
         wanted = [port for port in ports if port in self.last]
@@ -66,13 +81,19 @@ class Calls:
 
     def plus(self, more: Iterable[Tensors]) -> "Calls":
         """With further tensors for each call. `more` may go on for longer."""
-        return Calls(tuple({**ours, **theirs} for ours, theirs in zip(self.feeds, more, strict=False)), self.resets)
+        return replace(self, feeds=tuple({**ours, **theirs} for ours, theirs in zip(self.feeds, more, strict=False)))
 
     def pick(self, numbers: Sequence[int]) -> "Calls":
         """A reset between two calls that are kept stays between them."""
         gaps = (range(numbers[at - 1] + 1, numbers[at] + 1) for at in range(1, len(numbers)))
         resets = frozenset(at for at, gap in enumerate(gaps, start=1) if not self.resets.isdisjoint(gap))
-        return Calls(tuple(self.feeds[number] for number in numbers), resets)
+        places = {number: at for at, number in enumerate(numbers)}
+        return Calls(tuple(self.feeds[number] for number in numbers), resets, self._links_at(places))
+
+    def _links_at(self, places: Mapping[int, int]) -> tuple[Link, ...]:
+        """Returns the links between the calls that have a place, numbered by those places."""
+        links = [link for link in self.feedback if link.call in places and link.source_call in places]
+        return tuple(link._replace(call=places[link.call], source_call=places[link.source_call]) for link in links)
 
     def until(self, number: int) -> "Calls":
         """Up to and including that call."""
@@ -80,4 +101,6 @@ class Calls:
 
     def then(self, later: "Calls") -> "Calls":
         """These calls, a reset, and the later ones."""
-        return Calls(self.feeds + later.feeds, self.resets | {len(self) + at for at in (0, *later.resets)})
+        resets = self.resets | {len(self) + at for at in (0, *later.resets)}
+        links = later._links_at({at: len(self) + at for at in range(len(later))})
+        return Calls(self.feeds + later.feeds, resets, self.feedback + links)

@@ -1,20 +1,57 @@
 """A model's outputs over all the calls of a run, and their errors."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
 from ovbisect.model.stored import Stored
-from ovbisect.numerics.metrics import Error, measure
+from ovbisect.numerics.metrics import Error, align, measure
 from ovbisect.numerics.parts import worst_part
 from ovbisect.numerics.rounding import lossiest
+from ovbisect.numerics.statistics import Statistics, describe_output, sqnr_db
 
 Key = tuple[int, str]
 """A call, and the name of an output."""
 Outputs = Mapping[Key, Stored]
 Errors = Mapping[Key, Error]
+
+
+@dataclass(frozen=True)
+class _InAStream(Stored):
+    """An expected output of one call, which may be smaller than it usually is in its stream."""
+
+    share: float = field(default=1.0, compare=False)
+    """Its size over the usual one, and at most 1."""
+    owner: Stored | None = field(default=None, compare=False)
+    """The same tensor, which keeps its file."""
+
+
+def as_a_stream(expected: Outputs) -> Outputs:
+    """Returns expected outputs whose errors are relative to their RMS over all the calls, where that is larger.
+
+    Among a thousand calls a score will pass through 0, where any rounding is large beside its own value.
+    """
+    sizes, by_name = {}, defaultdict[str, list[float]](list)
+    for (call, name), tensor in expected.items():
+        values = tensor.load()
+        if values.dtype.kind == "f" and (size := align(values, values).rms):
+            sizes[call, name] = size
+            by_name[name].append(size)
+    usual = {name: math.hypot(*each) / math.sqrt(len(each)) for name, each in by_name.items()}
+    found = dict(expected)
+    for (call, name), size in sizes.items():
+        own = expected[call, name]
+        share = min(size / usual[name], 1.0)
+        found[call, name] = _InAStream(own.element, own.shape, own.data, own.path, own.offset, share, own)
+    return found
+
+
+def _share_of(expected: Stored) -> float:
+    return expected.share if isinstance(expected, _InAStream) else 1.0
 
 
 def output_precision(graph: Graph, record: Record) -> str:
@@ -34,7 +71,22 @@ def of_calls(outputs: Outputs, numbers: Sequence[int]) -> Outputs:
 
 
 def errors_between(actual: Outputs, expected: Outputs, precision: str) -> dict[Key, Error]:
-    return {key: measure(actual[key].load(), expected[key].load(), precision) for key in actual}
+    errors = {}
+    for key in actual:
+        error, share = measure(actual[key].load(), expected[key].load(), precision), _share_of(expected[key])
+        errors[key] = replace(error, rel_l2=share * error.rel_l2, peak=share * error.peak)
+    return errors
+
+
+def statistics_of(
+    actual: Stored, expected: Stored, precision: str, rtol: float | None, atol: float | None
+) -> Statistics:
+    """Returns those of one output in one call."""
+    found, share = describe_output(actual.load(), expected.load(), precision, rtol, atol), _share_of(expected)
+    if found.rel_l2 is None or share == 1:
+        return found
+    part = found.worst_part and replace(found.worst_part, rel_l2=share * found.worst_part.rel_l2)
+    return replace(found, rel_l2=share * found.rel_l2, sqnr_db=sqnr_db(share * found.rel_l2), worst_part=part)
 
 
 def errors_in_parts(actual: Outputs, expected: Outputs, precision: str) -> dict[Key, Error]:
@@ -42,8 +94,8 @@ def errors_in_parts(actual: Outputs, expected: Outputs, precision: str) -> dict[
     errors = errors_between(actual, expected, precision)
     for key, whole in errors.items():
         part = worst_part(actual[key].load(), expected[key].load(), precision)
-        if part and part.rel_l2 > whole.size:
-            errors[key] = replace(whole, rel_l2=part.rel_l2, part=part.subscript)
+        if part and (size := _share_of(expected[key]) * part.rel_l2) > whole.size:
+            errors[key] = replace(whole, rel_l2=size, part=part.subscript)
     return errors
 
 

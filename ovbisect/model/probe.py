@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ovbisect.model.bodies import BodyPath, BodyPlace
 from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.feedback import Feeder, Link
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored, own
 from ovbisect.model.trace import Skip, Trace
@@ -166,6 +167,17 @@ class Probe:
     """For the interpreter: compute matrix products, convolutions and attention in f32, which is quicker."""
     followed: tuple[Port, ...] = ()
     """For the interpreter: tensors of the calls that are no cuts. Only their open elements are taken."""
+    has_all_outputs: bool = False
+    """For a reference: whether `outputs` are those of the whole model, so that it can follow a stream."""
+
+    @property
+    def feedback(self) -> tuple[Link, ...]:
+        """The links that this run follows. Taps are judged on known inputs, so a tapped run follows none."""
+        is_untapped = self.whole and not self.outputs and not self.body_taps
+        return self.calls.feedback if is_untapped or self.has_all_outputs else ()
+
+    def new_feeder(self) -> Feeder:
+        return Feeder(self.loaders, self.feedback)
 
     @property
     def body_ports(self) -> list[Port]:
@@ -206,20 +218,21 @@ class Probe:
             self.products_in_f32,
             self.followed,
             self.calls.resets,
+            self.feedback,
             *(frozenset(m.items()) for m in maps),
         )
 
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "calls": [[tensors_to_json(call) for call in self.calls], sorted(self.calls.resets)],
+            "calls": [[tensors_to_json(call) for call in self.calls], sorted(self.calls.resets), self.feedback],
             "tap_forms": list(self.tap_forms.items()),
             **{name: tensors_to_json(getattr(self, name)) for name in _TENSOR_FIELDS},
         }
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Probe":
-        (calls, resets), greedy = fields["calls"], fields["greedy"]
+        (calls, resets, feedback), greedy = fields["calls"], fields["greedy"]
         return Probe(
             **{
                 **fields,
@@ -230,7 +243,9 @@ class Probe:
                 "body_taps": tuple(map(BodyTap.from_json, fields["body_taps"])),
                 "followed": tuple(Port(*port) for port in fields["followed"]),
                 "changes": Changes.from_json(fields["changes"]),
-                "calls": Calls(tuple(map(tensors_from_json, calls)), frozenset(resets)),
+                "calls": Calls(
+                    tuple(map(tensors_from_json, calls)), frozenset(resets), tuple(map(Link.from_json, feedback))
+                ),
                 **{name: tensors_from_json(fields[name]) for name in _TENSOR_FIELDS},
             }
         )

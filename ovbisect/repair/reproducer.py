@@ -158,6 +158,8 @@ def _write_the_rest(minimal: MinimalCase, device: Runtime, saved: _Saved) -> boo
     case, graph, folder, ends = minimal.case, minimal.target.graph, saved.path.parent, saved.ends
     if any(graph.tensor(port).element == "bf16" for port in (*ends.inputs, *ends.outputs)):
         return False  # NumPy has no bf16
+    if case.probe.feedback:
+        return False  # a script follows no stream, and a fault of a layer needs none
 
     steps = []
     for number, call in enumerate(case.fed):

@@ -55,6 +55,7 @@ def _run_in_its_place(check: Check, target: Runtime, saved: Model) -> Result | s
     outputs = list(zip(graph.outputs.values(), saved.graph.outputs.values(), strict=False))
 
     calls = check.calls.map(lambda call: {theirs: call[ours] for ours, theirs in inputs})
+    calls = calls.with_links_moved(dict([*inputs, *outputs]))
     pins = {ports[port]: pattern for port, pattern in target.pins.items()}
     device = target.backend.runtime(saved, target.engine)
     device = replace(device, properties=target.properties, execution_mode=target.execution_mode)

@@ -9,7 +9,7 @@ from ovbisect.judge.counterpart import Counterpart
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.files import short_name
 from ovbisect.model.graph import RANDOM_INSIDE, Cone, Node, Port
-from ovbisect.model.outputs import Outputs
+from ovbisect.model.outputs import Outputs, as_a_stream
 from ovbisect.model.pairing import Pairing
 from ovbisect.model.probe import Probe, Unrunnable
 from ovbisect.model.quantisation import is_quantised
@@ -232,16 +232,27 @@ class Reference(Counterpart):
         return self._outputs_in(probe.calls.plus(result.calls)), open_ports
 
     def _whole_probe(self, calls: Calls, nudges: Tensors) -> Probe:
-        fed = calls.map(self.fed)
+        # An input that the target preprocesses is another tensor in this file, so no output can stand for it.
+        adapted = {port for adapter in self.adapters for port in adapter.step.inputs}
+        ends = {ours: theirs for ours, theirs in self.pairing.ports.items() if ours not in adapted}
+        fed = calls.map(self.fed).with_links_moved(ends)
         followed = tuple(self.pairing.ports[port] for port in sorted(self.followed_ports) if port in calls.last)
         to_compute = tuple(port for port in self.pairing.outputs.values() if port not in fed.last or port in followed)
+        # A borrowed output is the target's, and so the inputs that take it keep the target's values too.
+        fed = replace(fed, feedback=tuple(link for link in fed.feedback if link.output in to_compute))
         return Probe(
-            to_compute, fed, nudges=self.theirs(nudges), as_declared=self.rounds_as_declared, followed=followed
+            to_compute,
+            fed,
+            nudges=self.theirs(nudges),
+            as_declared=self.rounds_as_declared,
+            followed=followed,
+            has_all_outputs=True,
         )
 
     def _outputs_in(self, calls: Calls) -> Outputs:
         outputs = self.pairing.outputs
-        return {(at, name): call[port] for at, call in enumerate(calls) for name, port in outputs.items()}
+        found = {(at, name): call[port] for at, call in enumerate(calls) for name, port in outputs.items()}
+        return as_a_stream(found) if calls.feedback else found
 
     # Other forms of it
 

@@ -95,7 +95,8 @@ class Workload:
         def other_shapes() -> Iterable[Calls]:
             return (calls.map(move) for calls in self.other_shapes())
 
-        return replace(self.settled(), calls=self.calls.map(move), other_shapes=other_shapes)
+        calls = self.calls.map(move).with_links_moved({theirs: ours for ours, theirs in ports.items()})
+        return replace(self.settled(), calls=calls, other_shapes=other_shapes)
 
 
 def describe_inputs(graph: Graph, call: Tensors, origin: str) -> tuple[Input, ...]:

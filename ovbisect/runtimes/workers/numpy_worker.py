@@ -35,7 +35,8 @@ class Actions:
         graph, asked = self._graphs[source["path"]], Probe.from_json(probe)
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins, nudges = ({port: t.load() for port, t in patterns.items()} for patterns in (asked.pins, asked.nudges))
-        loaders = asked.loaders
+        feeder = asked.new_feeder()
+        loaders = feeder.loaders
         followed = {port: _loaded([feeds[port] for feeds in loaders]) for port in asked.followed}
         cuts = [{port: load for port, load in feeds.items() if port not in followed} for feeds in loaders]
         interpreter = Interpreter(
@@ -53,10 +54,11 @@ class Actions:
         # A faulty device's tensors can ask for any size, so a lack of memory need only cost this one answer.
         computing = self._context.runtime_call("infer", Unsupported, MemoryError)
         with computing, contextlib.closing(Packer(self._context.folder)) as packer:
-            for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues):
+            for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues, feeder.has_links):
                 if not calls[call]:  # each call has the whole timeout
                     self._context.stage("infer")
                 calls[call][port] = packer.store(values)
+                feeder.note(call, port, values)
         return Record(tuple(calls), precision="f64", open_ports=tuple(sorted(interpreter.open_ports or ()))).to_json()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ovbisect.model import elements
-from ovbisect.model.calls import Tensors
+from ovbisect.model.feedback import Loaders
 from ovbisect.model.graph import Port
 from ovbisect.model.onnx_schema import CODES, schema
 from ovbisect.model.probe import Probe
@@ -36,23 +36,27 @@ class OnnxCut:
         self.outputs = {port: self._own_name(port) for port in outputs}
         for name in self.outputs.values():
             self._body.output.add().name = name
-        for name, array in self.feeds(probe.calls[0]).items():
+        for name, array in self.feeds(self._first_call).items():
             value = self._body.input.add()
             value.name, value.type.tensor_type.elem_type = name, CODES[elements.name_of(array.dtype)]
 
-    def feeds(self, call: Tensors) -> dict[str, Array]:
+    @property
+    def _first_call(self) -> Loaders:
+        return self._probe.loaders[0]
+
+    def feeds(self, call: Loaders) -> dict[str, Array]:
         found = dict(self._arrays)
         for port in sorted(self._fed):
             name = self._name(port)
             element = self._types.get(name, self._file.graph.tensor(port).element)
-            array = (self._probe.constants.get(port) or call[port]).load()
+            array = self._probe.constants[port].load() if port in self._probe.constants else call[port]()
             found[name] = array.astype(elements.NATIVE.get(element, array.dtype), copy=False)
         return found
 
     def standalone(self) -> tuple[Any, list[Port]]:
         """The model with its weights inside, and its inputs. Only a static probe declares their sizes."""
         inputs = [port for port in sorted(self._fed) if port not in self._probe.constants]
-        feeds, names = self.feeds(self._probe.calls[0]), [self._name(port) for port in inputs]
+        feeds, names = self.feeds(self._first_call), [self._name(port) for port in inputs]
         for value in [value for value in self._body.input if value.name not in names]:
             array, code = feeds[value.name], value.type.tensor_type.elem_type
             self._body.initializer.add(name=value.name, data_type=code, dims=array.shape, raw_data=array.tobytes())

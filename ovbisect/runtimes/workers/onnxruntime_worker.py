@@ -56,7 +56,7 @@ class Actions:
         self._context.stage("build")
         cut = OnnxCut(file, asked, outputs, {})
         if engine == "onnx.reference":
-            shaped = with_shapes(cut.model, cut.feeds(asked.calls[0]))
+            shaped = with_shapes(cut.model, cut.feeds(asked.loaders[0]))
             with self._context.runtime_call("compile", Exception):
                 infer = _evaluator(shaped)
         else:
@@ -66,14 +66,14 @@ class Actions:
                 # The target may hold a tensor in another type than this file, which only inference tells.
                 cut = OnnxCut(file, asked, outputs, _inner_types(self._context, file))
                 infer = _session(self._context, cut.model).run
-        calls = []
-        for call in asked.calls:
+        calls, feeder = [], asked.new_feeder()
+        for number, call in enumerate(feeder.loaders):
             names, feeds = list(cut.outputs.values()), cut.feeds(call)
             with self._context.runtime_call("infer", Exception):
-                values = infer(names, feeds)
-            calls.append(
-                {port: store(_plain(v), self._context.folder) for port, v in zip(outputs, values, strict=True)}
-            )
+                results = dict(zip(outputs, infer(names, feeds), strict=True))
+            calls.append({port: store(_plain(values), self._context.folder) for port, values in results.items()})
+            for port, values in results.items():
+                feeder.note(number, port, np.asarray(values))
         return Record(tuple(calls)).to_json()
 
 

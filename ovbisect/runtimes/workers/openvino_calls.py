@@ -50,7 +50,8 @@ def _on_one_request(
     if probe.execution_mode == "concurrent":
         rivals = [new_request(compiled, cut.cache_blocks, cut.cache_memory) for _ in range(_RIVALS)]
     has_state, outputs = bool(cut.model.get_sinks() or cut.cache_blocks), dict[Port, Array]()
-    for number, (call, continues) in enumerate(zip(probe.calls, probe.calls.continues, strict=True)):
+    feeder = probe.new_feeder()
+    for number, (call, continues) in enumerate(zip(feeder.loaders, probe.calls.continues, strict=True)):
         if number and probe.execution_mode == "recompiled" and not (continues and has_state):
             request = new_request(compile_again(), cut.cache_blocks, cut.cache_memory)
         context.stage("infer")
@@ -59,7 +60,7 @@ def _on_one_request(
             with in_the_runtime():
                 for each in (request, *rivals):
                     each.reset_state()
-        values = {port: call[port].load() for port in cut.inputs}
+        values = {port: call[port]() for port in cut.inputs}
         if probe.greedy and number >= probe.greedy.since:
             # A paged model has its tokens along the first axis.
             logits, is_flat = outputs[probe.greedy.logits], values[probe.greedy.ids].ndim == 1
@@ -80,6 +81,8 @@ def _on_one_request(
         outputs = _outputs(tensors, cut.outputs)
         if not probe.shapes_only:
             outputs |= {port: as_declared(outputs[port], form) for port, form in probe.tap_forms.items()}
+        for port, output in outputs.items():
+            feeder.note(number, port, output)
         yield outputs
 
 

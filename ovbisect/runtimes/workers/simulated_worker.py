@@ -57,13 +57,15 @@ class Actions(openvino_worker.Actions):
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins = {port: pattern.load() for port, pattern in asked.pins.items()}
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
+        feeder = asked.new_feeder()
         for call, port, values in self._as_a_device(
-            run_in(precision, graph, outputs, asked.loaders, asked.calls.continues, pins, marked)
+            run_in(precision, graph, outputs, feeder.loaders, asked.calls.continues, pins, marked, feeder.has_links)
         ):
             if not calls[call]:  # each call has the whole timeout
                 self._context.stage("infer")
             with np.errstate(over="ignore"):
                 declared = values.astype(elements.CARRIED[graph.tensor(port).element])
+            feeder.note(call, port, declared)
             is_shape = asked.shapes_only and port in asked.outputs
             calls[call][port] = store(np.array(values.shape, np.int64) if is_shape else declared, self._context.folder)
         executed = tuple(
