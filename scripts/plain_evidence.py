@@ -1,6 +1,6 @@
 """The runs that a check must make on the device, in plain OpenVINO: a floor under any check's time.
 
-It takes the arguments of `plain_calls.py`. Nothing is tapped, stored or compared, and there is no reference.
+It takes an IR and a folder of calls. Nothing is tapped, stored or compared, and there is no reference.
 """
 
 import sys
