@@ -10,6 +10,7 @@ from ovbisect.interpreter.registry import Unsupported, known_op
 from ovbisect.interpreter.run import run
 from ovbisect.judge import thresholds, tolerances
 from ovbisect.judge.allowances import Bound
+from ovbisect.judge.declared_weights import nearest_mixture
 from ovbisect.judge.sides import SegmentSides
 from ovbisect.judge.tolerances import Tolerance
 from ovbisect.model.graph import Port
@@ -209,7 +210,11 @@ def declared_types(sides: SegmentSides) -> Bound | None:
             as_declared = (side == declared) | (np.isnan(side) & np.isnan(declared))
             nearest = np.where(as_declared & (np.isfinite(declared) != np.isfinite(exact)), declared, exact)
         error = sides.difference(side, nearest, slack)
-        return error if sides.tolerance.admits(error) else sides.difference(side, declared, slack)
+        if not sides.tolerance.admits(error):
+            error = sides.difference(side, declared, slack)
+        if not sides.tolerance.admits(error) and (mixed := nearest_mixture(sides, side, exact, declared)) is not None:
+            error = sides.difference(side, mixed, slack)
+        return error
 
     for side in (sides.actual, sides.expected):
         error = error_of(side)
