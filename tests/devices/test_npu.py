@@ -17,6 +17,7 @@ from ovbisect.fuzzing.generator.recipe import Ingredient, Recipe, build
 from ovbisect.fuzzing.target import Target
 from ovbisect.runtimes.ledger import Ledger
 from ovbisect.runtimes.pool import open_pool
+from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.suite.gate import Gate
 from ovbisect.suite.judge import judge
 from reference_models import healthy, stateful
@@ -183,3 +184,17 @@ def test_the_fuzzer_gives_it_only_static_models(npu):
             (True, "unsupported"),
             (False, "right"),
         }
+
+
+@SLOW
+def test_int8_that_saturates_is_told_as_on_the_cpu_though_no_kernel_is_shown(npu, tmp_path):
+    npu()
+    x, codes = ops.parameter([4, 64], np.float32, name="x"), np.random.default_rng(0).integers(100, 128, (8, 64), "i1")
+    quantised = ops.fake_quantize(x, *[np.float32(0), np.float32(1)] * 2, 256)
+    weights = ops.multiply(ops.convert(ops.constant(codes), "f32"), np.full((8, 1), 0.01, "f4"))
+    ov.save_model(ov.Model([ops.matmul(quantised, weights, False, True)], [x]), model := tmp_path / "m.xml", False)
+    inputs = {"x": np.random.default_rng(0).uniform(0.5, 1, (4, 64)).astype("f4")}
+    on_the_cpu, on_it = hunt(model, inputs=inputs), on_the_npu(model, inputs=inputs)
+    if on_the_cpu.verdict == "pass":
+        pytest.skip("this CPU has VNNI, and doesn't saturate")
+    assert [(each.cause, "saturate" in each.text) for each in on_it.findings] == [("setting", True)]

@@ -11,6 +11,7 @@ from ovbisect.interpreter.run import run
 from ovbisect.judge.features import products
 from ovbisect.model import elements
 from ovbisect.model.graph import Graph, Node, Port
+from ovbisect.model.quantisation import STATIC_QUANTISERS, is_quantised
 from ovbisect.model.segments import Segment
 from ovbisect.numerics.rounding import Array
 from ovbisect.runtimes.variation import Variation
@@ -23,6 +24,8 @@ def may_run_in_int8(check: Check, segment: Segment) -> bool:
     graph, kernels = check.graph, [each for each in check.baseline.record.executed if each.precision in ("u8", "i8")]
     if any(not set(kernel.nodes).isdisjoint(segment.nodes) for kernel in kernels):
         return True
+    if not check.baseline.record.executed:  # the device shows no kernels, so only the experiment can tell
+        return is_quantised(graph, segment.nodes) and any(node.op in STATIC_QUANTISERS for node in graph.nodes)
     operands = [port for index in products(graph, segment) for port in _right_operands(graph.nodes[index])]
     makers = {_source(graph, port, _REARRANGES).node for port in operands} - graph.constant_nodes
     return any(graph.nodes[index].op == "FakeQuantize" for index in makers)
