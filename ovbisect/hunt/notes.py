@@ -209,7 +209,9 @@ def _on_the_device(check: Check) -> Iterator[Note]:
         return
     subject, backend = check.subject, check.target.backend
     if not check.baseline.failure and backend.can_rerun:
-        record, asked = check.baseline.record, subject.options.properties
+        # AUTO gives a device its own form of a property, such as THROUGHPUT for CUMULATIVE_THROUGHPUT.
+        record, given = check.baseline.record, check.target.properties
+        asked = {key: given.get(key, value) for key, value in subject.options.properties.items()}
         if caveat := backend.caveat(record):
             yield _scope(check, caveat)
         for key, used in backend.ignored_properties(asked, record).items():

@@ -130,7 +130,10 @@ def _checked(report: Report) -> str:
         return f"{counted(least.nodes_checked, 'pair of tensors was', 'pairs of tensors were')} compared.{idle}{rest}"
     limits = [each.smallest_fault_everywhere for each in firsts.values() if each.smallest_fault_everywhere is not None]
     verb = "was" if least.nodes == 1 else "were"
-    count = f"{least.nodes_checked:,} of {counted(least.nodes, 'layer')} {verb} checked."
+    count = f"{least.nodes_checked:,} of {counted(least.nodes, 'layer')} {verb} checked"
+    if least.not_exercised and least.nodes_checked < least.nodes:
+        count += ", not counting those with a constant or empty result"
+    count += "."
     if len(limits) < len(firsts):
         return count
     if any(each.smallest_fault_everywhere is None and each.nodes_checked for each in report.coverage):
@@ -167,6 +170,8 @@ def _next_step(report: Report, finding: Finding) -> str:
     elif finding.cause == "model":
         steps.append("Look at how these layers came to differ. The device is not at fault.")
     elif finding.reproducer and not finding.is_loss:
+        if finding.needs is not None:
+            steps.append("The model's own values are out of range, so OpenVINO's maintainers may see no bug in it.")
         steps.append(f"To report the fault to OpenVINO, post {Path(finding.reproducer, ISSUE)} with its folder.")
         if finding.files_to_add:
             steps.append(

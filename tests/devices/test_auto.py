@@ -38,6 +38,7 @@ def test_each_device_that_shares_the_calls_is_judged(with_a_gpu, device, config)
     report = hunt(healthy.dense_layers(), device=device, precision=None, config=config, samples=3)
     assert report.verdict == "pass"
     assert {f"{device} on GPU", f"{device} on CPU"} <= {each.device for each in report.coverage}
+    assert not any("had no effect" in each.text for each in report.notes)
 
 
 @GPU
