@@ -25,6 +25,11 @@ class Call:
     """None if the call never ended, or was kept only as history."""
 
     @property
+    def words(self) -> str:
+        """What a report calls it, such as "call 31"."""
+        return f"call {(self.event.number if self.event.index is None else self.event.index) + 1:,}"
+
+    @property
     def was_running(self) -> bool:
         """Whether its process ended during this call. After a crash, it is the call that the program died in."""
         return self.event.why == "running"

@@ -11,7 +11,7 @@ from pathlib import Path
 from ovbisect.capture.calls import Replayable, replayable, workload_of
 from ovbisect.capture.driving import RecordedOutputs
 from ovbisect.capture.events import this_processor
-from ovbisect.capture.odd_inputs import notes_on_inputs
+from ovbisect.capture.odd_inputs import given_calls
 from ovbisect.capture.reading import Capture, Recorded
 from ovbisect.capture.real_setup import device_of, with_those_of_the_core
 from ovbisect.capture.streams import feedback_of, with_streams
@@ -32,6 +32,7 @@ from ovbisect.runtimes.pool import Pool
 from ovbisect.runtimes.releases import NotInstallable
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.generated import workload_from_options
+from ovbisect.subject.mistakes.notes import notes_on_inputs
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import PRECISIONS, Options
 from ovbisect.subject.subject import Subject
@@ -71,7 +72,8 @@ class Replay:
     def _hunt(self, notes: list[Note], gaps: list[Gap]) -> Report:
         """`notes` and `gaps` get those that hold whether or not a verdict is reached."""
         compiled = self._frontend.read(self._path)().graph
-        notes += [*notes_on_inputs(self.capture, compiled, self.recorded.calls), *self._on_the_setup()]
+        notes += notes_on_inputs(compiled, given_calls(self.capture, compiled, self.recorded.calls))
+        notes += self._on_the_setup()
         chosen = replayable(self.capture, compiled, self.recorded.calls)
         streamed = with_streams(self.capture, compiled, self.recorded, chosen)
         if not self.options.has_an_original:

@@ -51,13 +51,15 @@ def hunt_in(
 
     from ovbisect.hunt.driver import hunt
     from ovbisect.subject.generated import workload_from_options
+    from ovbisect.subject.mistakes.notes import notes_on_a_workload
     from ovbisect.subject.opening import open_subject
 
     options.progress("Reading the model", 0, 0)
     subject, original = open_subject(frontend, opened.path, options), opened.original()
     if original is not None:
         subject = original.with_inputs(subject)
-    finished = hunt(subject, (workload_for or workload_from_options)(subject), original)
-    if opened.converted is None:
-        return finished
-    return finished._replace(report=replace(finished.report, model=str(path)))
+    workload = (workload_for or workload_from_options)(subject)
+    mistakes = [] if workload_for else notes_on_a_workload(subject.graph, workload)
+    finished = hunt(subject, workload, original)
+    report = replace(finished.report, notes=(*mistakes, *finished.report.notes))
+    return finished._replace(report=report if opened.converted is None else replace(report, model=str(path)))

@@ -62,6 +62,14 @@ def swaps_height_and_width(graph: Graph, step: Preprocessing) -> bool:
     return swaps % 2 == 1
 
 
+def end_of_the_steps(graph: Graph, port: Port) -> Port:
+    """Returns what the steps that follow this input make of it, with the other planes of its image if it has any."""
+    reader = _only_reader(graph, [port])
+    if reader is not None and graph.nodes[reader].op in COLOUR_CONVERSIONS and graph.nodes[reader].inputs[0] == port:
+        return _chain(graph, graph.nodes[reader].inputs, set())[-1]
+    return _chain(graph, [port], set())[-1]
+
+
 def _tensor_names(node: Node) -> list[str]:
     return [name for tensor in node.outputs for name in tensor.names]
 

@@ -79,11 +79,12 @@ def _output_error(report: Report) -> str:
 
 
 def _in_short(report: Report) -> str:
+    mistake = "an input looks wrong" if any(note.kind == "input" for note in report.notes) else ""
     if report.findings:
-        return finding_in_short(report.findings[0])
+        return "; ".join(filter(None, (mistake, finding_in_short(report.findings[0]))))
     if report.doubts:
         return textwrap.shorten(report.doubts[0].partition(". ")[0].rstrip("."), _SHORT, placeholder=" ...")
-    return "an input looks wrong" if any(note.kind == "input" for note in report.notes) else ""
+    return mistake
 
 
 def _program(program: Program) -> str:

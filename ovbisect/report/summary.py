@@ -14,9 +14,9 @@ from ovbisect.results import Coverage, Finding, Note, Output, Report
 from ovbisect.results.gate import THE_BASELINE
 from ovbisect.words import counted, listed, percent
 
-# The notes that most limit what a verdict is worth come first.
+# A note on an input opens the report. Of the others, those that most limit what a verdict is worth come first.
 # The other kinds tell why an error was accepted, which only -v shows.
-_NOTE_ORDER = ("input", "unchecked", "arithmetic", "reference", "loss", "scope", "random")
+_NOTE_ORDER = ("unchecked", "arithmetic", "reference", "loss", "scope", "random")
 _MOST_INPUTS = 3
 
 
@@ -29,19 +29,21 @@ class PassSummary(NamedTuple):
 
 def of_a_pass(report: Report) -> PassSummary:
     warnings = [("Warning", text) for text in report.warnings]
-    rows = [*warnings[:1], ("Outputs", _outputs(report)), *metric_rows(report)]
+    rows = [*_on_inputs(report), *warnings[:1], ("Outputs", _outputs(report)), *metric_rows(report)]
     rows += [("Checked", _checked(report)), ("Inputs", _inputs(report))]
     notes = [note for kind in _NOTE_ORDER for note in report.notes if note.kind == kind]
     return PassSummary([row for row in rows if row[1]], [*warnings[1:], *_note_rows(report, notes)])
 
 
 def after_a_pass(report: Report, shown_notes: int) -> Row:
-    return "Next", _try_own_inputs(report) + _more(len(report.notes) + len(report.warnings[1:]) - shown_notes)
+    hidden = len(report.notes) + len(report.warnings[1:]) - shown_notes - len(_on_inputs(report))
+    return "Next", _try_own_inputs(report) + _more(hidden)
 
 
 def of_a_failure(report: Report) -> list[Block]:
     """For `diverged` and `inconclusive`."""
-    shown = [note for note in report.notes if note.kind in _NOTE_ORDER or not report.findings]
+    others = [note for note in report.notes if note.kind != "input"]
+    shown = [note for note in others if note.kind in _NOTE_ORDER or not report.findings]
     # Both sides agree on a model that merely changed.
     has_only_changed = {finding.reference for finding in report.findings} == {THE_BASELINE}
     rows = [("Outputs", "" if has_only_changed else _outputs(report)), *metric_rows(report)]
@@ -49,9 +51,16 @@ def of_a_failure(report: Report) -> list[Block]:
     rows += [("Inputs", _inputs(report)), *_note_rows(report, shown)]
     rows += [("Also unsettled", doubt) for doubt in report.doubts if report.findings]
     step = _next_step(report, report.findings[0]) + " " if report.findings else ""
-    rows += [("Next", step + _more(len(report.notes) - len(shown)))]
+    if step and _on_inputs(report):
+        step = f"First check the input that looks wrong. {step}"
+    rows += [("Next", step + _more(len(others) - len(shown)))]
     found = [*opening(report), *finding_blocks(report), losses(report.losses, False), [row for row in rows if row[1]]]
-    return [block for block in found if block]
+    return [block for block in (_on_inputs(report), *found) if block]
+
+
+def _on_inputs(report: Report) -> list[Row]:
+    """A mistake of the user's can be the reason for all else that the report tells."""
+    return _note_rows(report, [note for note in report.notes if note.kind == "input"])
 
 
 def _more(hidden_notes: int) -> str:
