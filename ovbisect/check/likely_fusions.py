@@ -27,7 +27,8 @@ def unlikely_to_be_written(graph: Graph) -> set[Port]:
             inner.update(ports)
         elif len(ports) == 1 and ports[0] not in graph.outputs.values():
             kernels = {ends[each] for each in readers}
-            if len(kernels) == 1 and _joins(graph, index, readers, kernels <= reducing):
+            is_a_summand = len(readers) == 1 and _is_a_residual_sum(graph, readers[0], with_values)
+            if len(kernels) == 1 and not is_a_summand and _joins(graph, index, readers, kernels <= reducing):
                 ends[index] = kernels.pop()
                 inner.update(ports)
         if graph.nodes[index].op in _OF_A_NORM:
@@ -50,6 +51,14 @@ def _joins(graph: Graph, index: int, readers: Sequence[int], has_a_reduction: bo
     # An activation that is written out, as GELU is, ends the kernel before it. A norm begins a new one.
     is_centred = node.op == "Subtract" and graph.nodes[node.inputs[1].node].op in _OF_A_NORM
     return is_centred or not has_a_reduction
+
+
+def _is_a_residual_sum(graph: Graph, index: int, with_values: set[int]) -> bool:
+    """An NPU adds these in a task of its own. A tap after the sum alone would dilute a fault of the smaller term."""
+    node = graph.nodes[index]
+    if node.op != "Add" or not all(port.node in with_values for port in node.inputs):
+        return False
+    return not any(graph.nodes[reader].op == "Softmax" for reader in graph.consumers[Port(index)])  # it adds a mask
 
 
 def _is_inside_attention(graph: Graph, index: int, reader: int) -> bool:

@@ -13,8 +13,8 @@ def tapped(model, folder):
     return {graph.nodes[port.node].layer.name for port in ports}
 
 
-def test_a_convolution_keeps_its_norm_its_sum_and_its_activation(tmp_path):
-    expected = {"stem_relu", "pool", "block0/relu", "average"}
+def test_a_convolution_keeps_its_norm_and_its_activation_and_is_tapped_before_a_residual_sum(tmp_path):
+    expected = {"stem_relu", "pool", "block0/relu", "block0/conv_norm", "average"}
     assert tapped(healthy.cnn(1), tmp_path) == expected
 
 
