@@ -95,8 +95,6 @@ class Screen:
         return backend.pool.once(key, lambda: measure_device(backend, engine, properties, afresh=False))
 
     def _run(self, case: Case, skips: Sequence[Skip] = ()) -> Run | Unrunnable:
-        if case.is_dynamic and self.screener.takes_only_static_shapes:
-            return Unrunnable("threw", "compile", "the device supports only static shapes")
         with as_file(case, self.screener.backend.pool) as path:
             return self.screener.run(path, named_inputs(case), skips)
 

@@ -175,11 +175,14 @@ def test_a_suites_property_goes_to_the_devices_that_know_it(npu, tmp_path):
 
 
 @SLOW
-def test_the_fuzzer_gives_it_only_static_models(npu):
+def test_the_fuzzer_counts_a_dynamic_model_as_unsupported(npu):
     npu()
     built = [build(Recipe("ir", seed, (Ingredient(next(iter(STEPS)), seed),))) for seed in range(16)]
     with open_pool(60, Ledger(0)) as pool:
-        outcomes = Target("NPU").screen(pool).many([case for case in built if case])
+        screen = Target("NPU").screen(pool)
+        with_a_growing_state = build(Recipe.parse("ir.71199/length_formula.63914/cache.57026"))
+        assert (with_a_growing_state.is_dynamic, screen.one(with_a_growing_state).kind) == (False, "unsupported")
+        outcomes = screen.many([case for case in built if case])
         assert {(case.is_dynamic, outcome.kind) for case, outcome in outcomes} == {
             (True, "unsupported"),
             (False, "right"),

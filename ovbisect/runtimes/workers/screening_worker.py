@@ -39,6 +39,10 @@ class Actions(filtered_worker.Actions):
             precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         return {"outputs": outputs, "kernels": _kernels(compiled), "precision": precision}
 
+    def is_dynamic(self, path: str) -> bool:
+        with self._context.runtime_call("read"):
+            return bool(self._core.read_model(path).is_dynamic())
+
     def evaluate(self, path: str, call: dict[str, Any]) -> list[Any] | None:
         """By the ops' own reference code, with no pass and no plugin. None if some op has none."""
         model, vector = self._core.read_model(path), getattr(ov, "TensorVector", list)

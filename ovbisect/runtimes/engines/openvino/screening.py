@@ -46,10 +46,6 @@ class Screener:
         return self.backend.filter_problem_in(_ROLE)
 
     @property
-    def takes_only_static_shapes(self) -> bool:
-        return self.backend.trials(self.engine).takes_only_static_shapes(without_the_cache(self.properties))
-
-    @property
     def version(self) -> str:
         return self.backend.pool.once(("version", self.backend.release), lambda: str(self._ask_version()))
 
@@ -70,9 +66,17 @@ class Screener:
         ).get()
         trace = read_trace(log) if log else Trace()
         if isinstance(fields, Unrunnable):
+            if self._cannot_take_its_shapes(path):
+                return Unrunnable("threw", "compile", "the device supports only static shapes", trace)
             return replace(fields, trace=trace)
         outputs = [[Stored.from_json(tensor).load() for tensor in call] for call in fields["outputs"]]
         return Run(outputs, lossiest([fields["precision"]]), [Kernel(*each) for each in fields["kernels"]], trace)
+
+    def _cannot_take_its_shapes(self, path: Path) -> bool:
+        """A shape may be dynamic inside the model too, as that of a growing state is."""
+        if not self.backend.trials(self.engine).takes_only_static_shapes(without_the_cache(self.properties)):
+            return False
+        return self.backend.worker_for(_ROLE).send("is_dynamic", path=str(path)).get() is True
 
     def evaluate(self, path: Path, call: NamedTensors) -> list[Array] | None:
         """By the reference kernels; None if they can't run the model."""
