@@ -1,24 +1,26 @@
 """The outputs that the program got, against those of the same calls made again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ovbisect.capture.causes import Mismatch, reason_for
 from ovbisect.capture.reading import Call, Capture, Recorded
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.gathering import problems_in
+from ovbisect.evidence.types import Evidence, Gap
 from ovbisect.judge import tolerances
 from ovbisect.judge.reruns import of_a_rerun
-from ovbisect.model.outputs import Errors, Outputs, errors_between, worst
+from ovbisect.model.outputs import Outputs, errors_between, worst
 from ovbisect.numerics.rounding import lossiest
-from ovbisect.original.comparison import Comparison, FoundInTheIr, Original
+from ovbisect.original.comparison import Comparison, FoundInTheIr, Observed, Original
 from ovbisect.report.building import build_finding
 from ovbisect.results import Finding, Note
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.subject import Subject
-from ovbisect.words import listed, percent
+from ovbisect.words import as_sentence, percent
 
-RECORDED = "the program's own outputs"
+_MOST_OF_AN_ERROR = 200
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,23 @@ class RecordedOutputs:
         baseline = checks[0].whole_baseline
         if baseline.failure:
             return comparison
-        found, notes = self._judge(checks, baseline)
-        return replace(comparison, found=(*comparison.found, *found), notes=(*notes, *comparison.notes))
+        own = self._judge(checks, baseline)
+        return replace(
+            comparison,
+            evidence=comparison.evidence + Evidence(gaps=tuple(self._failures(baseline))),
+            found=(*comparison.found, *own.found),
+            notes=(*own.notes, *comparison.notes),
+            observed=own.observed,
+        )
+
+    def _failures(self, baseline: Baseline) -> Iterator[Gap]:
+        """The replay ran every call, so it doesn't tell why one failed in the program."""
+        for call, label in zip(self.calls, baseline.workload.labels, strict=True):
+            if call.result is not None and call.result.error:
+                error = " ".join(call.result.error.split())[-_MOST_OF_AN_ERROR:]
+                text = f"In the program {label.words} failed, and it ran when it was made again. Its error was: {error}"
+                yield Gap(as_sentence(text), can_be_accepted=True)
+                return
 
     def _outputs(self, baseline: Baseline) -> Outputs:
         found = {}
@@ -51,16 +68,16 @@ class RecordedOutputs:
                     found[number, name] = self.capture.tensor(tensor)
         return found
 
-    def _judge(self, checks: Sequence[Check], baseline: Baseline) -> tuple[list[FoundInTheIr], list[Note]]:
+    def _judge(self, checks: Sequence[Check], baseline: Baseline) -> Comparison:
         recorded, options = self._outputs(baseline), baseline.subject.options
         if not recorded or baseline.subject.pins:
             why = "the model has random ops" if recorded else "none were recorded"
-            return [], [Note("unchecked", f"The outputs that the program got were not compared: {why}.")]
+            return Comparison(notes=(Note("unchecked", f"The outputs that the program got were not compared: {why}."),))
         precision = lossiest([baseline.output_precision, (self.recorded.used or {}).get(PRECISION_HINT, "")])
         moved = errors_between(recorded, baseline.actual, precision)
         rounding = tolerances.floor(baseline.output_precision)
         if rounding.admits_all(moved.values()):
-            return [], []
+            return Comparison()
 
         # Where the replay is as far from the reference, the model merely amplifies any change in rounding.
         expected = baseline.expected[0] or baseline.actual
@@ -72,38 +89,35 @@ class RecordedOutputs:
         if precision != baseline.output_precision:
             allowed = max(allowed, options.limits().most_loss)
         wrong = {key: error for key, error in own.items() if error.size > allowed}
-        if not wrong or any(map(problems_in, checks)):
-            return [], [
-                Note("scope", f"The outputs that the program got differ from the replay's by {percent(worst(moved))}.")
-            ]
-        return [FoundInTheIr(self._finding(baseline, wrong, allowed))], []
+        note = Note("scope", f"The outputs that the program got differ from the replay's by {percent(worst(moved))}.")
+        if not wrong:
+            return Comparison(notes=(note,))
+        number = min((number for number, _ in wrong), key=lambda number: self.calls[number].event.index or 0)
+        observed = _observed(baseline, recorded, number)
+        if any(map(problems_in, checks)):
+            return Comparison(notes=(note,), observed=observed)
+        mismatch = Mismatch(baseline, self.recorded, self.calls, number, wrong, allowed, expected, self.differences)
+        return Comparison(found=(FoundInTheIr(_finding(mismatch)),), observed=observed)
 
-    def _finding(self, baseline: Baseline, wrong: Errors, allowed: float) -> Finding:
-        number, name = min(wrong)
-        error, call, inputs = wrong[number, name], self.calls[number], list(baseline.graph.inputs)
-        text = f"the program got another {name} than the same call gives when it is made again, which is right"
-        advice = "Look for a request or a buffer that two calls use at once"
-        finding = replace(
-            build_finding(baseline.target.device, "program", f"{text}. {advice}", baseline.references[0].label),
-            precision=baseline.record.precision,
-            own_error=error.size,
-            tolerance=allowed,
-            call=number + 1,
-            when=baseline.workload.labels[number].words,
-        )
-        assert call.result is not None
-        places = [at for at, tensor in enumerate(call.event.inputs) if tensor is not None]
-        if changed := [inputs[places.index(at)] for at in call.result.changed_inputs if at in places]:
-            return replace(
-                finding,
-                text=f"{text}. The memory of {listed(changed)} was overwritten while the call ran",
-                confirmed=True,
-                confirmation="it held other values when the call ended than when it began",
-                workaround="give each call memory of its own, or let OpenVINO copy the inputs (not checked)",
-            )
-        if self.differences:
-            text += (
-                f". But the replay ran with {listed(self.differences)}, so the fault may lie in the program's own setup"
-            )
-            return replace(finding, cause="unknown", text=text)
-        return finding
+
+def _observed(baseline: Baseline, recorded: Outputs, number: int) -> Observed:
+    """A call whose outputs were not recorded keeps the replay's."""
+    calls = [dict(call) for call in baseline.record.calls]
+    for (call, name), tensor in recorded.items():
+        calls[call][baseline.graph.outputs[name]] = tensor
+    return Observed(replace(baseline, result=replace(baseline.record, calls=tuple(calls))), number)
+
+
+def _finding(mismatch: Mismatch) -> Finding:
+    baseline, reason = mismatch.baseline, reason_for(mismatch)
+    return replace(
+        build_finding(baseline.target.device, reason.cause, reason.text, baseline.references[0].label),
+        precision=baseline.record.precision,
+        own_error=mismatch.size,
+        tolerance=mismatch.allowed,
+        call=mismatch.number + 1,
+        when=baseline.workload.labels[mismatch.number].words,
+        confirmed=bool(reason.confirmation),
+        confirmation=reason.confirmation,
+        workaround=reason.workaround and f"{reason.workaround} (not checked)",
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check, Samples
 from ovbisect.check.problems import CheckLoss
 from ovbisect.check.samples import describe_outputs
@@ -76,6 +77,8 @@ def to_report(
 
 def with_original(report: Report, comparison: Comparison) -> Report:
     """Adds what the comparison with the original measured."""
+    if comparison.observed is not None:
+        report = _as_observed(report, *comparison.observed)
     return replace(
         report,
         outputs=() if comparison.hides_outputs else report.outputs,
@@ -83,6 +86,20 @@ def with_original(report: Report, comparison: Comparison) -> Report:
         layers=(*report.layers, *comparison.layers),
         coverage=(*report.coverage, *comparison.coverage),
         environment={**report.environment, **comparison.versions},
+    )
+
+
+def _as_observed(report: Report, baseline: Baseline, call: int) -> Report:
+    label, run = baseline.workload.labels[call], baseline.workload.run_of(call)
+    by_call = describe_outputs(baseline, baseline.reported_against)
+    return replace(
+        report,
+        outputs=tuple(output for of_one_call in by_call for output in of_one_call),
+        steps=tuple(steps_of(baseline)),
+        inputs=label.inputs,
+        sample=label.sample,
+        calls=len(run),
+        call=call - run.start + 1,
     )
 
 

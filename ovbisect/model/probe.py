@@ -167,6 +167,8 @@ class Probe:
     """For the interpreter: compute matrix products, convolutions and attention in f32, which is quicker."""
     followed: tuple[Port, ...] = ()
     """For the interpreter: tensors of the calls that are no cuts. Only their open elements are taken."""
+    aliases: tuple[tuple[Port, Port], ...] = ()
+    """For a device: inputs, each with the output that is to be written into its memory."""
     has_all_outputs: bool = False
     """For a reference: whether `outputs` are those of the whole model, so that it can follow a stream."""
 
@@ -217,6 +219,7 @@ class Probe:
             self.as_declared,
             self.products_in_f32,
             self.followed,
+            self.aliases,
             self.calls.resets,
             self.feedback,
             *(frozenset(m.items()) for m in maps),
@@ -242,6 +245,7 @@ class Probe:
                 "tap_forms": {Port(*port): TapForm(*form) for port, form in fields["tap_forms"]},
                 "body_taps": tuple(map(BodyTap.from_json, fields["body_taps"])),
                 "followed": tuple(Port(*port) for port in fields["followed"]),
+                "aliases": tuple((Port(*given), Port(*output)) for given, output in fields["aliases"]),
                 "changes": Changes.from_json(fields["changes"]),
                 "calls": Calls(
                     tuple(map(tensors_from_json, calls)), frozenset(resets), tuple(map(Link.from_json, feedback))

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ovbisect.check.accounts import OutputLoss
-from ovbisect.check.baseline import OriginalOutputs
+from ovbisect.check.baseline import Baseline, OriginalOutputs
 from ovbisect.check.check import Check
 from ovbisect.check.problems import BrokenLimit, CheckProblem, Crash
 from ovbisect.check.samples import describe_outputs
@@ -19,6 +19,14 @@ from ovbisect.subject.subject import Subject
 @dataclass(frozen=True, eq=False)
 class FoundInTheIr(Found):
     repair: Repair = field(default_factory=Repair)
+
+
+class Observed(NamedTuple):
+    """A run with the outputs that a program got, which are further off than those of the same calls made again."""
+
+    baseline: Baseline
+    call: int
+    """The first wrong one."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Comparison:
     versions: Mapping[str, str] = field(default_factory=dict)
     hides_outputs: bool = False
     """Whether the outputs can't be held against the original. Their distance from another reference would mislead."""
+    observed: Observed | None = None
+    """A report shows these in the place of the device's."""
 
     @property
     def all_evidence(self) -> Evidence:

@@ -116,7 +116,7 @@ def _error_sentence(finding: Finding) -> str:
 
 
 def _remedies(finding: Finding) -> list[Row]:
-    rows = []
+    rows, is_of_use = [], finding.cause == "program"  # no model can show how a program uses it
     if finding.confirmed:
         rows.append(("Confirmed", as_sentence(f"Yes: {finding.confirmation}")))
     elif finding.cause != "model" and (finding.confirmation or finding.segment or finding.cause == "crash"):
@@ -134,7 +134,7 @@ def _remedies(finding: Finding) -> list[Row]:
             sizes.append(f"{finding.reproducer_calls} calls")
         size = f" ({', '.join(sizes)})" if sizes else ""
         rows.append(("Reproducer", f"{Path(finding.reproducer, 'reproduce.py')}{size}"))
-    elif finding.confirmation and not (is_simulation(finding.device) or finding.is_loss or finding.source):
+    elif finding.confirmation and not (is_simulation(finding.device) or finding.is_loss or finding.source or is_of_use):
         rows.append(("Reproducer", "There is none, since no saved model showed the fault."))
     return rows
 

@@ -118,7 +118,7 @@ def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program()
     )
     (finding,) = report.findings
     assert (report.verdict, finding.cause, finding.confirmed) == ("diverged", "program", True)
-    assert "The memory of x was overwritten" in finding.text
+    assert "the memory of x was overwritten" in finding.text
 
 
 def test_calls_after_a_write_of_state_are_not_passed_as_checked():

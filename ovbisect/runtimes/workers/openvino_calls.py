@@ -68,6 +68,9 @@ def _on_one_request(
         for rival in rivals:
             _feed(rival, cut, [_reversed(each) for each in values.values()])
         _feed(request, cut, list(values.values()), copies=probe.execution_mode == "copied")
+        for given, written in probe.aliases:
+            with in_the_runtime():
+                request.set_output_tensor(cut.outputs.index(written), request.get_input_tensor(cut.inputs.index(given)))
         if number < _HELD_CALLS:
             held += request.input_tensors
         with in_the_runtime():
