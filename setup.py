@@ -98,7 +98,7 @@ elif TARGET.startswith("linux"):
         LIBRARIES += [
             # OpenVINO's exceptions pass through the shim.
             library(RECORDER, "_shim", "shim.c", "-fasynchronous-unwind-tables"),
-            library(RECORDER, "_recorder", "recorder.cpp", "-std=c++17", "-fvisibility=hidden"),
+            library(RECORDER, "_recorder", "recorder.cpp", "-std=c++17", "-fvisibility=hidden", "-O3"),
         ]
     setup(ext_modules=LIBRARIES, options=ANY_PYTHON)
 else:

@@ -110,16 +110,18 @@ def run(
     save: str | os.PathLike[str] | None = None,
     record_only: bool = False,
     capture_limit: int | str | None = None,
+    calls: int | None = None,
     env: Mapping[str, str] | None = None,
     reference_model: "ModelLike | None" = None,
     **options: Any,
 ) -> Report:
     """Run a program, record what it asks of OpenVINO, and judge each model on those calls.
 
-    `command` is the program with its arguments, and `env` its environment, as for `subprocess.run`. The other options
-    are those of `accuracy`, but for the ones about inputs. The result's `reports` has a Report for each model.
+    `command` is the program with its arguments, and `env` its environment, as for `subprocess.run`. `calls` is how
+    many telling calls of each model to keep. The other options are those of `accuracy`, but for the ones about inputs.
+    The result's `reports` has a Report for each model.
     """
-    from ovbisect.capture import judging, recording
+    from ovbisect.capture import guard, judging, recording
     from ovbisect.repair.publish import check_folder
 
     if isinstance(command, str | os.PathLike) or not command:
@@ -130,12 +132,18 @@ def run(
     limit = memory_in_bytes(recording.DEFAULT_LIMIT if capture_limit is None else capture_limit, "--capture-limit")
     if limit < recording.LEAST_LIMIT:
         raise InputError(f"--capture-limit {capture_limit} would hold nothing. Give at least 128K.")
-    with _as_path(reference_model) as reference_path, temporary_folder() as scratch:
+    budget = recording.DEFAULT_CALLS if calls is None else calls
+    if not isinstance(budget, int) or not recording.FEWEST_CALLS <= budget <= recording.MOST_CALLS:
+        raise InputError(
+            f"--calls is {calls!r}. Give a whole number from {recording.FEWEST_CALLS} to {recording.MOST_CALLS:,}."
+        )
+    with _as_path(reference_model) as reference_path, guard.guarding() as own_guard:
         checked = options_from({**options, "reference_model": reference_path})
         judging.refuse_inputs(checked)
         check_folder(checked.out)
-        folder = scratch if save is None else as_path("save", save)
-        recording.record([os.fspath(part) for part in command], folder, limit, dict(os.environ if env is None else env))
+        folder = own_guard.scratch / "capture" if save is None else as_path("save", save)
+        environment = dict(os.environ if env is None else env)
+        recording.record([os.fspath(part) for part in command], folder, limit, budget, environment, own_guard)
         if record_only:
             return judging.summary_of(folder)
         return judging.judge_capture(folder, checked, is_live=True, is_kept=save is not None)

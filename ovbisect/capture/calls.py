@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from ovbisect.capture.reading import Call, Capture
 from ovbisect.errors import InputError
 from ovbisect.evidence.types import Gap
-from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.calls import Calls, StateWrite, Tensors
 from ovbisect.model.graph import Graph
 from ovbisect.model.paging import BlockTables, is_paged
 from ovbisect.results import Input
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Label, Workload
 from ovbisect.words import counted
-
-# Many processes may each have kept their first calls of one model.
-_MOST_RUNS = 48
-_URGENT = ("non-finite", "failed")
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ def inputs_of(capture: Capture, graph: Graph, call: Call) -> Tensors:
 
 
 def replayable(capture: Capture, graph: Graph, calls: Sequence[Call]) -> Replayable:
-    """A call needs every call since the last reset of its request, and a state that only those have made."""
+    """A call needs every call since the last reset of its request, and the writes to the state between them."""
     runs: list[list[Call]] = []
     current: dict[str, tuple[list[Call], BlockTables]] = {}
     after_a_write = without_history = 0
@@ -61,41 +57,50 @@ def replayable(capture: Capture, graph: Graph, calls: Sequence[Call]) -> Replaya
             current[event.request] = [], BlockTables()
             runs.append(current[event.request][0])
         run, tables = current.get(event.request, ([], BlockTables()))
-        if event.state_writes or event.has_partial_reset:
+        if event.has_partial_reset or not graph.variables.keys() >= {*event.state_writes, *event.state_resets}:
             after_a_write += 1
         elif len(run) != event.step or (is_paged(graph) and not tables.follow(graph, inputs_of(capture, graph, call))):
             without_history += 1
         else:
             run.append(call)
-    runs = [run for run in runs if run]
-    urgent = [run for run in runs if any(call.event.why in _URGENT for call in run)]
-    chosen = {id(run) for run in [*urgent, *runs][: _MOST_RUNS + len(urgent)]}
     gaps = []
     if after_a_write or without_history:
         how = (
-            "The program wrote to the state or reset a part of it"
+            "The program changed a part of the state that can't be set here"
             if after_a_write
             else "The capture lacks their history"
         )
         text = f"{counted(after_a_write + without_history, 'recorded call')} could not be made again. {how}."
         gaps.append(Gap(text, can_be_accepted=True))
-    return Replayable([run for run in runs if id(run) in chosen], gaps)
+    return Replayable([run for run in runs if run], gaps)
 
 
 def workload_of(capture: Capture, subject: Subject, chosen: Replayable) -> Workload:
     graph, feeds, labels, ranges = subject.graph, list[Tensors](), [], []
-    requests = list(dict.fromkeys(call.event.request for call in chosen.calls))
+    writes = list[StateWrite]()
+    # A call has its place among those of its compile, or in version 1 among those of its request.
+    owners = list(dict.fromkeys(map(_owner_of, chosen.calls)))
     for sample, run in enumerate(chosen.runs):
         ranges.append(range(len(feeds), len(feeds) + len(run)))
         for call in run:
             recorded = inputs_of(capture, graph, call)
+            writes += [StateWrite(len(feeds), variable, None) for variable in call.event.state_resets]
+            for variable, tensor in call.event.state_writes.items():
+                writes.append(StateWrite(len(feeds), variable, subject.pool.store(capture.tensor(tensor).load())))
             feeds.append({port: subject.pool.store(tensor.load()) for port, tensor in recorded.items()})
-            words = f"call {call.event.number + 1}"
-            words += f" of request {requests.index(call.event.request) + 1}" if len(requests) > 1 else ""
+            words, owner = f"call {call.place}", _owner_of(call)
+            if len(owners) > 1:
+                words += f" of {owner[0]} {owners.index(owner) + 1}"
             inputs = (
                 Input(name, graph.tensor(p).element, recorded[p].shape, f"from the program's {words}")
                 for name, p in graph.inputs.items()
             )
             labels.append(Label(sample, words, tuple(inputs)))
     resets = frozenset(run.start for run in ranges[1:])
-    return Workload(Calls(tuple(feeds), resets), tuple(labels), tuple(ranges))
+    return Workload(Calls(tuple(feeds), resets, writes=tuple(writes)), tuple(labels), tuple(ranges))
+
+
+def _owner_of(call: Call) -> tuple[str, str]:
+    if call.event.index is None:
+        return "request", call.event.request
+    return "compile", call.event.request.rpartition(".")[0]

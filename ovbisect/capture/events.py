@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-CAPTURE_VERSION = 1
-MANIFEST, EVENTS, BLOBS, ROOM = "capture.json", "events.jsonl", "blobs", "room"
+CAPTURE_VERSION = 2
+MANIFEST, EVENTS, BLOBS, ROOM, LIVE = "capture.json", "events.jsonl", "blobs", "room", "live"
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Why = Literal[
-    "running", "failed", "non-finite", "overwritten", "unequal", "last", "first", "range", "shape", "sample",
-    "history", "stream",
+    "running", "failed", "non-finite", "overwritten", "unequal", "position", "last", "first", "range", "shape",
+    "sample", "history", "stream",
 ]  # fmt: skip
 """Why a call was kept, with the weightiest reason first. docs/programs.md explains each."""
 
@@ -62,6 +62,9 @@ class ModelEvent(_Event, tag="model"):
     """What was set on the Core, for each device. `properties` holds those of the model's own device too."""
     extensions: tuple[str, ...] = ()
     source: str = ""
+    source_modified_at: int = 0
+    source_read_at: int = 0
+    """When that file was last changed, and when the program read it; in nanoseconds since 1970."""
     xml: Blob | None = None
     weights: tuple[Blob, ...] = ()
     problem: str = ""
@@ -139,6 +142,8 @@ class Counts(_Event, tag="count"):
     process: int
     calls: Count
     without_room: Count
+    out_of_reach: Count = 0
+    """1 if the last call was left out, because it needs too many earlier ones."""
     is_final: bool = False
     """Whether it was taken after the program had ended, and so is exact."""
 

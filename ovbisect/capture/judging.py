@@ -16,13 +16,14 @@ from ovbisect.model.files import short_name
 from ovbisect.model.folders import TOKENIZER
 from ovbisect.quoting import quoted
 from ovbisect.results import Note, Program, Report, Skipped
-from ovbisect.runtimes.engines.openvino.devices import is_virtual
 from ovbisect.runtimes.pool import open_pool
 from ovbisect.subject.options import Options
 from ovbisect.words import counted
 
 _NET = re.compile(rb'<net name="([^"]{1,80})"')
-_LEARNED_LAYER = re.compile(rb'<layer [^>]*type="(?:MatMul|\w*Convolution\w*)"')
+_LEARNED_LAYER = re.compile(rb'<layer [^>]*type="(?:MatMul|\w*Convolution\w*|\w*(?:Cell|Sequence))"')
+# The ops of openvino-tokenizers that turn text into ids, or ids into text.
+_TOKENIZING_LAYER = re.compile(rb'<layer [^>]*type="(?:\w+Tokenizer|\w+Detokenizer|VocabEncoder|VocabDecoder)"')
 _ABOUT_INPUTS = {
     "-i": "inputs",
     "--expected": "expected",
@@ -73,6 +74,7 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
     program = replace(
         program_of(capture, is_kept),
         calls_made=sum(models[each.model].calls_made for each in reports),
+        has_an_exact_count=all(models[each.model].has_an_exact_count for each in reports),
         calls_judged=sum(len({(output.sample, output.call) for output in each.outputs}) for each in reports),
     )
     return replace(report, notes=(*_notes(capture), *report.notes), program=program)
@@ -108,11 +110,7 @@ def _named(capture: Capture) -> dict[str, Recorded]:
     """Compiles of the same model in the same way count as one."""
     merged: dict[object, Recorded] = {}
     for each in capture.models.values():
-        event = each.event
-        lasting = [device for device in each.ran_on if not is_virtual(event.device)]
-        setup = event.device, *lasting, repr(event.properties), repr(event.core_properties), event.release
-        key = event.xml or event.id, event.weights, setup, each.is_from_the_cache
-        merged.setdefault(key, Recorded(event, each.used)).add(each)
+        merged.setdefault(each.identity, Recorded(each.event, each.used)).add(each)
     found: dict[str, Recorded] = {}
     for recorded in merged.values():
         own = _name_of(capture, recorded)
@@ -138,7 +136,8 @@ def _has_text(capture: Capture, recorded: Recorded) -> bool:
 
 
 def _why_skipped(capture: Capture, recorded: Recorded) -> str:
-    if _has_text(capture, recorded) and not _LEARNED_LAYER.search(_xml_of(capture, recorded)):
+    xml = _xml_of(capture, recorded)
+    if _TOKENIZING_LAYER.search(xml) and not _LEARNED_LAYER.search(xml):
         return TOKENIZER
     if recorded.used is not None and not recorded.calls_made and not capture.damaged:
         return "the program compiled it, and never ran it"

@@ -1,6 +1,7 @@
 """A capture as models with their calls. Whatever is not whole is left out, and counted."""
 
 import shutil
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from ovbisect.errors import InputError
 from ovbisect.files import read_json
 from ovbisect.model import elements
 from ovbisect.model.stored import Stored
+from ovbisect.runtimes.engines.openvino.devices import is_virtual
 
 _MOST_MANIFEST_BYTES, _MOST_EVENT_BYTES = 2**22, 2**30
+_VERSIONS = range(1, events.CAPTURE_VERSION + 1)
 _AGAIN = "Copy the whole folder again, or record it again."
 
 
@@ -33,6 +36,11 @@ class Call:
     def was_running(self) -> bool:
         """Whether its process ended during this call. After a crash, it is the call that the program died in."""
         return self.event.why == "running"
+
+    @property
+    def place(self) -> int:
+        """Which call of its model this is, from 1. Version 1 counts only those of its request."""
+        return (self.event.number if self.event.index is None else self.event.index) + 1
 
 
 @dataclass
@@ -62,6 +70,14 @@ class Recorded:
         self.compile_error = self.compile_error or other.compile_error
         self.source_digests = self.source_digests or other.source_digests
         self.weights_changes += other.weights_changes
+
+    @property
+    def identity(self) -> Hashable:
+        """Compiles of the same model in the same way have the same, and count as one."""
+        event = self.event
+        lasting = () if is_virtual(event.device) else tuple(self.ran_on)
+        setup = event.device, lasting, repr(event.properties), repr(event.core_properties), event.release
+        return event.xml or event.id, event.weights, setup, self.is_from_the_cache
 
     @property
     def is_from_the_cache(self) -> bool:
@@ -149,10 +165,10 @@ def _manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise InputError(f"The capture {folder} lacks {path.name}. {_AGAIN}")
     fields = read_json(path, _MOST_MANIFEST_BYTES, _AGAIN)
-    if isinstance(fields, dict) and (version := fields.get("capture_version")) not in (None, events.CAPTURE_VERSION):
+    if isinstance(fields, dict) and (version := fields.get("capture_version")) not in (None, *_VERSIONS):
         raise InputError(
-            f"The capture {folder} has version {version!r}, and this ovbisect reads {events.CAPTURE_VERSION}. "
-            "Upgrade ovbisect."
+            f"The capture {folder} has version {version!r}, and this ovbisect reads {events.CAPTURE_VERSION} "
+            "and earlier. Upgrade ovbisect."
         )
     try:
         return msgspec.convert(fields, Manifest)

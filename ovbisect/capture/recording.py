@@ -6,17 +6,18 @@ import math
 import os
 import shutil
 import signal
-import struct
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
+from ovbisect import scratch
 from ovbisect.capture import events
+from ovbisect.capture.guard import Guard
+from ovbisect.capture.settling import settle, write_the_room
 from ovbisect.disks import writing
 from ovbisect.errors import DiskFullError, InputError
 from ovbisect.files import write_atomically
@@ -24,6 +25,7 @@ from ovbisect.runtimes.children import wait_for
 
 DEFAULT_LIMIT = "16G"
 LEAST_LIMIT = 2**17
+DEFAULT_CALLS, FEWEST_CALLS, MOST_CALLS = 24, 2, 100_000
 _OWNER_ONLY = 0o700
 _HERE = Path(__file__).parent
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGBREAK")
@@ -31,25 +33,35 @@ _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "S
 _FROM_A_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH", "SIGBREAK")
 
 
-def record(command: Sequence[str], folder: Path, limit: int, environment: dict[str, str]) -> None:
+def record(
+    command: Sequence[str], folder: Path, limit: int, budget: int, environment: dict[str, str], guard: Guard
+) -> None:
     """`folder` must be new or empty. `environment` is the program's own, to which the recorder is added."""
     manifest = events.Manifest(events.CAPTURE_VERSION, list(command), limit, events.this_processor())
-    is_new = _prepare(folder, manifest)
-    with tempfile.TemporaryDirectory(prefix="ovbisect-") as scratch:
-        try:
-            manifest.exit_status = _run(command, _with_recorder(environment, folder, Path(scratch)))
-        except OSError as error:
-            _remove_empty(folder, is_new)
-            raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
+    ours = _prepare(folder, manifest)
+    guard.order(delete=ours)
+    try:
+        environment = _with_recorder(environment, folder, budget, guard.scratch)
+        manifest.exit_status = _run(command, environment, lambda program: guard.order(delete=ours, end=program))
+    except OSError as error:
+        for path in ours:
+            scratch.remove(path)
+        raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
+    guard.order(delete=ours)
     try:
         with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
             _write_manifest(folder, manifest)
+        with writing("The capture", folder, "give --save another folder"):
+            if (folder / events.LIVE).is_dir():
+                settle(folder, budget)
+        with contextlib.suppress(OSError):
             _close_to_others(folder)
     except DiskFullError as error:
         raise DiskFullError(
             f"The disk of {folder} filled up while the program ran, so the capture is not whole. "
             "Free some space, or give --save a folder on a larger disk."
         ) from error
+    guard.order()
 
 
 def _close_to_others(folder: Path) -> None:
@@ -59,8 +71,8 @@ def _close_to_others(folder: Path) -> None:
             path.chmod(path.stat().st_mode & _OWNER_ONLY)
 
 
-def _prepare(folder: Path, manifest: events.Manifest) -> bool:
-    """Whether the folder had to be made."""
+def _prepare(folder: Path, manifest: events.Manifest) -> list[Path]:
+    """Returns what to delete in order to leave no trace."""
     is_new = not folder.exists()
     with writing("The capture", folder, "give --save another folder"):
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
@@ -68,43 +80,35 @@ def _prepare(folder: Path, manifest: events.Manifest) -> bool:
         folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)  # Windows heeds a mode only here
         folder.chmod(_OWNER_ONLY)  # it will hold the program's weights, inputs and command line
         (folder / events.BLOBS).mkdir()
-        size = _write_manifest(folder, manifest)
-        (folder / events.ROOM).write_bytes(struct.pack("<q", manifest.limit - size - 64))
-    return is_new
+        (folder / events.LIVE).mkdir()
+        _write_manifest(folder, manifest)
+        write_the_room(folder, manifest.limit)
+    names = events.MANIFEST, events.EVENTS, events.ROOM, events.BLOBS, events.LIVE
+    return [folder] if is_new else [folder / name for name in names]
 
 
-def _write_manifest(folder: Path, manifest: events.Manifest) -> int:
-    text = json.dumps(msgspec.structs.asdict(manifest), indent=1) + "\n"
-    write_atomically(folder / events.MANIFEST, text)
-    return len(text)
+def _write_manifest(folder: Path, manifest: events.Manifest) -> None:
+    write_atomically(folder / events.MANIFEST, json.dumps(msgspec.structs.asdict(manifest), indent=1) + "\n")
 
 
-def _remove_empty(folder: Path, is_new: bool) -> None:
-    for name in (events.MANIFEST, events.ROOM):
-        (folder / name).unlink()
-    (folder / events.BLOBS).rmdir()
-    if is_new:
-        folder.rmdir()
-
-
-def _with_recorder(environment: dict[str, str], folder: Path, scratch: Path) -> dict[str, str]:
+def _with_recorder(environment: dict[str, str], folder: Path, budget: int, links: Path) -> dict[str, str]:
     def put_first(name: str, entry: Path) -> None:
         found[name] = os.pathsep.join(filter(None, (str(entry), environment.get(name))))
 
-    found = {**environment, "OVBISECT_CAPTURE": str(folder.absolute())}
+    found = {**environment, "OVBISECT_CAPTURE": str(folder.absolute()), "OVBISECT_CALLS": str(budget)}
     put_first("PYTHONPATH", _HERE / "python_path")
     shim, recorder = (next((_HERE / "recorder").glob(f"{name}*.so"), None) for name in ("_shim", "_recorder"))
     if shim and recorder and environment.get("OVBISECT_RECORDER") != "python":
         if any(character in str(shim) for character in " :"):  # LD_PRELOAD can't quote those
-            (scratch / shim.name).symlink_to(shim)
-            shim = scratch / shim.name
+            (links / shim.name).symlink_to(shim)
+            shim = links / shim.name
         # Last, since a sanitiser insists on coming first.
         found["LD_PRELOAD"] = ":".join(filter(None, (environment.get("LD_PRELOAD"), str(shim))))
         found["OVBISECT_RECORDER_LIBRARY"] = str(recorder)
     return found
 
 
-def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+def _run(command: Sequence[str], environment: dict[str, str], on_start: Callable[[int], None]) -> int:
     """Each signal reaches the program once. Away from a terminal it gets a group of its own, and only ours."""
     shares_a_terminal = _is_in_the_foreground()
     own_group = None
@@ -115,6 +119,7 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
     elif not shares_a_terminal:
         own_group = os.setpgrp
     process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=own_group)
+    on_start(process.pid)
 
     def pass_on(number: int, frame: object) -> None:
         with contextlib.suppress(OSError):

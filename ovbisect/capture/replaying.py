@@ -14,13 +14,13 @@ from ovbisect.capture.events import this_processor
 from ovbisect.capture.odd_inputs import given_calls
 from ovbisect.capture.reading import Capture, Recorded
 from ovbisect.capture.real_setup import device_of, with_those_of_the_core
+from ovbisect.capture.sources import onnx_of, unchanged_source
 from ovbisect.capture.streams import feedback_of, with_streams
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.driver import hunt
 from ovbisect.hunt.several import without_a_verdict
-from ovbisect.model import files
 from ovbisect.model.graph import Graph
 from ovbisect.original.opening import open_original
 from ovbisect.report.building import build_report
@@ -84,9 +84,13 @@ class Replay:
         gaps += chosen.gaps
         options = self._options(chosen, notes)
         path, source = self._path, self._source
+        read = Path(self.recorded.event.source)
+        if source is None and read.is_file() and onnx_of(read):
+            text = f"{onnx_of(read)} may have changed since the program read its model, so it is no reference."
+            notes.append(Note("reference", text))
         if source is not None and _is_unchanged(compiled, self._read(source)):
             path, options = source, replace(options, shape=_reshaped(compiled, self._read(source)))
-        elif (onnx := source and _onnx_of(source)) and not (options.names_a_reference or options.has_an_original):
+        elif (onnx := source and onnx_of(source)) and not (options.names_a_reference or options.has_an_original):
             # The program has changed the model. With preprocessing alone, the two can still be compared.
             with contextlib.suppress(InputError):
                 trial = self._on(path, replace(options, reference_model=onnx, locate_only=True), chosen, [])
@@ -141,15 +145,13 @@ class Replay:
         self.capture.write(event.weights, folder / "model.bin")
         return folder / "model.xml"
 
-    @property
+    @cached_property
     def _source(self) -> Path | None:
-        """The file that the program read, if it is still there."""
-        path = Path(self.recorded.event.source)
-        return path if self.recorded.event.source and path.is_file() else None
+        return unchanged_source(self.recorded)
 
     def _read(self, source: Path) -> Graph | None:
         # No other file has more to tell than the recorded model. But a cache knows a model by its file's path.
-        if not _onnx_of(source) and not (self.is_live and of_the_cache(self.recorded.event.properties)):
+        if not onnx_of(source) and not (self.is_live and of_the_cache(self.recorded.event.properties)):
             return None
 
         def read() -> Graph | None:
@@ -243,15 +245,20 @@ class Replay:
             yield Note("reference", f"{text} For the same, give -d {event.device}@{theirs}.")
 
     def _on_what_was_left_out(self, judged: int) -> Note:
-        made = self.recorded.calls_made
-        text = f"All {counted(made, 'call')} of the program were judged." if made > 1 else "The program made one call."
-        if judged < made or self.capture.manifest.exit_status != 0:  # the last count is written at the exit
-            text = f"Of at least {made:,} calls, {judged:,} were judged: the first, new shapes and any with NaN or Inf."
+        recorded, made = self.recorded, self.recorded.calls_made
+        # In version 1 the last count is written at the exit.
+        is_exact = recorded.has_an_exact_count or (self.capture.manifest.exit_status == 0 and not self.capture.damaged)
+        if is_exact and judged >= made:
+            text = f"All {made:,} calls of the program were judged." if made > 1 else "The program made one call."
+        elif not recorded.has_an_exact_count:
+            text = f"Of at least {made:,} calls, {judged:,} were judged."
+        elif any(each.out_of_reach for each in recorded.counts.values()):
+            text = (
+                f"Of {made:,} calls, {judged:,} were judged. The last needs too many others, unless you raise --calls."
+            )
+        else:
+            text = f"Of {made:,} calls, {judged:,} were judged: the first, the last, unusual ones and a sample."
         return Note("scope", text)
-
-
-def _onnx_of(source: Path) -> Path | None:
-    return source if files.is_onnx(source) else files.onnx_beside(source)
 
 
 def _is_unchanged(compiled: Graph, source: Graph | None) -> bool:

@@ -43,4 +43,4 @@ def with_bodies_run(baseline: Baseline, results: Iterable[SegmentResult], tensor
 
 def _bodies_run(baseline: Baseline, nodes: Sequence[int], calls: Calls) -> set[BodyPath]:
     pins = {port: pattern.load() for port, pattern in baseline.subject.pins.items()}
-    return bodies_run(baseline.graph, nodes, calls.loaders, calls.continues, pins)
+    return bodies_run(baseline.graph, nodes, calls.loaders, calls.continues, pins, calls.writes)

@@ -89,7 +89,7 @@ def visits(baseline: Baseline, index: int, tensors: Calls, numbers: Iterable[int
     graph, node = baseline.graph, baseline.graph.nodes[index]
     pins = {port: pattern.load() for port, pattern in baseline.subject.pins.items()}
     try:
-        values = values_of(Interpreter(graph, pins), node.inputs, tensors.loaders, tensors.continues)
+        values = values_of(Interpreter(graph, pins), node.inputs, tensors.loaders, tensors.continues, tensors.writes)
     except Unsupported:
         return
     wanted = {number for number, body in enumerate(node.bodies) if _can_be_opened(body)}

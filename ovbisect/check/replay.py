@@ -135,7 +135,7 @@ class Comparison:
         if segment.nodes:  # otherwise the output is an input
             feeds.pop(segment.output, None)
         # Only an error above the floor is weighed by running the segment again, for which it needs its state.
-        if self._states and self._continues[number] and not tolerances.floor("f32").admits(measure(*sides)):
+        if self._states and not self._are_fresh[number] and not tolerances.floor("f32").admits(measure(*sides)):
             if segment.output in self._states or self._rebuilt_state is None:
                 judge = replace(judge, strict=True)
             else:
@@ -143,8 +143,8 @@ class Comparison:
         return _JudgedCall(number, judge.judge(segment, feeds, *sides), feeds)
 
     @cached_property
-    def _continues(self) -> list[bool]:
-        return self.fed.continues
+    def _are_fresh(self) -> list[bool]:
+        return self.fed.are_fresh
 
     @cached_property
     def _states(self) -> list[Port]:

@@ -51,14 +51,14 @@ def tap_sizes(baseline: Baseline, taps: Collection[Port]) -> dict[Port, int]:
         return {port: elements.byte_size(graph.tensor(port).element, (counts.get(port, largest),)) for port in ports}
 
     # Sizes follow from shapes only on a fresh state. Later calls are taken to be as large as the largest.
-    fresh = [call for call, goes_on in zip(calls, calls.continues, strict=True) if not (goes_on and graph.writers)]
-    largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()))
-    in_one_call = subject.frontend.element_counts(subject.model, largest_call)
+    fresh = [call for call, is_fresh in zip(calls, calls.are_fresh, strict=True) if is_fresh or not graph.writers]
+    largest_call = max(fresh, key=lambda call: sum(tensor.nbytes for tensor in call.values()), default=None)
+    in_one_call = {} if largest_call is None else subject.frontend.element_counts(subject.model, largest_call)
     counts = {port: in_one_call[port] * len(calls) for port in ports if port in in_one_call}
 
     # That estimate is too rough to plan several windows by.
     if len(calls) > 1 and sum(in_bytes(counts).values()) > subject.options.tensor_budget:
-        is_short_sequence = len(calls) <= _MOST_INFERRED and all(calls.continues[1:])
+        is_short_sequence = len(calls) <= _MOST_INFERRED and all(calls.continues[1:]) and not calls.writes
         counts = (
             dict(subject.frontend.counts_in_sequence(subject.model, list(calls), ports)) if is_short_sequence else {}
         )

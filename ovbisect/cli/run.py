@@ -15,6 +15,7 @@ from ovbisect.cli.reports import REPORTS, ReportFiles
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--save", type=PATH, metavar="DIR", help="Keep the capture. It holds your models' weights and your data.")
 @click.option("--record-only", is_flag=True, help="Stop after saving. `ovbisect accuracy DIR` judges it later.")
+@click.option("--calls", type=int, metavar="N", help="How many telling calls of each model to judge. Default: 24.")
 @click.option("--capture-limit", metavar="SIZE", help="For the whole capture, with its weights. Default: 16G.")
 @click.option("-d", "--device", multiple=True, metavar="NAME", help="Replay on this. Default: as the program did.")
 @shared("reference", "reference-model", "extension", "seed", "thorough", "precision", "config", "rtol", "atol")

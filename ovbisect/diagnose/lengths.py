@@ -21,7 +21,7 @@ def at_the_step(diagnosis: Diagnosis, port: Port) -> Diagnosis:
     """Names the step whose values from the device give this tensor another shape on the reference too."""
     check, call = diagnosis.check, diagnosis.call or 0
     reference, feeds = check.baseline.references[0], check.calls.plus(check.baseline.borrowed_values)[call]
-    if (check.graph.writers and call) or not reference.can_compute(port, feeds):
+    if (check.graph.writers and not check.calls.are_fresh[call]) or not reference.can_compute(port, feeds):
         return diagnosis
     steps = [each for each in _steps_behind(check.graph, port) if reference.pairs(each)][-_MOST_STEPS:]
     if not steps:

@@ -38,7 +38,7 @@ def origin_of_non_finite(baseline: Baseline) -> Origin | None:
 
 def _follow_back(baseline: Baseline, call: int, port: Port, test: Callable[[Array], Array]) -> int | None:
     graph = baseline.graph
-    if graph.writers and baseline.calls.continues[call]:  # only a first call can be followed without its state
+    if graph.writers and not baseline.calls.are_fresh[call]:  # only a first call can be followed without its state
         return None
     feeds = baseline.calls.plus(baseline.borrowed_values)[call]
     loaders = {each: tensor.load for each, tensor in feeds.items()}

@@ -14,6 +14,7 @@ from ovbisect.interpreter.run import Feeds, Interpreter, as_unsupported
 from ovbisect.interpreter.walk import through
 from ovbisect.interpreter.weights import Weight
 from ovbisect.model.bodies import BodyPath, BodyPlace, control_nodes
+from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import Graph, Node, Port
 from ovbisect.numerics.rounding import Array
 
@@ -50,6 +51,7 @@ def bodies_run(
     calls: Sequence[Feeds],
     continues: Sequence[bool] = (False,),
     pins: Mapping[Port, Array] | None = None,
+    writes: Sequence[StateWrite] = (),
 ) -> set[BodyPath]:
     """The bodies of these nodes, at any depth, that run in at least one call.
 
@@ -58,10 +60,10 @@ def bodies_run(
     owners, found = control_nodes(graph, nodes), set[BodyPath]()
     deciding = [port for index in owners for port in deciding_inputs(graph.nodes[index])]
     try:
-        values = values_of(Interpreter(graph, pins or {}), deciding, calls, continues)
+        values = values_of(Interpreter(graph, pins or {}), deciding, calls, continues, writes)
     except Unsupported:
         for index in owners if len(owners) > 1 else ():
-            found |= bodies_run(graph, [index], calls, continues, pins)
+            found |= bodies_run(graph, [index], calls, continues, pins, writes)
         return found
     for known, index in itertools.product(values, owners):
         node = graph.nodes[index]
@@ -76,14 +78,18 @@ def deciding_inputs(node: Node) -> Sequence[Port]:
 
 
 def values_of(
-    interpreter: Interpreter, ports: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool]
+    interpreter: Interpreter,
+    ports: Sequence[Port],
+    calls: Sequence[Feeds],
+    continues: Sequence[bool],
+    writes: Sequence[StateWrite] = (),
 ) -> list[dict[Port, Array]]:
     """These tensors in each call: as they are fed, or else as the interpreter computes them."""
     found = [{port: feeds[port]() for port in ports if port in feeds} for feeds in calls]
     if missing := [port for port in dict.fromkeys(ports) if port not in calls[0]]:
         if not set(interpreter.graph.cone(missing, calls[0], updates=any(continues)).inputs) <= calls[0].keys():
             raise Unsupported("not every tensor that these are computed from is known")
-        for call, port, values in interpreter.run(missing, calls, continues):
+        for call, port, values in interpreter.run(missing, calls, continues, writes=writes):
             found[call][port] = values
     return found
 

@@ -19,6 +19,7 @@ from ovbisect.interpreter.threads import map_in_parts
 from ovbisect.interpreter.walk import Progress, through, walk, walk_calls
 from ovbisect.interpreter.weights import Weight
 from ovbisect.model import elements
+from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import CHECKSUM, RANDOM_OPS, STATE_OPS, Graph, Node, Port
 from ovbisect.numerics.rounding import FORMATS, Array, FloatType, as_floats, round_to, widened
 
@@ -135,7 +136,12 @@ class Interpreter:
     """In which matrix products, convolutions and attention are tried first. They take half the time in float32."""
 
     def run(
-        self, outputs: Sequence[Port], calls: Sequence[Feeds], continues: Sequence[bool], in_turn: bool = False
+        self,
+        outputs: Sequence[Port],
+        calls: Sequence[Feeds],
+        continues: Sequence[bool],
+        in_turn: bool = False,
+        writes: Sequence[StateWrite] = (),
     ) -> Iterator[tuple[int, Port, Array]]:
         """Yield each call's outputs as they are computed. With `in_turn`, no call begins before the last has ended."""
 
@@ -143,7 +149,7 @@ class Interpreter:
             return calls[call][port]()
 
         found = walk_calls(
-            self.graph, outputs, calls[0], fed, self.step, continues, self._step_in_each, self.progress, in_turn
+            self.graph, outputs, calls[0], fed, self.step, continues, self._step_in_each, self.progress, in_turn, writes
         )
         return ((call, port, weights.whole(value)) for call, port, value in found)
 

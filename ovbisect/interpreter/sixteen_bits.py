@@ -8,6 +8,7 @@ from ovbisect.interpreter.control import Control
 from ovbisect.interpreter.run import Feeds, apply, as_unsupported, constant
 from ovbisect.interpreter.walk import Step, through, walk_calls
 from ovbisect.model import elements
+from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import Graph, Port
 from ovbisect.numerics.rounding import Array, clamped, round_to
 
@@ -68,11 +69,19 @@ def run_in(
     pins: Mapping[Port, Array],
     marked: Collection[int],
     in_turn: bool = False,
+    writes: Sequence[StateWrite] = (),
 ) -> Iterator[tuple[int, Port, Array]]:
     """The nodes in `marked` compute in f32. So do those that are kept wide, but from operands in `precision`."""
     step = _rounding_step(precision, graph, pins, marked)
     return walk_calls(
-        graph, outputs, calls[0], lambda call, port: calls[call][port](), step, continues, in_turn=in_turn
+        graph,
+        outputs,
+        calls[0],
+        lambda call, port: calls[call][port](),
+        step,
+        continues,
+        in_turn=in_turn,
+        writes=writes,
     )
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import Graph, Port
 
 Value = TypeVar("Value")
@@ -41,20 +42,26 @@ def walk_calls(
     step_in_each: StepInEach[Value] | None = None,
     progress: Progress = lambda done, total: None,
     in_turn: bool = False,
+    writes: Sequence[StateWrite] = (),
 ) -> Iterator[tuple[int, Port, Value]]:
     """Yield each call's outputs. `continues` tells for each call whether it finds the state of the one before.
 
-    With `in_turn`, all the outputs of a call are yielded before an input of the next is asked for.
+    With `in_turn`, all the outputs of a call are yielded before an input of the next is asked for. `writes` are only
+    for a walk whose values are arrays.
     """
     nodes, wanted, calls = graph.cone(outputs, cuts, updates=any(continues)).nodes, set(outputs), range(len(continues))
     inputs = [port for port in wanted if graph.nodes[port.node].op == "Parameter"]
     size = _IN_LOCKSTEP if any(continues) and graph.writers and not in_turn else 1
     order = _order(graph, nodes, cuts, in_lockstep=size > 1)
 
+    written = {(graph.variables.get(write.variable), write.call): write.value for write in writes}
+
     def carries(index: int, call: int) -> bool:
-        return continues[call] and index in graph.writers
+        return continues[call] and index in graph.writers and (index, call) not in written
 
     def sources(index: int, call: int) -> list[tuple[Port, int]]:
+        if written.get((index, call)):
+            return []
         if carries(index, call):
             return [(Port(graph.writers[index]), call - 1)]
         # Weights are computed once for all the calls in lockstep, under the number of the first.
@@ -79,7 +86,9 @@ def walk_calls(
             begun += 1
         values = [[fed(n, port) if port in cuts else live[port, n] for port, n in read] for _, read in reads]
         by_call: Sequence[Sequence[Value]]
-        if carries(index, reads[0][0]):
+        if given := written.get((index, reads[0][0])):
+            by_call = [[cast(Value, given.load())]]
+        elif carries(index, reads[0][0]):
             by_call = values
         elif step_in_each and len(values) > 1:
             by_call = step_in_each(index, values)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ovbisect.model.feedback import Link
 from ovbisect.model.graph import Port
@@ -9,6 +10,23 @@ from ovbisect.model.stored import Stored
 from ovbisect.numerics.rounding import Array
 
 Tensors = Mapping[Port, Stored]
+
+
+class StateWrite(NamedTuple):
+    """A program's change to one variable of the state, made just before a call and after any reset."""
+
+    call: int
+    variable: str
+    value: Stored | None
+    """None resets this variable alone."""
+
+    def to_json(self) -> list[Any]:
+        return [self.call, self.variable, self.value and self.value.to_json()]
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "StateWrite":
+        call, variable, value = fields
+        return StateWrite(call, variable, value and Stored.from_json(value))
 
 
 @dataclass(frozen=True)
@@ -23,6 +41,8 @@ class Calls:
 
     Any other run is fed the values in `feeds`, and so is a call whose source was left out.
     """
+    writes: tuple[StateWrite, ...] = ()
+    """In the order of their calls."""
 
     @staticmethod
     def of(*feeds: Tensors) -> "Calls":
@@ -45,6 +65,12 @@ class Calls:
     def continues(self) -> list[bool]:
         """For each call, whether it finds the state that the one before it left."""
         return [number > 0 and number not in self.resets for number in range(len(self))]
+
+    @property
+    def are_fresh(self) -> list[bool]:
+        """For each call, whether it finds the state of a new request."""
+        written = {write.call for write in self.writes}
+        return [not (continues or number in written) for number, continues in enumerate(self.continues)]
 
     @property
     def distinct_shapes(self) -> list[list[int]]:
@@ -84,11 +110,18 @@ class Calls:
         return replace(self, feeds=tuple({**ours, **theirs} for ours, theirs in zip(self.feeds, more, strict=False)))
 
     def pick(self, numbers: Sequence[int]) -> "Calls":
-        """A reset between two calls that are kept stays between them."""
+        """A reset between two calls that are kept stays between them, and so do the writes after it."""
         gaps = (range(numbers[at - 1] + 1, numbers[at] + 1) for at in range(1, len(numbers)))
         resets = frozenset(at for at, gap in enumerate(gaps, start=1) if not self.resets.isdisjoint(gap))
         places = {number: at for at, number in enumerate(numbers)}
-        return Calls(tuple(self.feeds[number] for number in numbers), resets, self._links_at(places))
+        feeds = tuple(self.feeds[number] for number in numbers)
+        return Calls(feeds, resets, self._links_at(places), tuple(self._writes_for(numbers)))
+
+    def _writes_for(self, numbers: Sequence[int]) -> Iterator[StateWrite]:
+        for at, number in enumerate(numbers if self.writes else ()):
+            last_reset = max((reset for reset in self.resets if reset <= number), default=0)
+            since = max(last_reset, numbers[at - 1] + 1 if at else 0)
+            yield from (write._replace(call=at) for write in self.writes if min(since, number) <= write.call <= number)
 
     def _links_at(self, places: Mapping[int, int]) -> tuple[Link, ...]:
         """Returns the links between the calls that have a place, numbered by those places."""
@@ -103,4 +136,5 @@ class Calls:
         """These calls, a reset, and the later ones."""
         resets = self.resets | {len(self) + at for at in (0, *later.resets)}
         links = later._links_at({at: len(self) + at for at in range(len(later))})
-        return Calls(self.feeds + later.feeds, resets, self.feedback + links)
+        writes = tuple(write._replace(call=len(self) + write.call) for write in later.writes)
+        return Calls(self.feeds + later.feeds, resets, self.feedback + links, self.writes + writes)

@@ -203,11 +203,15 @@ def _may_be_weights(path: Path, onnx_files: Iterable[Path]) -> bool:
     """Whether a .bin may be an IR's. PyTorch's checkpoints and ONNX's external data can have that suffix too."""
     if _START_OF_A_CHECKPOINT.match(files.start_of(path)):
         return False
-    return not any(_has_external_data(model, path.name) for model in onnx_files)
+    return not any(path.name in external_data_of(model) for model in onnx_files)
 
 
-def _has_external_data(model: Path, name: str) -> bool:
+def external_data_of(model: Path) -> set[str]:
+    """Returns the files in which an ONNX model keeps its weights, as it names them from its own folder."""
     if not files.start_of(model):
-        return False
+        return set()
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return re.search(rb"location\x12.{1,2}?" + re.escape(os.fsencode(name)), data, re.DOTALL) is not None
+        # Protobuf writes the length of the name in one byte, or from 128 on in two.
+        entries = [(found[1], found.end()) for found in re.finditer(rb"location\x12([\x80-\xff]?[\x00-\x7f])", data)]
+        lengths = ((size[0] & 127) + 128 * sum(size[1:]) for size, _ in entries)
+        return {os.fsdecode(data[start : start + length]) for (_, start), length in zip(entries, lengths, strict=True)}

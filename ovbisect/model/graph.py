@@ -179,6 +179,11 @@ class Graph:
         return {index: by_variable[variable] for index, variable in reads.items() if variable in by_variable}
 
     @cached_property
+    def variables(self) -> dict[str, int]:
+        """For each variable of the state that some node updates, its ReadValue."""
+        return {str(self.nodes[index].attributes.get("variable_id")): index for index in self.writers}
+
+    @cached_property
     def ranks(self) -> list[int]:
         """An order in which no node comes before what updates the state that it reads. A loop has one rank."""
         ranks, before = list(range(len(self.nodes))), None

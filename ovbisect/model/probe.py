@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ovbisect.model.bodies import BodyPath, BodyPlace
-from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.calls import Calls, StateWrite, Tensors
 from ovbisect.model.feedback import Feeder, Link
 from ovbisect.model.graph import Port
 from ovbisect.model.stored import Stored, own
@@ -221,6 +221,7 @@ class Probe:
             self.followed,
             self.aliases,
             self.calls.resets,
+            self.calls.writes,
             self.feedback,
             *(frozenset(m.items()) for m in maps),
         )
@@ -228,14 +229,19 @@ class Probe:
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "calls": [[tensors_to_json(call) for call in self.calls], sorted(self.calls.resets), self.feedback],
+            "calls": [
+                [tensors_to_json(call) for call in self.calls],
+                sorted(self.calls.resets),
+                self.feedback,
+                [write.to_json() for write in self.calls.writes],
+            ],
             "tap_forms": list(self.tap_forms.items()),
             **{name: tensors_to_json(getattr(self, name)) for name in _TENSOR_FIELDS},
         }
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Probe":
-        (calls, resets, feedback), greedy = fields["calls"], fields["greedy"]
+        (calls, resets, feedback, writes), greedy = fields["calls"], fields["greedy"]
         return Probe(
             **{
                 **fields,
@@ -248,7 +254,10 @@ class Probe:
                 "aliases": tuple((Port(*given), Port(*output)) for given, output in fields["aliases"]),
                 "changes": Changes.from_json(fields["changes"]),
                 "calls": Calls(
-                    tuple(map(tensors_from_json, calls)), frozenset(resets), tuple(map(Link.from_json, feedback))
+                    tuple(map(tensors_from_json, calls)),
+                    frozenset(resets),
+                    tuple(map(Link.from_json, feedback)),
+                    tuple(map(StateWrite.from_json, writes)),
                 ),
                 **{name: tensors_from_json(fields[name]) for name in _TENSOR_FIELDS},
             }

@@ -234,7 +234,7 @@ class _Comparer:
     def _fed(self, number: int) -> Mapping[Port, Stored]:
         """One call's inputs, with the state that it finds."""
         calls, states = self.ir.calls, self.ir.graph.states(range(len(self.ir.graph.nodes)))
-        if states and calls.continues[number]:
+        if states and not calls.are_fresh[number]:
             answer = self.ir.interpreter.compute_calls(states, calls.until(number), "the model's state")
             if isinstance(answer, Calls):
                 return {**calls[number], **answer.last}

@@ -161,20 +161,27 @@ def _write_the_rest(minimal: MinimalCase, device: Runtime, saved: _Saved) -> boo
     if case.probe.feedback:
         return False  # a script follows no stream, and a fault of a layer needs none
 
-    steps = []
+    steps, writes = [], dict[str, dict[str, str | None]]()
     for number, call in enumerate(case.fed):
         name = "inputs.npz" if number == len(case.fed) - 1 else f"prior_inputs_{number}.npz"
         _save_arrays(folder / name, graph, ends.inputs, call)
         if graph.writers and number in case.fed.resets:
             steps.append("reset")
         steps.append(name)
+        for at, (before, variable, value) in enumerate(case.fed.writes):
+            if before == number:
+                writes.setdefault(name, {})[variable] = f"state_{at}.npy" if value else None
+                if value:
+                    np.save(folder / f"state_{at}.npy", value.load(), allow_pickle=False)
     limits = case.limits(minimal.trial)
     expected = {} if isinstance(case.expected, Unrunnable) else case.expected
     _save_arrays(folder / "expected.npz", graph, list(limits), expected)
 
     by_position = {ends.outputs.index(port): limit for port, limit in limits.items()}
     is_crash = isinstance(case, CrashCase)
-    plan = ReproducerPlan(device, saved.path.name, steps, by_position, minimal.trial.record, is_crash)
+    plan = ReproducerPlan(
+        device, saved.path.name, steps, by_position, minimal.trial.record, is_crash, state_writes=writes
+    )
     if _has_custom_ops(minimal):
         libraries = [shutil.copy(library, folder) for library in minimal.target.model.extensions]
         plan = plan._replace(extensions=[Path(library).name for library in libraries])

@@ -46,7 +46,8 @@ def several_headline(report: Report) -> tuple[str, str]:
     told = ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])  # type: ignore[index]
     text = f"Of {counted(len(report.reports), 'model')} of {name}, {told}."
     if (program := report.program) and 0 < program.calls_judged < program.calls_made:
-        text += f" That covers {program.calls_judged:,} of at least {program.calls_made:,} calls."
+        made = f"{program.calls_made:,}" if program.has_an_exact_count else f"at least {program.calls_made:,}"
+        text += f" That covers {program.calls_judged:,} of {made} calls."
     if report.skipped and report.program is None:
         text += f" Skipped: {len(report.skipped)} more."
     return report.verdict.upper(), plain(text)

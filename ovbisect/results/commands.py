@@ -62,7 +62,9 @@ class Program:
     has_calls: bool
     calls_made: int = 0
     calls_judged: int = 0
-    """The judged models made at least so many calls, and so many of those were compared."""
+    """The judged models made so many calls, and so many of those were compared."""
+    has_an_exact_count: bool = False
+    """If not, they made at least so many. A capture of version 1, or one that is cut short, can't tell."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class ReproducerPlan(NamedTuple):
     """The files of the libraries that the model needs."""
     cache_blocks: int = 0
     """How many blocks its paged caches need."""
+    state_writes: Mapping[str, Mapping[str, str | None]] = {}
+    """For a file of inputs, the variables to set before its call: each to a `.npy` file, or with None to its start."""
 
 
 class Acceptance(NamedTuple):

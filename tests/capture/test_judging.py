@@ -25,17 +25,17 @@ def test_a_healthy_queue_passes_with_no_options():
         """
         queue = ov.AsyncInferQueue(compiled("cnn.xml"), 3)
         queue.set_callback(lambda request, data: request.get_output_tensor().data.sum())
-        for _ in range(20):
+        for _ in range(40):
             queue.start_async([normal(1, 3, 32, 32)])
         queue.wait_all()
         compiled("dense.xml")
         """
     )
-    run = command("run", "--", *app)
+    run = command("run", "--calls", "8", "--", *app)
     text = " ".join(run.out.split())
     assert (run.status, text[:4]) == (0, "PASS")
-    assert run.out.splitlines()[0].endswith("1 passed. That covers 8 of at least 20 calls.")
-    assert "Of at least 20 calls, 8 were judged" in text
+    assert run.out.splitlines()[0].endswith("1 passed. That covers 8 of 40 calls.")
+    assert "Of 40 calls, 8 were judged" in text
     assert "dense.xml skipped - the program compiled it, and never ran it" in text
 
 
@@ -73,20 +73,16 @@ def test_what_was_recorded_before_a_crash_is_judged_and_the_fallback_is_named():
     status, words = (9, "exited with 9") if sys.platform == "win32" else (-9, "was ended by SIGKILL")
     assert (report.verdict, report.program.exit_status) == ("inconclusive", status)
     assert (report.reports[0].verdict, words in report.doubts[0]) == ("pass", True)
-    assert any(text.startswith("Of at least 6 calls, 6 were judged") for text in notes(report, "scope"))
+    assert any(text.startswith("All 6 calls") for text in notes(report, "scope"))
     assert "Python's API was wrapped" in notes(report, "unchecked")[0]
 
 
 UNJUDGED = {
     "exited with 1": "raise SystemExit(1)",
     "its compile failed": "with contextlib.suppress(RuntimeError): core.compile_model('stream.xml', 'NO_SUCH_DEVICE')",
-    "could not be made again": (
-        "request = compiled('stream.xml').create_infer_request(); request.infer([normal(1, 32)]); "
-        "request.query_state()[0].state = ov.Tensor(np.ones((1, 32), np.float32)); request.infer([normal(1, 32)])"
-    ),
     "takes or gives text": (
         "text, x = ops.parameter([1], ov.Type.string), ops.parameter([2, 2], np.float32); "
-        "compiled(ov.Model([ops.matmul(x, x, False, False), ops.shape_of(text)], [text, x]))"
+        "compiled(ov.Model([ops.tanh(x), ops.shape_of(text)], [text, x]))"
         "([np.array(['a']), normal(2, 2)])"
     ),
 }
@@ -119,18 +115,6 @@ def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program()
     (finding,) = report.findings
     assert (report.verdict, finding.cause, finding.confirmed) == ("diverged", "program", True)
     assert "the memory of x was overwritten" in finding.text
-
-
-def test_calls_after_a_write_of_state_are_not_passed_as_checked():
-    report = judged(
-        """
-        request = compiled("stream.xml").create_infer_request()
-        request.query_state()[0].state = ov.Tensor(np.ones((1, 32), np.float32))
-        request.infer([normal(1, 32)])
-        """
-    )
-    assert report.verdict == "inconclusive"
-    assert "wrote to the state" in report.doubts[-1]
 
 
 @NEEDS_THE_LIBRARY

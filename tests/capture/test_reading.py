@@ -75,6 +75,6 @@ def test_a_later_version_is_refused_and_no_file_outside_the_folder_is_read(folde
         text = text.replace(name, f"../blobs/{name}")
     events.write_text(text)
     assert not read_capture(folder).models
-    (folder / "capture.json").write_text(json.dumps({"capture_version": 2}))
+    (folder / "capture.json").write_text(json.dumps({"capture_version": 3}))
     with pytest.raises(InputError, match="Upgrade ovbisect"):
         ovbisect.accuracy(folder)

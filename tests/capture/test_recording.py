@@ -4,16 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
+import psutil
 import pytest
 
 import ovbisect
 from ovbisect import InputError
 from tests.capture.programs import RECORDERS, program, recorded, with_recorder
-from tests.helpers import COMMAND, command
+from tests.helpers import COMMAND, command, only_some
 
 
 def kept(model):
@@ -21,7 +23,7 @@ def kept(model):
 
 
 @RECORDERS
-def test_it_holds_the_model_as_compiled_and_the_first_calls_new_shapes_and_nan(recorder):
+def test_it_holds_the_model_as_compiled_and_the_telling_calls(recorder):
     capture = recorded(
         """
         model = core.read_model("dense.xml")
@@ -29,9 +31,8 @@ def test_it_holds_the_model_as_compiled_and_the_first_calls_new_shapes_and_nan(r
         steps = ov.preprocess.PrePostProcessor(model)
         steps.input().preprocess().scale(3.0)
         request = compiled(steps.build(), NUM_STREAMS="1").create_infer_request()
-        for number in range(40):
-            x = normal(3 if number in (20, 21) else 2, 16)
-            x[0, 0] = np.nan if number == 30 else number
+        for number in range(400):
+            x = normal(3 if number in (200, 201) else 2, 16) * {100: 50, 150: 0, 300: np.nan}.get(number, 1)
             np.savez(f"{number}.npz", x=x, y=request.infer([x], share_inputs=number > 0)[0])
         """,
         recorder,
@@ -40,13 +41,16 @@ def test_it_holds_the_model_as_compiled_and_the_first_calls_new_shapes_and_nan(r
     event = model.event
     assert (event.recorder, event.device, event.release) == (recorder, "CPU", ov.get_version())
     assert (event.properties["NUM_STREAMS"], event.source) == ("1", str(Path("dense.xml").absolute()))
-    first = [(number, "first") for number in range(8)]
-    assert (kept(model), model.calls_made) == ([*first, (20, "shape"), (29, "history"), (30, "non-finite")], 40)
+    reasons = dict(kept(model))
+    wanted = {0: "first", 1: "first", 100: "range", 150: "range", 300: "non-finite", 399: "last"}
+    assert (wanted.items() <= reasons.items(), {200, 299} <= reasons.keys()) == (True, True)
+    assert (sum(why != "history" for why in reasons.values()), model.calls_made, model.streams) == (24, 400, [])
+    assert max(np.diff(sorted(reasons))) < 80
     assert [call.event.inputs[0].fed for call in model.calls[:2]] == ["copied", "shared"]
     for call in model.calls:
         own = np.load(f"{call.event.number}.npz")
         assert capture.tensor(call.event.inputs[0]).load().tobytes() == own["x"].tobytes()
-        assert call.event.why == "history" or capture.read(call.result.outputs[0].data) == own["y"].tobytes()
+        assert capture.read(call.result.outputs[0].data) == own["y"].tobytes()
 
     capture.write(event.weights, Path("weights.bin"))
     stored = ov.Core().read_model(capture.read(event.xml), Path("weights.bin").read_bytes())
@@ -56,7 +60,7 @@ def test_it_holds_the_model_as_compiled_and_the_first_calls_new_shapes_and_nan(r
 
 
 @RECORDERS
-def test_resets_and_writes_of_state_and_the_history_of_a_late_nan(recorder):
+def test_resets_writes_and_copies_of_the_state(recorder):
     capture = recorded(
         """
         model = compiled("stream.xml")
@@ -66,13 +70,16 @@ def test_resets_and_writes_of_state_and_the_history_of_a_late_nan(recorder):
                 request.reset_state()
             if number == 18:
                 request.query_state()[0].state = ov.Tensor(np.ones((1, 32), np.float32))
-            request.infer([normal(1, 32) * (np.nan if number == 15 else 1)])
+            if number == 10:
+                np.save("state.npy", request.query_state()[0].state.data)
+            request.infer([normal(1, 32)])
         """,
         recorder,
     )
     (model,) = capture.models.values()
-    assert [call.event.step for call in model.calls] == [0, 1, *range(15), 0, 1]
-    assert kept(model)[11:16] == [(11, "first"), (12, "history"), (13, "history"), (14, "history"), (15, "non-finite")]
+    assert [call.event.step for call in model.calls] == [0, 1, *range(8), *range(7), 0, 0]
+    (resumed,) = (call.event for call in model.calls if call.event.is_resumed)
+    assert (resumed.index, capture.read(resumed.state_writes["hidden"].data)) == (10, np.load("state.npy").tobytes())
     (written,) = model.calls[-1].event.state_writes.values()
     assert (capture.tensor(written).load() == 1).all()
 
@@ -158,9 +165,32 @@ def test_the_capture_stays_within_its_limit(recorder):
         capture_limit="256K",
     )
     (model,) = capture.models.values()
-    assert 2**17 < sum(path.stat().st_size for path in Path("capture").rglob("*") if path.is_file()) <= 2**18
-    assert (model.calls_made, capture.damaged) == (29, 0)
+    assert sum(path.stat().st_size for path in Path("capture").rglob("*") if path.is_file()) <= 2**18
+    assert (model.calls_made, capture.damaged, kept(model)[0]) == (29, 0, (0, "first"))
     assert sum(each.without_room for each in model.counts.values()) > 10
+
+
+@pytest.mark.parametrize("options", only_some([(), ("--save", "kept")], [()], pytest.mark.slow))
+def test_when_ovbisect_is_killed_the_program_ends_and_no_capture_stays(options):
+    app = program(
+        """
+        import subprocess, time
+        compiled("dense.xml")(normal(1, 16))
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60); print('on')"], start_new_session=True)
+        print(os.getpid(), os.environ["OVBISECT_CAPTURE"], sep="\\n", flush=True)
+        time.sleep(60)
+        print('on')
+        """
+    )
+    with subprocess.Popen([*COMMAND, "run", *options, "--", *app], stdout=subprocess.PIPE, text=True) as run:
+        own, folder = psutil.Process(int(run.stdout.readline())), Path(run.stdout.readline().strip())
+        assert (folder / "events.jsonl").exists()
+        next(each for each in own.parents() if "run" in each.cmdline()).kill()
+        assert run.stdout.read() == ""  # it ends when the program and its child have
+    for _ in range(600):
+        if folder.exists():
+            time.sleep(0.1)
+    assert not folder.exists()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="signals")
@@ -191,6 +221,7 @@ def test_bad_commands_and_folders_are_refused_before_anything_runs():
         ({"save": "mine"}, "not an empty folder"),
         ({"record_only": True}, "--save"),
         ({"capture_limit": "1K"}, "at least 128K"),
+        ({"calls": 1}, "--calls is 1"),
         ({"prompt": "hello"}, "Leave out --prompt"),
     ):
         with pytest.raises(InputError, match=words):

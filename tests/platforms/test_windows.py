@@ -76,7 +76,7 @@ def test_a_recorded_program_gets_the_python_on_the_path_and_its_arguments_as_the
 def test_the_processes_of_a_program_lose_none_of_each_others_events():
     Path("room").write_bytes((2**30).to_bytes(8, "little"))
     code = """
-        from ovbisect.capture.python_path.wrappers import Store
+        from ovbisect.capture.python_recorder.store import Store
         print("ready", flush=True)
         open(0).read()
         for at in range(200):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # importing `typing` would slow every start
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_RECORDER = os.path.join(os.path.dirname(_HERE), "python_recorder", "__init__.py")
 
 
 def _run_file(name: str, spec: Any) -> Any:
@@ -32,8 +33,8 @@ def _has_the_native_recorder() -> bool:
 class _AfterImport:
     """Finds `openvino` as the other finders would, and wraps it once it has loaded."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, budget: int) -> None:
+        self._folder, self._budget = folder, budget
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "openvino" or _has_the_native_recorder():
@@ -47,8 +48,8 @@ class _AfterImport:
         def load_and_wrap(module: Any) -> None:
             load(module)
             with contextlib.suppress(Exception):  # the recorder must never end the program
-                wrappers = importlib.util.spec_from_file_location("_ovbisect", os.path.join(_HERE, "wrappers.py"))
-                _run_file("_ovbisect", wrappers).wrap(module, self._folder)
+                _run_file("_ovbisect", importlib.util.spec_from_file_location("_ovbisect", _RECORDER))
+                importlib.import_module("_ovbisect.wrappers").wrap(module, self._folder, self._budget)
 
         spec.loader.exec_module = load_and_wrap  # type: ignore[method-assign]
         return spec
@@ -56,11 +57,11 @@ class _AfterImport:
 
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    sys.meta_path.insert(0, _AfterImport(os.environ["OVBISECT_CAPTURE"]))
+    sys.meta_path.insert(0, _AfterImport(os.environ["OVBISECT_CAPTURE"], int(os.environ["OVBISECT_CALLS"])))
     # This file hides any other of its name.
     if (hidden := importlib.machinery.PathFinder.find_spec("sitecustomize")) is not None:
         _run_file("sitecustomize", hidden)
 
 
-if __name__ == "sitecustomize" and "OVBISECT_CAPTURE" in os.environ:
+if __name__ == "sitecustomize" and "OVBISECT_CAPTURE" in os.environ and "OVBISECT_CALLS" in os.environ:
     _start()

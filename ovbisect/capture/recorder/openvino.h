@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -151,7 +152,8 @@ inline Model read_text(const void* core, const void* text, const void* weights) 
 }
 
 // Writes a clone, since serialising changes a model a little. Each constant is one write to `weights`.
-inline void serialise(const Model& model, std::ostream& xml, std::ostream& weights) {
+// Returns the clone, which shares the memory of its constants with the model.
+inline Model serialise(const Model& model, std::ostream& xml, std::ostream& weights) {
     struct Pass {
         virtual ~Pass();
     };
@@ -163,6 +165,7 @@ inline void serialise(const Model& model, std::ostream& xml, std::ostream& weigh
     const std::unique_ptr<Pass, decltype(destroy)> pass(reinterpret_cast<Pass*>(room), destroy);
     find<bool(Pass*, const Model&)>({"_ZN2ov4pass9Serialize12run_on_modelERKSt10shared_ptrINS_5ModelEE"})(
         pass.get(), clone);
+    return clone;
 }
 
 // They are asked for one at a time until there is none, so that nothing depends on the size of a port.
@@ -191,6 +194,36 @@ inline const Port* input_named(const Handle& compiled, const std::string& name) 
     }
 }
 
+// States
+
+inline std::vector<Handle> states_of(const Handle& request) {
+    static const auto get = find<std::vector<Handle>(const Handle*)>({"_ZN2ov12InferRequest11query_stateEv"});
+    return get(&request);
+}
+
+inline Handle value_of(const Handle& state) {
+    static const auto get = find<Handle(const Handle*)>({"_ZNK2ov13VariableState9get_stateEv"});
+    return get(&state);
+}
+
+inline std::string name_of(const Handle& state) {
+    struct ForeignString {
+        const char* text;
+        char rest[24];
+        ~ForeignString() {
+            static const auto destroy_an_old_one = optional<void(ForeignString*)>("_ZNSsD1Ev");
+            if (!has_old_strings()) {
+                reinterpret_cast<std::string*>(this)->~basic_string();
+            } else if (destroy_an_old_one) {
+                destroy_an_old_one(this);
+            }
+        }
+    };
+    static const auto get = find<ForeignString(const Handle*)>(
+        {"_ZNK2ov13VariableState8get_nameB5cxx11Ev", "_ZNK2ov13VariableState8get_nameEv"});
+    return get(&state).text;
+}
+
 // Tensors
 
 inline Handle input_of(const Handle& request, size_t index) {
@@ -215,9 +248,18 @@ inline const void* raw_type_of(const Handle& tensor) {
 
 inline std::string type_of(const Handle& tensor) {
     static const auto print = find<void*(std::ostream&, const void*)>({"_ZN2ov7elementlsERSoRKNS0_4TypeE"});
-    std::ostringstream text(std::ios::out);  // the default constructor needs a newer libstdc++
-    print(text, raw_type_of(tensor));
-    return text.str();
+    // A type is one number, and printing it takes longer than a call of a small model.
+    static auto& names = *new std::map<int, std::string>;
+    static std::mutex lock;
+    const void* type = raw_type_of(tensor);
+    const std::lock_guard<std::mutex> guard(lock);
+    std::string& name = names[*static_cast<const int*>(type)];
+    if (name.empty()) {
+        std::ostringstream text(std::ios::out);  // the default constructor needs a newer libstdc++
+        print(text, type);
+        name = text.str();
+    }
+    return name;
 }
 
 inline size_t byte_size_of(const Handle& tensor) {

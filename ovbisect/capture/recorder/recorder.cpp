@@ -15,14 +15,34 @@ using ov_api::Handle;
 using Texts = std::map<std::string, std::string>;
 using Callback = std::function<void(std::exception_ptr)>;
 
+std::string absolute(const char* path) {
+    char resolved[PATH_MAX];
+    return realpath(path, resolved) ? resolved : "";
+}
+
+// The file that a model was read from. Its times tell later whether it has changed since.
+struct Source {
+    std::string path;
+    int64_t modified_at = 0, read_at = 0;
+
+    static Source of(const std::string& given) {
+        const auto in_nanoseconds = [](const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+        Source source{absolute(given.c_str())};
+        timespec now;
+        clock_gettime(CLOCK_REALTIME, &now);
+        source.read_at = in_nanoseconds(now);
+        if (struct stat status; stat(given.c_str(), &status) == 0) source.modified_at = in_nanoseconds(status.st_mtim);
+        return source;
+    }
+};
+
 // OpenVINO's objects are known by their addresses. One that is used again is entered anew as its object is made.
 struct Known {
     std::mutex lock;
-    std::map<const void*, std::string> sources;
+    std::map<const void*, Source> sources;
     std::map<const void*, std::map<std::string, Texts>> properties_of_cores;
     std::map<const void*, std::vector<std::string>> extensions_of_cores;
     std::map<const void*, std::shared_ptr<Model>> models;
-    std::vector<std::shared_ptr<Model>> all_models;
     std::map<const void*, std::shared_ptr<Request>> requests;
     std::map<const void*, std::pair<std::weak_ptr<Request>, std::string>> states;
     std::set<std::string> problems;
@@ -60,11 +80,6 @@ const Handle& handle_at(const void* word) { return *static_cast<const Handle*>(w
 // A Core is one pointer to what its copies share.
 const void* core_at(const void* word) { return *static_cast<const void* const*>(word); }
 
-std::string absolute(const char* path) {
-    char resolved[PATH_MAX];
-    return realpath(path, resolved) ? resolved : "";
-}
-
 std::string path_at(const void* word, bool is_wide) { return is_wide ? ov_api::wide_text_of(word) : ov_api::text_of(word); }
 
 // Compiling
@@ -72,7 +87,8 @@ std::string path_at(const void* word, bool is_wide) { return is_wide ? ov_api::w
 // What a call of compile_model asks for.
 struct Asked {
     ov_api::Model model;
-    std::string device = "AUTO", source;
+    std::string device = "AUTO";
+    Source source;
     Texts properties;
     // A device that runs the model for another, as the CPU does for AUTO, keeps what was set for it on the Core.
     std::map<std::string, Texts> core_properties;
@@ -90,7 +106,7 @@ Asked asked_in(Kind kind, void** words) {
     if (last > 3) asked.device = kind == COMPILE_IN_CONTEXT ? "GPU" : ov_api::text_of(words[last - 1]);
     if (is_a_file) {
         const std::string path = path_at(words[2], is_wide);
-        asked.source = absolute(path.c_str());
+        asked.source = Source::of(path);
         asked.model = ov_api::read_file(core, path);
     } else if (kind == COMPILE_TEXT_ON) {
         asked.model = ov_api::read_text(core, words[2], words[3]);
@@ -112,6 +128,12 @@ Asked asked_in(Kind kind, void** words) {
     return asked;
 }
 
+size_t count_of(std::string_view part, std::string_view text) {
+    size_t count = 0;
+    for (size_t at = text.find(part); at != text.npos; at = text.find(part, at + 1)) ++count;
+    return count;
+}
+
 void write_model(Model& model, const Asked& asked, std::string problem) {
     std::vector<std::string> by_device, extensions;
     for (const auto& [device, properties] : asked.core_properties) {
@@ -125,21 +147,25 @@ void write_model(Model& model, const Asked& asked, std::string problem) {
                          {"properties", store::object_of_texts(asked.properties)},
                          {"core_properties", store::joined('{', by_device, '}')},
                          {"extensions", store::array(extensions)},
-                         {"source", store::quoted(asked.source)}};
+                         {"source", store::quoted(asked.source.path)},
+                         {"source_modified_at", std::to_string(asked.source.modified_at)},
+                         {"source_read_at", std::to_string(asked.source.read_at)}};
     try {
         if (problem.empty()) {
             std::ostringstream xml(std::ios::out);  // the default constructor needs a newer libstdc++
             store::Weights pieces;
             std::ostream weights(&pieces);
             weights.exceptions(std::ios::badbit);
-            ov_api::serialise(asked.model, xml, weights);
+            const ov_api::Model clone = ov_api::serialise(asked.model, xml, weights);
             const std::string text = xml.str();
-            const auto has = [&](const char* part) { return text.find(part) != std::string::npos; };
             store::Fields whole = fields;
             whole.insert(whole.end(), {{"xml", store::add_blob(text)}, {"weights", pieces.pieces()}});
             store::add_event("model", whole);
-            model.has_state = has("type=\"ReadValue\"") || has("type=\"PagedAttentionExtension\"");
-            model.is_recorded = !has("precision=\"STRING\"");
+            model.variables = count_of("type=\"ReadValue\"", text);
+            model.assigns_every_variable = count_of("type=\"Assign\"", text) == model.variables;
+            model.is_paged = count_of("type=\"PagedAttentionExtension\"", text);
+            model.is_recorded = !count_of("precision=\"STRING\"", text);
+            if (model.is_recorded) model.weights = std::make_shared<WeightWatch>(clone, pieces.constants);
             return;
         }
     } catch (const store::NoRoom&) {
@@ -152,7 +178,11 @@ void write_model(Model& model, const Asked& asked, std::string problem) {
 }
 
 std::vector<Role> roles_of_inputs(const Handle& compiled) {
-    std::map<const ov_api::Port*, Role> special{{ov_api::input_named(compiled, "past_lens"), Role::PAST_LENGTHS}};
+    const std::pair<const char*, Role> by_name[] = {
+        {"beam_idx", Role::BEAMS},         {"input_ids", Role::TOKENS},         {"inputs_embeds", Role::TOKENS},
+        {"position_ids", Role::POSITIONS}, {"cache_position", Role::POSITIONS}, {"attention_mask", Role::MASK}};
+    std::map<const ov_api::Port*, Role> special;
+    for (const auto& [name, role] : by_name) special[ov_api::input_named(compiled, name)] = role;
     for (const std::string prefix : {"key_cache.", "value_cache."}) {
         for (size_t layer = 0; const auto* port = ov_api::input_named(compiled, prefix + std::to_string(layer)); ++layer) {
             special[port] = Role::PAGED_CACHE;
@@ -164,18 +194,20 @@ std::vector<Role> roles_of_inputs(const Handle& compiled) {
 }
 
 void note_compiled(const std::shared_ptr<Model>& model, const Handle& compiled) {
+    std::shared_ptr<Model> replaced = model;  // it is destroyed without the lock
     {
         const Guard guard(known.lock);
-        known.models[compiled.impl.get()] = model;
-        known.all_models.push_back(model);
+        known.models[compiled.impl.get()].swap(replaced);
     }
     const bool is_recorded = std::exchange(model->is_recorded, false);
-    model->inputs = roles_of_inputs(compiled);
+    model->roles = roles_of_inputs(compiled);
     for (const ov_api::Port* port : ov_api::inputs_of(compiled)) model->input_nodes.push_back(ov_api::node_of(port));
     model->outputs = ov_api::outputs_of(compiled).size();
     model->is_recorded = is_recorded;
     Texts used;
-    for (const char* name : {"INFERENCE_PRECISION_HINT", "EXECUTION_DEVICES"}) used[name] = ov_api::property_of(compiled, name);
+    for (const char* name : {"INFERENCE_PRECISION_HINT", "EXECUTION_DEVICES", "LOADED_FROM_CACHE"}) {
+        used[name] = ov_api::property_of(compiled, name);
+    }
     store::add_event("compiled", {{"model", store::quoted(model->id)}, {"used", store::object_of_texts(used)}}, true);
 }
 
@@ -198,7 +230,14 @@ void* compile(Kind kind, void** words, const std::function<void*()>& real) {
         }
         write_model(*model, asked, problem);
     });
-    void* result = real();
+    void* result;
+    try {
+        result = real();
+    } catch (const std::exception& error) {
+        const std::string text = store::quoted(std::string(error.what()).substr(0, 2000));
+        safely([&] { store::add_event("compile_failed", {{"model", store::quoted(model->id)}, {"error", text}}, true); });
+        throw;
+    }
     safely([&] { note_compiled(model, handle_at(words[0])); });
     return result;
 }
@@ -228,7 +267,9 @@ void note_request(const Handle& compiled, const Handle& request) {
         note_unseen(compiled);
         guard.lock();
     }
-    known.requests[request.impl.get()] = std::make_shared<Request>(known.models[compiled.impl.get()]);
+    auto replaced = std::make_shared<Request>(known.models[compiled.impl.get()]);
+    known.requests[request.impl.get()].swap(replaced);
+    guard.unlock();
 }
 
 void finish(const void* word, const char* error) {
@@ -264,27 +305,13 @@ void wrap_callback(const void* word, Callback& callback) {
 }
 
 void note_states(const void* word, const std::vector<Handle>& states) {
-    struct ForeignString {
-        const char* text;
-        char rest[24];
-        ~ForeignString() {
-            // Only a string of the new kind can be freed here. The other, one for each state, is left.
-            if (!ov_api::has_old_strings()) reinterpret_cast<std::string*>(this)->~basic_string();
-        }
-    };
     const auto request = request_at(word);
     if (!request) return;
     for (const Handle& state : states) {
-        std::unique_lock<std::mutex> guard(known.lock);
-        if (known.states[state.impl.get()].first.lock() == request) continue;
-        guard.unlock();
-        const ForeignString name = ov_api::find<ForeignString(const Handle*)>(
-            {"_ZNK2ov13VariableState8get_nameB5cxx11Ev", "_ZNK2ov13VariableState8get_nameEv"})(&state);
-        guard.lock();
-        known.states[state.impl.get()] = {request, name.text};
+        std::string name = ov_api::name_of(state);
+        const Guard guard(known.lock);
+        known.states[state.impl.get()] = {request, std::move(name)};
     }
-    const Guard guard(request->lock);
-    request->note_states(states.size());
 }
 
 template <typename Work>
@@ -319,9 +346,7 @@ void note_done(Kind kind, void** words) {
         case RESET_STATE:
             return with_request(words[0], [](Request& request) { request.note_reset(); });
         case RESET_VARIABLE:
-            return with_state(words[0], [&](Request& request, const std::string&) {
-                request.note_reset_of(handle_at(words[0]).impl.get());
-            });
+            return with_state(words[0], [](Request& request, const std::string& variable) { request.note_reset_of(variable); });
         case SET_STATE:
             return with_state(words[0], [&](Request& request, const std::string& variable) {
                 request.note_write(variable, handle_at(words[1]));
@@ -341,9 +366,9 @@ void note_done(Kind kind, void** words) {
         }
         case READ_MODEL:
         case READ_WIDE_MODEL: {
-            const std::string path = absolute(path_at(words[2], kind == READ_WIDE_MODEL).c_str());
+            const Source source = Source::of(path_at(words[2], kind == READ_WIDE_MODEL));
             const Guard guard(known.lock);
-            known.sources[static_cast<const ov_api::Model*>(words[0])->get()] = path;
+            known.sources[static_cast<const ov_api::Model*>(words[0])->get()] = source;
             return;
         }
         case NEW_CORE: {
@@ -365,26 +390,14 @@ void note_done(Kind kind, void** words) {
     }
 }
 
-__attribute__((destructor)) void write_counts() {
-    safely([] {
-        const Guard guard(known.lock);
-        for (const auto& model : known.all_models) {
-            if (model->calls) model->write_count();
-        }
-    });
-}
-
 }  // namespace
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
-EXPORTED void ovbisect_open_capture(const char* folder) {
+EXPORTED void ovbisect_open_capture(const char* folder, size_t calls) {
     store::folder() = folder;
-    const auto in_the_child = [] {
-        for (const auto& model : known.all_models) model->calls = model->without_room = 0;
-        known.lock.unlock();
-    };
-    pthread_atfork([] { known.lock.lock(); }, [] { known.lock.unlock(); }, in_the_child);
+    budget = calls;
+    pthread_atfork([] { known.lock.lock(); }, [] { known.lock.unlock(); }, [] { known.lock.unlock(); });
 }
 
 EXPORTED void* ovbisect_intercept(Kind kind, Function function, void** words, void* libopenvino) {

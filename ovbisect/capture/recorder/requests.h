@@ -1,23 +1,15 @@
-// Following each infer request, and choosing the calls to keep. `wrappers.py` makes the same choice in Python.
+// Following each infer request: its tensors, its state and its calls. `python_recorder/requests.py` is its twin.
 #pragma once
 
 #include <chrono>
-#include <deque>
-#include <mutex>
-#include <optional>
-#include <set>
 #include <utility>
 
-#include "openvino.h"
-#include "store.h"
+#include "keeping.h"
 
-// For each model: its first calls; or with state, the first calls after each of the first resets.
-constexpr size_t FIRST_CALLS = 8, FIRST_RUNS = 3, FIRST_STEPS = 10;
-constexpr size_t MOST_NEW_SHAPES = 16, MOST_ODD_CALLS = 8;
-// For the inputs of calls that were not kept, and that a later one may need.
+// After so many calls with no reset the state is copied, so that a later call doesn't need all the earlier ones.
+constexpr size_t STEPS_BETWEEN_COPIES = 8, TOKENS_BETWEEN_COPIES = 128, MOST_STATE_BYTES = 64 << 20;
+// For the inputs of the calls since then.
 constexpr size_t MOST_HISTORY_BYTES = 256 << 20;
-
-inline std::atomic<size_t> history_bytes;
 
 inline std::string new_id() {
     static std::atomic<size_t> count;
@@ -26,110 +18,46 @@ inline std::string new_id() {
     return std::to_string(getpid()) + "." + start + "." + std::to_string(count++);
 }
 
-struct Tensor {
-    std::string type, bytes;
-    ov_api::Shape shape;
-    const char* fed = nullptr;
-    bool is_left_out = false;
-
-    static Tensor copy_of(const ov_api::Handle& tensor) {
-        Tensor copy{ov_api::type_of(tensor), "", ov_api::shape_of(tensor)};
-        ov_api::copy_bytes(tensor, copy.bytes);
-        return copy;
-    }
-
-    // OpenVINO takes several tensors for one input only along the first axis.
-    static Tensor batch_of(const std::vector<ov_api::Handle>& tensors) {
-        Tensor batch = copy_of(tensors.front());
-        for (size_t at = 1; at < tensors.size(); ++at) batch.bytes += copy_of(tensors[at]).bytes;
-        batch.shape.at(0) *= tensors.size();
-        batch.fed = "shared";
-        return batch;
-    }
-
-    std::string json() const {
-        if (is_left_out) return "null";
-        std::vector<std::string> sizes;
-        for (const size_t size : shape) sizes.push_back(std::to_string(size));
-        store::Fields fields{{"type", store::quoted(type)}, {"shape", store::array(sizes)}, {"data", store::add_blob(bytes)}};
-        if (fed) fields.emplace_back("fed", store::quoted(fed));
-        return store::object(fields);
-    }
-};
-
-inline std::string json_of(const std::vector<Tensor>& tensors) {
-    std::vector<std::string> items;
-    for (const Tensor& tensor : tensors) items.push_back(tensor.json());
-    return store::array(items);
-}
-
-// Whether any number has every bit of its exponent set.
-template <typename Bits>
-bool has_full_exponent(const char* data, size_t size, Bits exponent) {
-    Bits found = 0;
-    for (size_t at = 0; at + sizeof(Bits) <= size; at += sizeof(Bits)) {
-        Bits bits;
-        std::memcpy(&bits, data + at, sizeof bits);
-        found |= (bits & exponent) == exponent;
-    }
-    return found;
-}
-
-inline bool has_nan_or_inf(const ov_api::Handle& tensor) {
-    const size_t size = ov_api::byte_size_of(tensor);
-    const char* data = size ? ov_api::data_of(tensor) : nullptr;
-    if (!data) return false;
-    const std::string type = ov_api::type_of(tensor);
-    if (type == "f32") return has_full_exponent<uint32_t>(data, size, 0x7f800000);
-    if (type == "f16") return has_full_exponent<uint16_t>(data, size, 0x7c00);
-    if (type == "bf16") return has_full_exponent<uint16_t>(data, size, 0x7f80);
-    return type == "f64" && has_full_exponent<uint64_t>(data, size, 0x7ff0000000000000);
-}
-
-struct Call {
-    size_t number = 0, run = 0, step = 0;
-    bool is_async = false;
-    std::vector<Tensor> inputs;
-    std::vector<std::pair<std::string, Tensor>> state_writes;
-    bool has_partial_reset = false;
-    bool is_written = false;
-
-    size_t bytes() const {
-        size_t total = 0;
-        for (const Tensor& tensor : inputs) total += tensor.bytes.size() + sizeof tensor;
-        for (const auto& write : state_writes) total += write.second.bytes.size();
-        return total;
-    }
-};
-
-enum class Role { ORDINARY, PAGED_CACHE, PAST_LENGTHS };
+// What an input is to a language model.
+enum class Role { OTHER, PAGED_CACHE, BEAMS, TOKENS, POSITIONS, MASK };
 
 struct Model {
     const std::string id = new_id();
     // False for one whose calls are only counted: it takes text, or it could not be stored.
     bool is_recorded = false;
-    bool has_state = false;
-    std::vector<Role> inputs;
+    bool is_paged = false, assigns_every_variable = false;
+    size_t variables = 0;
+    // For each input.
+    std::vector<Role> roles;
     std::vector<const void*> input_nodes;
     size_t outputs = 0;
+    std::shared_ptr<WeightWatch> weights;
 
-    std::mutex lock;
-    size_t calls = 0, runs = 0, odd_calls = 0, without_room = 0;
-    std::set<std::vector<ov_api::Shape>> shapes;
-
-    void write_count() const {
-        const store::Fields fields{{"model", store::quoted(id)},
-                                   {"process", std::to_string(getpid())},
-                                   {"calls", std::to_string(calls)},
-                                   {"without_room", std::to_string(without_room)}};
-        store::add_event("count", fields, true);
+    bool has_state() const { return variables || is_paged; }
+    bool is_a_language_model() const {
+        return std::any_of(roles.begin(), roles.end(), [](Role role) { return role != Role::OTHER; });
     }
+
+    std::shared_ptr<Keeper> keeper() {
+        const std::lock_guard<std::mutex> guard(lock_);
+        if (!keeper_ || !keeper_->folder->is_ours()) keeper_ = std::make_shared<Keeper>(id, has_state(), weights);
+        return keeper_;
+    }
+
+  private:
+    std::mutex lock_;
+    std::shared_ptr<Keeper> keeper_;
 };
 
 class Request {
   public:
     explicit Request(std::shared_ptr<Model> model) : model_(std::move(model)) {}
-    ~Request() { forget_history(); }
+    ~Request() {
+        try {
+            finish(nullptr, nullptr);
+        } catch (const std::exception&) {  // the capture is gone, or its disk is full
+        }
+    }
 
     // Hold this around every other member.
     std::mutex lock;
@@ -148,84 +76,198 @@ class Request {
         }
     }
 
-    void note_states(size_t count) { state_count_ = count; }
-    void note_reset() { is_reset_ = true, state_writes_.clear(), reset_states_.clear(); }
-    void note_reset_of(const void* state) {
-        reset_states_.insert(state);
-        if (reset_states_.size() == state_count_) note_reset();
-    }
-    void note_write(std::string variable, const ov_api::Handle& tensor) {
-        state_writes_.emplace_back(std::move(variable), Tensor::copy_of(tensor));
+    void note_reset() { is_reset_ = true, state_changes_.clear(); }
+    void note_reset_of(const std::string& variable) { state_changes_[variable] = std::nullopt; }
+    void note_write(const std::string& variable, const ov_api::Handle& tensor) {
+        state_changes_[variable] = Tensor::copy_of(tensor);
     }
 
     // Calls
 
+    // A call is written down before it runs, so that a crash in it leaves its inputs.
     void begin(const ov_api::Handle& request, bool is_async) {
-        const bool is_first = count_call() <= FIRST_CALLS;
-        if (running_) finish(nullptr, nullptr);  // nobody waited for it
+        finish(nullptr, nullptr);  // if nobody waited for the last
+        if (auto keeper = model_->keeper(); keeper != keeper_) keeper_ = std::move(keeper), history_.reset();
+        const size_t index = keeper_->count();
+        ++calls_;
         if (!model_->is_recorded) return;
-        // Until the call has been read whole, the history has a gap.
-        const bool had_history = std::exchange(has_history_, false);
-        Call call = new_call(request, is_async);
-        has_history_ = had_history || call.step == 0;
-        running_ = std::move(call);
-        if (model_->has_state ? running_->run < FIRST_RUNS && running_->step < FIRST_STEPS : is_first) {
-            keep("first");
-        } else if (running_->step == 0 && has_new_shapes()) {
-            keep("shape");
-        }
+        running_ = keeper_->place_for_a_call();
+        running_->request = id_;
+        running_->index = index;
+        or_else_drop_the_call([&] { write_call(request, is_async); });
     }
 
     // `request` is null if the outputs can't be read, and `error` is what the call threw.
     void finish(const ov_api::Handle* request, const char* error) {
+        if (running_ && !keeper_->folder->is_ours()) running_.reset();
         if (!running_) return;
-        struct Done {
-            Request& request;
-            ~Done() { request.remember(); }
-        } done{*this};
-        if (!running_->is_written && (error || (request && has_odd_outputs(*request))) && is_among_the_first_odd_ones()) {
-            keep(error ? "failed" : "non-finite");
-        }
-        if (running_->is_written && (request || error)) counting_lack_of_room([&] { write_result(request, error); });
+        or_else_drop_the_call([&] { write_result(request, error); });
+        if (running_) keeper_->look_at(std::move(running_), outcome_);
     }
 
   private:
     static constexpr size_t MOST_TENSORS = 4096;
+    static inline std::atomic<size_t> requests{0};
 
-    size_t count_call() {
-        const std::lock_guard<std::mutex> guard(model_->lock);
-        const size_t count = ++model_->calls;
-        // The process may never exit in an orderly way.
-        if ((count & (count - 1)) == 0) model_->write_count();
-        return count;
+    template <typename Work>
+    void or_else_drop_the_call(Work work) {
+        try {
+            work();
+        } catch (const store::NoRoom&) {
+            keeper_->note_lack_of_room();
+            keeper_->take_back(std::move(running_));
+        } catch (const std::exception&) {
+            keeper_->take_back(std::move(running_));
+            throw;
+        }
     }
 
-    Call new_call(const ov_api::Handle& request, bool is_async) {
-        Call call;
-        call.number = calls_++;
-        call.is_async = is_async;
-        bool starts_anew = std::exchange(is_reset_, false) || !model_->has_state;
-        for (size_t index = 0; index < model_->inputs.size(); ++index) {
-            const Role role = model_->inputs[index];
-            Tensor tensor;
-            // The caches of PagedAttention follow from the earlier calls, and can be most of the memory.
-            tensor.is_left_out = role == Role::PAGED_CACHE;
-            if (!tensor.is_left_out) tensor = read_input(request, index);
-            starts_anew |= role == Role::PAST_LENGTHS && tensor.bytes.find_first_not_of('\0') == std::string::npos;
-            call.inputs.push_back(std::move(tensor));
+    store::Fields fields_of(const char* record) const {
+        return {{"record", store::quoted(record)}, {"request", std::to_string(id_)}, {"number", std::to_string(calls_ - 1)}};
+    }
+
+    void write_call(const ov_api::Handle& request, bool is_async) {
+        std::vector<Tensor> inputs(model_->input_nodes.size());
+        live::Parts data;
+        for (size_t index = 0; index < inputs.size(); ++index) {
+            if (model_->roles[index] != Role::PAGED_CACHE) inputs[index] = read_input(request, index);
+            data.push_back(inputs[index].bytes);
         }
-        if (starts_anew && model_->has_state) {
-            const std::lock_guard<std::mutex> guard(model_->lock);
-            run_ = model_->runs++;
-            forget_history();
+        outcome_ = {};
+        const bool is_resumed = model_->has_state() && advance_the_state(request, inputs);
+        const auto changes = std::exchange(state_changes_, {});
+        store::Fields writes;
+        std::vector<std::string> resets;
+        for (const auto& [variable, tensor] : changes) {
+            if (tensor) {
+                writes.emplace_back(variable, tensor->json());
+                data.push_back(tensor->bytes);
+            } else if (step_) {
+                resets.push_back(store::quoted(variable));
+            }
         }
-        steps_ = starts_anew ? 0 : steps_ + 1;
-        call.run = run_;
-        call.step = steps_;
-        call.state_writes = std::exchange(state_writes_, {});
-        call.has_partial_reset = !starts_anew && !reset_states_.empty();
-        reset_states_.clear();
-        return call;
+        store::Fields fields = fields_of("call");
+        fields.insert(fields.end(), {{"index", std::to_string(running_->index)}, {"inputs", json_of(inputs)}});
+        if (is_async) fields.emplace_back("is_async", "true");
+        if (model_->has_state()) {
+            fields.insert(fields.end(), {{"step", std::to_string(step_)},
+                                         {"is_resumed", is_resumed ? "true" : "false"},
+                                         {"state_writes", store::object(writes)},
+                                         {"state_resets", store::array(resets)}});
+        }
+        size_t start = running_->slot.add(store::object(fields), data);
+
+        outcome_.first_output = inputs.size();
+        inputs_in_the_slot_.clear();
+        for (Tensor& input : inputs) {
+            inputs_in_the_slot_.emplace_back(start, input.bytes.size());
+            // The copy, since another thread may be writing to the tensor.
+            input.bytes = running_->slot.records().substr(start, input.bytes.size());
+            start += input.bytes.size();
+            outcome_.tensors.push_back(summary_of(input));
+            outcome_.shapes = with_shape(outcome_.shapes, input);
+            if (!model_->has_state()) outcome_.inputs = with_values(outcome_.inputs, input);
+        }
+        if (model_->has_state()) add_to_the_history();
+    }
+
+    void write_result(const ov_api::Handle* request, const char* error) {
+        std::vector<Tensor> outputs;
+        live::Parts data;
+        for (size_t index = 0; request && index < model_->outputs; ++index) {
+            const Tensor& output = outputs.emplace_back(Tensor::of(ov_api::output_of(*request, index)));
+            data.push_back(output.bytes);
+            outcome_.tensors.push_back(summary_of(output));
+            if (!model_->has_state()) outcome_.outputs = with_values(outcome_.outputs, output);
+        }
+        std::vector<std::string> changed, aliases;
+        for (size_t index = 0; request && index < inputs_in_the_slot_.size(); ++index) {
+            const auto [start, size] = inputs_in_the_slot_[index];
+            if (!size) continue;
+            const Tensor input = read_input(*request, index);
+            if (input.bytes == running_->slot.records().substr(start, size)) continue;
+            changed.push_back(std::to_string(index));
+            for (size_t at = 0; at < outputs.size(); ++at) {
+                if (input.shares_memory_with(outputs[at])) aliases.push_back(store::array({changed.back(), std::to_string(at)}));
+            }
+        }
+        store::Fields fields = fields_of("result");
+        if (request) fields.emplace_back("outputs", json_of(outputs));
+        if (error) fields.emplace_back("error", store::quoted(*error ? error : "it failed"));
+        if (!changed.empty()) fields.insert(fields.end(), {{"changed_inputs", store::array(changed)}, {"aliases", store::array(aliases)}});
+        running_->slot.add(store::object(fields), data);
+        outcome_.has_outputs = request;
+        outcome_.has_failed = error;
+        outcome_.has_changed_inputs = !changed.empty();
+    }
+
+    static uint64_t with_shape(uint64_t hash, const Tensor& tensor) {
+        const std::string_view sizes(reinterpret_cast<const char*>(tensor.shape.data()), tensor.shape.size() * sizeof(size_t));
+        return store::hash(sizes, hash)[0];
+    }
+
+    static uint64_t with_values(uint64_t hash, const Tensor& tensor) {
+        return store::hash(tensor.bytes, with_shape(hash, tensor))[0];
+    }
+
+    // Sets `step_` for a call that begins. Returns whether the state was copied, so that a new run starts with it.
+    bool advance_the_state(const ov_api::Handle& request, const std::vector<Tensor>& inputs) {
+        const bool is_set_whole = !model_->is_paged && state_changes_.size() >= model_->variables;
+        const bool is_reset = std::exchange(is_reset_, false) || is_set_whole;
+        step_ = is_reset ? 0 : step_ + 1;
+        may_copy_the_state_ |= is_reset;
+        const bool is_left_alone = !is_reset && state_changes_.empty() && !model_->is_paged;
+        outcome_.goes_back = goes_back_in_the_text(inputs) && is_left_alone;
+        const bool is_due = step_ >= (model_->is_a_language_model() ? TOKENS_BETWEEN_COPIES : STEPS_BETWEEN_COPIES);
+        bool is_resumed = false;
+        // The first call that goes back needs the one before it in its history.
+        const bool went_back = std::exchange(went_back_, outcome_.goes_back);
+        if (is_due && is_left_alone && may_copy_the_state_ && (went_back || !outcome_.goes_back)) {
+            is_resumed = may_copy_the_state_ = copy_the_state(request);
+        }
+        if (is_resumed) step_ = 0;
+        if (step_ == 0) history_.reset();
+        return is_resumed;
+    }
+
+    // Whether the positions or the mask fail to go on from those of the last call.
+    bool goes_back_in_the_text(const std::vector<Tensor>& inputs) {
+        double first_position = NAN;
+        size_t tokens = 1, mask_length = 0;
+        for (size_t at = 0; at < inputs.size(); ++at) {
+            const Role role = model_->roles[at];
+            const ov_api::Shape& shape = inputs[at].shape;
+            if (role == Role::TOKENS && shape.size() > 1) tokens = shape[1];
+            if (role == Role::MASK && !shape.empty()) mask_length = shape.back();
+            if (role == Role::POSITIONS) first_position = summary_of(inputs[at]).low;
+        }
+        const bool goes_back = first_position <= first_position_ || (mask_length && mask_length < mask_length_ + tokens);
+        first_position_ = first_position, mask_length_ = mask_length;
+        return goes_back;
+    }
+
+    bool copy_the_state(const ov_api::Handle& request) {
+        if (!model_->assigns_every_variable) return false;
+        std::map<std::string, std::optional<Tensor>> copies;
+        size_t size = 0;
+        try {
+            for (const ov_api::Handle& state : ov_api::states_of(request)) {
+                const ov_api::Handle tensor = ov_api::value_of(state);
+                if ((size += ov_api::byte_size_of(tensor)) > MOST_STATE_BYTES) return false;
+                copies[ov_api::name_of(state)] = Tensor::copy_of(tensor);
+            }
+        } catch (const std::exception&) {  // this device doesn't show its state
+            return false;
+        }
+        if (copies.size() != model_->variables) return false;
+        state_changes_ = std::move(copies);
+        return true;
+    }
+
+    void add_to_the_history() {
+        if (!history_ || history_->size() > MOST_HISTORY_BYTES) history_ = std::make_shared<live::Journal>(keeper_->folder, "history");
+        running_->history = history_;
+        history_->add({running_->slot.records()});
     }
 
     Tensor read_input(const ov_api::Handle& request, size_t index) {
@@ -237,7 +279,7 @@ class Request {
             return Tensor::batch_of(batches_[index]);
         }
         batches_.erase(index);
-        Tensor tensor = Tensor::copy_of(handle);
+        Tensor tensor = Tensor::of(handle);
         const auto known = tensors_.find(handle.impl.get());
         tensor.fed = known == tensors_.end() ? "never" : known->second.first ? "shared" : "copied";
         if (known != tensors_.end()) known->second.second = calls_;
@@ -250,112 +292,24 @@ class Request {
         }
     }
 
-    bool has_new_shapes() {
-        std::vector<ov_api::Shape> shapes;
-        for (const Tensor& tensor : running_->inputs) shapes.push_back(tensor.shape);
-        const std::lock_guard<std::mutex> guard(model_->lock);
-        return model_->shapes.size() < FIRST_CALLS + MOST_NEW_SHAPES && model_->shapes.insert(shapes).second;
-    }
-
-    bool has_odd_outputs(const ov_api::Handle& request) const {
-        for (size_t index = 0; index < model_->outputs; ++index) {
-            if (has_nan_or_inf(ov_api::output_of(request, index))) return true;
-        }
-        return false;
-    }
-
-    bool is_among_the_first_odd_ones() {
-        const std::lock_guard<std::mutex> guard(model_->lock);
-        return model_->odd_calls++ < MOST_ODD_CALLS;
-    }
-
-    // A call is written before it runs where that can be, so that a crash in it leaves its inputs.
-    void keep(const char* why) {
-        if (running_->step == 0) has_new_shapes();
-        counting_lack_of_room([&] {
-            if (model_->has_state && !has_history_) throw store::NoRoom();
-            // Without state, only a call that went wrong may owe that to the one before it.
-            const bool needs_history = model_->has_state || (std::strcmp(why, "first") && std::strcmp(why, "shape"));
-            for (; needs_history && !history_.empty(); history_.pop_front()) {
-                write_call(history_.front(), "history");
-                history_bytes -= history_.front().bytes();
-            }
-            write_call(*running_, why);
-            running_->is_written = true;
-        });
-    }
-
-    template <typename Work>
-    void counting_lack_of_room(Work work) {
-        try {
-            work();
-        } catch (const store::NoRoom&) {
-            const std::lock_guard<std::mutex> guard(model_->lock);
-            if (++model_->without_room == 1) model_->write_count();
-        }
-    }
-
-    void remember() {
-        if (!model_->has_state) forget_history();
-        if (!running_->is_written) {
-            if (has_history_ && history_bytes + running_->bytes() <= MOST_HISTORY_BYTES) {
-                history_bytes += running_->bytes();
-                history_.push_back(std::move(*running_));
-            } else {
-                forget_history();
-                has_history_ = false;
-            }
-        }
-        running_.reset();
-    }
-
-    void forget_history() {
-        for (const Call& call : history_) history_bytes -= call.bytes();
-        history_.clear();
-    }
-
-    void write_call(const Call& call, const char* why) const {
-        store::Fields writes;
-        for (const auto& [variable, tensor] : call.state_writes) writes.emplace_back(variable, tensor.json());
-        store::add_event("call", {{"model", store::quoted(model_->id)},
-                                  {"request", store::quoted(id_)},
-                                  {"number", std::to_string(call.number)},
-                                  {"step", std::to_string(call.step)},
-                                  {"why", store::quoted(why)},
-                                  {"is_async", call.is_async ? "true" : "false"},
-                                  {"has_partial_reset", call.has_partial_reset ? "true" : "false"},
-                                  {"state_writes", store::object(writes)},
-                                  {"inputs", json_of(call.inputs)}});
-    }
-
-    void write_result(const ov_api::Handle* request, const char* error) {
-        std::vector<Tensor> outputs;
-        std::vector<std::string> changed;
-        for (size_t index = 0; !error && index < model_->outputs; ++index) {
-            outputs.push_back(Tensor::copy_of(ov_api::output_of(*request, index)));
-        }
-        for (size_t index = 0; !error && index < running_->inputs.size(); ++index) {
-            const Tensor& before = running_->inputs[index];
-            if (!before.is_left_out && read_input(*request, index).bytes != before.bytes) {
-                changed.push_back(std::to_string(index));
-            }
-        }
-        store::add_event("result", {{"request", store::quoted(id_)},
-                                    {"number", std::to_string(running_->number)},
-                                    {"error", store::quoted(error ? error : "")},
-                                    {"changed_inputs", store::array(changed)},
-                                    {"outputs", json_of(outputs)}});
-    }
-
     const std::shared_ptr<Model> model_;
-    const std::string id_ = new_id();
+    std::shared_ptr<Keeper> keeper_;
+    const size_t id_ = requests++;
     // The tensors that the program has had in its hands: whether each is its own, and the last call that it served.
     std::map<const void*, std::pair<bool, size_t>> tensors_;
     std::map<size_t, std::vector<ov_api::Handle>> batches_;
-    size_t calls_ = 0, run_ = 0, steps_ = 0, state_count_ = 0;
-    bool is_reset_ = true, has_history_ = true;
-    std::set<const void*> reset_states_;
-    std::vector<std::pair<std::string, Tensor>> state_writes_;
-    std::optional<Call> running_;
-    std::deque<Call> history_;
+    size_t calls_ = 0, step_ = 0;
+    bool is_reset_ = true, may_copy_the_state_ = true;
+    // Of a language model's last call.
+    bool went_back_ = false;
+    double first_position_ = 0;
+    size_t mask_length_ = 0;
+    // What was written to each variable since the last call. One that was reset has no value.
+    std::map<std::string, std::optional<Tensor>> state_changes_;
+    std::shared_ptr<live::Journal> history_;
+
+    std::unique_ptr<Call> running_;
+    Outcome outcome_;
+    // Where each starts, and its size.
+    std::vector<std::pair<size_t, size_t>> inputs_in_the_slot_;
 };

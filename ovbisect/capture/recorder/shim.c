@@ -16,13 +16,16 @@
 const int ovbisect_shim_is_loaded = 1;
 
 static char *capture_folder, *recorder_path;
+static size_t budget;
 static void* libopenvino;
 static Intercept intercept;
 
 // A program may clear its environment before it comes to OpenVINO.
 __attribute__((constructor)) static void read_environment(void) {
     const char *folder = getenv("OVBISECT_CAPTURE"), *recorder = getenv("OVBISECT_RECORDER_LIBRARY");
-    if (folder && recorder) {
+    const char* calls = getenv("OVBISECT_CALLS");
+    if (folder && recorder && calls) {
+        budget = atol(calls);
         capture_folder = strdup(folder);
         recorder_path = strdup(recorder);
     }
@@ -40,9 +43,9 @@ static void start(void) {
     // Python loads it locally, where RTLD_NEXT doesn't look.
     libopenvino = path ? dlopen(path, RTLD_NOW | RTLD_NOLOAD) : RTLD_NEXT;
     void* recorder = capture_folder ? dlopen(recorder_path, RTLD_NOW | RTLD_LOCAL) : NULL;
-    void (*open_capture)(const char*) = recorder ? dlsym(recorder, "ovbisect_open_capture") : NULL;
+    void (*open_capture)(const char*, size_t) = recorder ? dlsym(recorder, "ovbisect_open_capture") : NULL;
     if (open_capture) {
-        open_capture(capture_folder);
+        open_capture(capture_folder, budget);
         intercept = dlsym(recorder, "ovbisect_intercept");
     }
 }

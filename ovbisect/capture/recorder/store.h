@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdint>
@@ -41,14 +42,18 @@ inline std::string quoted(std::string_view text) {
     std::string found = "\"";
     for (const char c : text) {
         const bool is_special = c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ';
-        found += is_special ? "\\u00" + hex({&c, 1}) : std::string(1, c);
+        if (is_special) {
+            found += "\\u00" + hex({&c, 1});
+        } else {
+            found += c;
+        }
     }
     return found + '"';
 }
 
 inline std::string joined(char open, const std::vector<std::string>& items, char close) {
     std::string text(1, open);
-    for (const std::string& item : items) text += (text.size() > 1 ? "," : "") + item;
+    for (const std::string& item : items) text.append(text.size() > 1 ? "," : "").append(item);
     return text + close;
 }
 
@@ -90,30 +95,38 @@ class File {
     const int descriptor;
 };
 
-// The file `room` holds the bytes that are left. Some are kept back, so that a full capture can still say so.
-inline void take_room(size_t size, bool is_urgent = false) {
-    constexpr int64_t kept_back = 32768;
+// Some room is spared, so that a full capture can still say so.
+constexpr size_t SPARED = 32768;
+
+// The file `room` holds the bytes that are left. They change unless fewer than `least` would be.
+inline bool change_room(int64_t change, int64_t least) {
     const File file("room", O_RDWR);
     while (flock(file.descriptor, LOCK_EX) != 0 && errno == EINTR) {
     }
     int64_t left = 0;
     const bool is_read = pread(file.descriptor, &left, sizeof left, 0) == sizeof left;
-    left -= size;
-    const bool fits = is_read && left >= (is_urgent ? 0 : kept_back) && pwrite(file.descriptor, &left, sizeof left, 0) > 0;
+    left += change;
+    const bool is_changed = is_read && left >= least && pwrite(file.descriptor, &left, sizeof left, 0) > 0;
     flock(file.descriptor, LOCK_UN);  // a child that was forked meanwhile shares the lock
-    if (!fits) throw NoRoom();
+    return is_changed;
 }
+
+inline void take_room(size_t size, size_t spared = SPARED) {
+    if (!change_room(-static_cast<int64_t>(size), spared)) throw NoRoom();
+}
+
+inline void give_back_room(size_t size) { change_room(size, 0); }
 
 inline void add_event(const char* kind, Fields fields, bool is_urgent = false) {
     fields.insert(fields.begin(), {"event", store::quoted(kind)});
     const std::string line = object(fields) + "\n";
-    take_room(line.size(), is_urgent);
+    take_room(line.size(), is_urgent ? 0 : SPARED);
     File("events.jsonl", O_WRONLY | O_APPEND | O_CREAT).write_all(line);
 }
 
 // 128 bits that tell contents apart. It need not withstand an attacker, and must keep up with the disk.
-inline std::string digest(std::string_view bytes) {
-    uint64_t lanes[2] = {bytes.size(), ~bytes.size()};
+inline std::array<uint64_t, 2> hash(std::string_view bytes, uint64_t seed = 0) {
+    uint64_t lanes[2] = {bytes.size() ^ seed, ~bytes.size()};
     const auto mix = [&](const char* block) {
         uint64_t words[2];
         std::memcpy(words, block, sizeof words);
@@ -124,9 +137,17 @@ inline std::string digest(std::string_view bytes) {
     };
     for (; bytes.size() >= sizeof lanes; bytes.remove_prefix(sizeof lanes)) mix(bytes.data());
     char rest[sizeof lanes] = {};
-    std::memcpy(rest, bytes.data(), bytes.size());
+    bytes.copy(rest, sizeof rest);
     mix(rest);
-    return hex({reinterpret_cast<const char*>(lanes), sizeof lanes});
+    // Two more rounds bring every bit of the last block into each half.
+    const char nothing[sizeof lanes] = {};
+    mix(nothing), mix(nothing);
+    return {lanes[0], lanes[1]};
+}
+
+inline std::string digest(std::string_view bytes) {
+    const auto lanes = hash(bytes);
+    return hex({reinterpret_cast<const char*>(lanes.data()), sizeof lanes});
 }
 
 // The JSON that refers to these bytes. Equal contents share one file, which appears whole or not at all.
@@ -153,8 +174,16 @@ class Weights : public std::streambuf {
         return array(pieces_);
     }
 
+    // Where each constant lay.
+    std::vector<std::string_view> constants;
+
   private:
     std::streamsize xsputn(const char* data, std::streamsize count) override {
+        constants.emplace_back(data, count);
+        return add(data, count);
+    }
+
+    std::streamsize add(const char* data, std::streamsize count) {
         constexpr std::streamsize least_for_a_blob = 16384;
         if (count < least_for_a_blob) {
             small_ones_.append(data, count);
@@ -168,7 +197,7 @@ class Weights : public std::streambuf {
 
     int_type overflow(int_type c) override {
         const char byte = static_cast<char>(c);
-        if (c != traits_type::eof()) xsputn(&byte, 1);
+        if (c != traits_type::eof()) add(&byte, 1);
         return traits_type::not_eof(c);
     }
 

@@ -54,7 +54,8 @@ class Actions:
         # A faulty device's tensors can ask for any size, so a lack of memory need only cost this one answer.
         computing = self._context.runtime_call("infer", Unsupported, MemoryError)
         with computing, contextlib.closing(Packer(self._context.folder)) as packer:
-            for call, port, values in interpreter.run(outputs, cuts, asked.calls.continues, feeder.has_links):
+            found = interpreter.run(outputs, cuts, asked.calls.continues, feeder.has_links, asked.calls.writes)
+            for call, port, values in found:
                 if not calls[call]:  # each call has the whole timeout
                     self._context.stage("infer")
                 calls[call][port] = packer.store(values)

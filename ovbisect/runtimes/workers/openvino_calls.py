@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import openvino as ov
 
+from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe
 from ovbisect.numerics.rounding import Array
@@ -60,6 +62,9 @@ def _on_one_request(
             with in_the_runtime():
                 for each in (request, *rivals):
                     each.reset_state()
+        if writes := [write for write in probe.calls.writes if write.call == number]:
+            for each in (request, *rivals):
+                _write_the_state(each, writes)
         values = {port: call[port]() for port in cut.inputs}
         if probe.greedy and number >= probe.greedy.since:
             # A paged model has its tokens along the first axis.
@@ -87,6 +92,20 @@ def _on_one_request(
         for port, output in outputs.items():
             feeder.note(number, port, output)
         yield outputs
+
+
+def _write_the_state(request: Any, writes: Sequence[StateWrite]) -> None:
+    """A part of a model may lack some of the variables."""
+    states = {state.name: state for state in request.query_state()}
+    for _, variable, value in writes:
+        if variable not in states:
+            continue
+        tensor = value and to_tensor(value.load(), getattr(ov.Type, value.element))
+        with in_the_runtime(RuntimeError):
+            if tensor is None:
+                states[variable].reset()
+            else:
+                states[variable].state = tensor
 
 
 def _reversed(values: Array) -> Array:

@@ -57,9 +57,9 @@ class Actions(openvino_worker.Actions):
         outputs = [*asked.outputs, *(graph.outputs.values() if asked.whole else ())]
         pins = {port: pattern.load() for port, pattern in asked.pins.items()}
         calls: list[dict[Port, Stored]] = [{} for _ in asked.calls]
-        feeder = asked.new_feeder()
+        feeder, continues, writes = asked.new_feeder(), asked.calls.continues, asked.calls.writes
         for call, port, values in self._as_a_device(
-            run_in(precision, graph, outputs, feeder.loaders, asked.calls.continues, pins, marked, feeder.has_links)
+            run_in(precision, graph, outputs, feeder.loaders, continues, pins, marked, feeder.has_links, writes)
         ):
             if not calls[call]:  # each call has the whole timeout
                 self._context.stage("infer")

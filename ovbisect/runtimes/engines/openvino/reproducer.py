@@ -26,6 +26,13 @@ _TO_THE_DEVICE = """
             zeros, context = cache, core.get_default_context({device!r})
             cache = context.create_tensor(port.element_type, zeros.shape, {{}})
             cache.copy_from(zeros)"""
+_WRITES = """
+        writes = {writes!r}.get(step, {{}})
+        for state in request.query_state():
+            if writes.get(state.name):
+                state.state = ov.Tensor(np.load(HERE / writes[state.name]))
+            elif state.name in writes:
+                state.reset()"""
 _RIVALS = """
         rivals = [compiled.create_infer_request() for _ in range(3)]
         for rival in rivals:
@@ -46,6 +53,7 @@ def script_text(runtime: Runtime, plan: ReproducerPlan, load: str) -> str:
         share=repr(runtime.execution_mode != "copied"),
         reimport=_REIMPORT if runtime.execution_mode == "imported" else "",
         caches=_caches(plan),
+        writes=_WRITES.format(writes=plan.state_writes) if plan.state_writes else "",
         rivals=_RIVALS if runtime.execution_mode == "concurrent" else "",
         limits=f"{{\n{rows}}}",
     )

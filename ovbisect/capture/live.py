@@ -1,0 +1,174 @@
+"""Reading what the recorders wrote while the program ran.
+
+The capture's folder `live` has a folder `MODEL@PROCESS` for each compiled model that a process called. In it are:
+
+- `count`: how many calls began, and how many found no room.
+- `latest-N`: a call that was running, or one of the last to end.
+- `kept-N`: a reason, the call that it is for, and perhaps another that goes with it.
+- `history-N`: with state, the inputs of a request's calls since a reset.
+- `opening-N`: without state, each of the first calls.
+
+All but the first hold records, each of a head, a text in JSON, and the bytes of the tensors that the text lists. A head
+of zeros ends them. A process may die at any moment, so a record that is cut short ends them too.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ovbisect.capture.events import Count, Why
+from ovbisect.capture.python_recorder.live import COUNTS, HEAD
+
+
+class LiveTensor(msgspec.Struct):
+    type: str
+    shape: tuple[Count, ...]
+    size: Count
+    fed: Literal["shared", "copied", "never", ""] = ""
+    path: str = ""
+    start: int = 0
+    """These two say where its bytes lie. They are filled in as it is read."""
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
+
+
+class _Record(msgspec.Struct, tag_field="record"):
+    pass
+
+
+class Start(_Record, tag="call"):
+    """The fields mean what those of a CallEvent do."""
+
+    request: Count
+    number: Count
+    index: Count
+    inputs: list[LiveTensor | None]
+    is_async: bool = False
+    step: Count = 0
+    is_resumed: bool = False
+    state_writes: dict[str, LiveTensor] = {}
+    state_resets: tuple[str, ...] = ()
+
+    @property
+    def tensors(self) -> list[LiveTensor]:
+        return [*(each for each in self.inputs if each is not None), *self.state_writes.values()]
+
+
+class End(_Record, tag="result"):
+    """With neither outputs nor an error, nobody waited for the call."""
+
+    request: Count
+    number: Count
+    outputs: list[LiveTensor] | None = None
+    error: str = ""
+    changed_inputs: tuple[Count, ...] = ()
+    aliases: tuple[tuple[Count, Count], ...] = ()
+
+    @property
+    def tensors(self) -> list[LiveTensor]:
+        return self.outputs or []
+
+
+class _Kept(_Record, tag="kept"):
+    why: Why
+    score: int
+
+
+@dataclass(eq=False)
+class LiveCall:
+    start: Start
+    end: End | None = None
+
+
+class Candidate(NamedTuple):
+    """A call that may be worth judging."""
+
+    why: Why
+    score: int
+    """Among those with the same reason, the highest is the most telling."""
+    call: LiveCall
+    companion: LiveCall | None = None
+    """The call with the same inputs, or the one before it."""
+
+
+@dataclass(eq=False)
+class Keeping:
+    """What one process kept of one compiled model."""
+
+    model: str
+    process: int
+    calls_made: int = 0
+    without_room: int = 0
+    calls: dict[tuple[int, int], LiveCall] = field(default_factory=dict)
+    """By their request and their number."""
+    candidates: list[Candidate] = field(default_factory=list)
+    opening: list[LiveCall] = field(default_factory=list)
+    """Consecutive calls from the first, each with its outputs."""
+
+
+def read_keepings(live: Path) -> Iterator[Keeping]:
+    for folder in sorted(live.glob("*@*")):
+        model, _, process = folder.name.rpartition("@")
+        keeping, latest = Keeping(model, int(process)), []
+        for path in sorted(folder.iterdir()):
+            if path.name == "count":
+                keeping.calls_made, keeping.without_room = COUNTS.unpack(path.read_bytes().ljust(COUNTS.size, b"\0"))
+                continue
+            reason, calls = _read_into(keeping, path)
+            if reason and calls:
+                keeping.candidates.append(Candidate(reason.why, reason.score, *calls[:2]))
+            elif path.name.startswith("latest"):
+                latest += calls
+            elif path.name.startswith("opening"):
+                keeping.opening = _consecutive(calls)
+        keeping.candidates += [Candidate("running", 0, call) for call in latest if call.end is None]
+        if ended := [call for call in latest if call.end is not None]:
+            last = max(ended, key=lambda call: call.start.index)
+            keeping.candidates.append(Candidate("last", last.start.index, last))
+        yield keeping
+
+
+def _read_into(keeping: Keeping, path: Path) -> tuple[_Kept | None, list[LiveCall]]:
+    reason, calls = None, []
+    for record in _records(path):
+        if isinstance(record, _Kept):
+            reason = record
+        elif isinstance(record, Start):
+            calls.append(keeping.calls.setdefault((record.request, record.number), LiveCall(record)))
+        elif calls:
+            calls[-1].end = record
+    return reason, calls
+
+
+def _records(path: Path) -> Iterator[Start | End | _Kept]:
+    decoder, name = msgspec.json.Decoder(Start | End | _Kept), str(path)
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while len(head := file.read(HEAD.size)) == HEAD.size:
+            text_size, data_size = HEAD.unpack(head)
+            start = file.tell() + text_size
+            if not text_size or start + data_size > size:
+                return
+            # A message of the program's may be in any encoding.
+            record = decoder.decode(file.read(text_size).decode(errors="replace"))
+            file.seek(start + data_size)
+            for tensor in () if isinstance(record, _Kept) else record.tensors:
+                tensor.path, tensor.start = name, start
+                start += tensor.size
+            yield record
+
+
+def _consecutive(calls: list[LiveCall]) -> list[LiveCall]:
+    found = []
+    for index, call in enumerate(sorted(calls, key=lambda call: call.start.index)):
+        if call.start.index != index or call.end is None or call.end.outputs is None:
+            break
+        found.append(call)
+    return found

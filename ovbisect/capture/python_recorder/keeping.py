@@ -1,0 +1,190 @@
+"""Looking at each call of a compiled model, and keeping those that may tell something.
+
+`recorder/keeping.h` makes the same choice, and `capture/choosing.py` chooses again among what is kept.
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import itertools
+import math
+import os
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from .live import COUNTS, Folder, Journal, Slot, mapped, record_of
+from .store import SPARED, NoRoom, Store
+from .summaries import Ranges, Summary
+from .weights import WeightWatch
+
+# The first calls are all written down, in case they turn out to be a stream. They never take the last of the room.
+OPENING_CALLS, MOST_OPENING_BYTES, ROOM_FOR_EACH_OPENING_BYTE = 1000, 2**27, 8
+# What is remembered in order to know inputs that come again, and shapes that don't.
+MOST_INPUTS, MOST_REMEMBERED_BYTES, MOST_SHAPES = 4096, 2**24, 4096
+
+
+def spread_evenly(number: int) -> float:
+    """The numbers with the highest of these scores are spread evenly, however many numbers there are and are taken."""
+    return number * 0.6180339887498949 % 1
+
+
+@dataclass
+class Call:
+    """A call from its start until a later one takes its place."""
+
+    slot: Slot
+    request: int = 0
+    index: int = 0
+    history: Journal | None = None
+    """With state: the calls that it needs."""
+
+
+@dataclass
+class Outcome:
+    """What a call took and gave, in short."""
+
+    inputs: list[Summary] = field(default_factory=list)
+    outputs: list[Summary] = field(default_factory=list)
+    shapes_hash: int = 0
+    inputs_hash: int = 0
+    outputs_hash: int = 0
+    has_failed: bool = False
+    has_changed_inputs: bool = False
+    goes_back: bool = False
+    """For a language model: its text doesn't go on from the last call's, although its state does."""
+
+
+class Keeper:
+    def __init__(self, store: Store, model: str, budget: int, has_state: bool, weights: WeightWatch | None) -> None:
+        self.folder = Folder(store, model)
+        self._model, self._budget, self._has_state, self._weights = model, budget, has_state, weights
+        self._count_file = mapped(store, os.path.join(self.folder.path, "count"), 0, COUNTS.size, spared=0)
+        self._calls = self._without_room = 0
+
+        self._lock = threading.RLock()
+        self._ended: collections.deque[Call] = collections.deque()
+        self._kept: dict[str, list[tuple[float, int, list[Journal]]]] = collections.defaultdict(list)
+        self._order, self._has_kept = itertools.count(), False
+        self._ranges = Ranges()
+        self._shapes: set[int] = set()
+        self._by_inputs: dict[int, tuple[Outcome, bytes]] = {}
+        self._remembered_bytes = 0
+        self._opening, self._is_opening_full = Journal(self.folder, "opening"), False
+        self._weights_unchanged_at: int | None = None
+
+    def count(self) -> int:
+        """Counts a call that begins, and returns its index."""
+        with self._lock:
+            self._calls += 1
+            self._count_file[:] = COUNTS.pack(self._calls, self._without_room)
+            return self._calls - 1
+
+    def note_lack_of_room(self) -> None:
+        with self._lock:
+            self._without_room += 1
+            self._count_file[:] = COUNTS.pack(self._calls, self._without_room)
+
+    def place_for_a_call(self) -> Call:
+        """The call that ended last always keeps its place, so that it is there if the program ends now."""
+        with self._lock:
+            if len(self._ended) < 2:
+                return Call(Slot(self.folder))
+            call = self._ended.popleft()
+        call.slot.clear()
+        if call.history:
+            call.history.release()
+        return Call(call.slot)
+
+    def take_back(self, call: Call) -> None:
+        """Takes back the place of a call that could not be recorded to its end."""
+        with self._lock:
+            call.slot.clear()
+            self._ended.appendleft(call)
+
+    def look_at(self, call: Call, outcome: Outcome) -> None:
+        with self._lock:
+            # Without state, a call that went wrong may owe that to the one before it.
+            follows = not self._has_state and self._ended and self._ended[-1].request == call.request
+            before = self._ended[-1].slot.records if follows else b""
+            self._ended.append(call)
+
+            budget, earliness = self._budget, -call.index
+            self._offer(call, "first", earliness, budget // 8)
+            self._offer(call, "sample", spread_evenly(call.index), budget)
+            if outcome.has_failed:
+                self._offer(call, "failed", earliness, budget // 4, before)
+            if outcome.has_changed_inputs:
+                self._offer(call, "overwritten", earliness, budget // 4)
+            if outcome.goes_back:
+                self._offer(call, "position", earliness, budget // 8)
+            if any(each.has_nan or each.has_inf for each in outcome.outputs):
+                self._offer(call, "non-finite", earliness, budget // 4, before)
+            if len(self._shapes) < MOST_SHAPES and outcome.shapes_hash not in self._shapes:
+                self._shapes.add(outcome.shapes_hash)
+                if len(self._shapes) > 1:
+                    self._offer(call, "shape", spread_evenly(len(self._shapes)), budget // 2)
+            # At first much is new. What is new after many calls means more.
+            if levels := self._ranges.add(outcome.inputs + outcome.outputs):
+                self._offer(call, "range", math.log2(1 + levels) * math.log2(2 + call.index), budget)
+            if not self._has_state:
+                if outcome.outputs:
+                    self._compare_with_its_twin(call, outcome)
+                self._add_to_the_opening(call)
+            if self._has_kept:
+                self._has_kept = False
+                self._look_at_the_weights(call)
+
+    def _offer(self, call: Call, why: str, score: float, most: int, companion: Any = b"") -> None:
+        """For each reason, the calls with the highest scores are kept. `companion` is a call that goes with it."""
+        kept = self._kept[why]
+        is_full = len(kept) >= max(most, 1)
+        if is_full and score <= kept[0][0]:
+            return
+        reason, file = {"record": "kept", "why": why, "score": round(score * 1e6)}, Journal(self.folder, "kept")
+        try:
+            file.add([record_of(reason), call.slot.records, companion])
+        except NoRoom:
+            self.note_lack_of_room()
+            return
+        if is_full:
+            for each in heapq.heappop(kept)[2]:
+                each.release()
+        heapq.heappush(kept, (score, next(self._order), [file, call.history.shared()] if call.history else [file]))
+        self._has_kept = True
+
+    def _compare_with_its_twin(self, call: Call, outcome: Outcome) -> None:
+        place = outcome.inputs_hash % MOST_INPUTS
+        twin, its_records = self._by_inputs.get(place, (None, b""))
+        if twin and twin.inputs_hash == outcome.inputs_hash:
+            if twin.outputs_hash == outcome.outputs_hash:
+                return
+            apart = max(map(Summary.distance_to, outcome.outputs, twin.outputs))
+            self._offer(call, "unequal", apart, self._budget // 8, its_records)
+        self._remembered_bytes -= len(its_records)
+        fits = self._remembered_bytes + len(call.slot.records) <= MOST_REMEMBERED_BYTES
+        records = call.slot.records.tobytes() if fits else b""
+        self._by_inputs[place] = outcome, records
+        self._remembered_bytes += len(records)
+
+    def _add_to_the_opening(self, call: Call) -> None:
+        if self._is_opening_full or call.index >= OPENING_CALLS:
+            return
+        size = self._opening.size + len(call.slot.records)
+        try:
+            if size > MOST_OPENING_BYTES:
+                raise NoRoom
+            self._opening.add([call.slot.records], SPARED + ROOM_FOR_EACH_OPENING_BYTE * size)
+        except NoRoom:
+            self._is_opening_full = True
+
+    def _look_at_the_weights(self, call: Call) -> None:
+        if not self._weights or not self._weights.is_watching:
+            return
+        if not (changed := self._weights.changed_constants()):
+            self._weights_unchanged_at = call.index
+            return
+        self._weights = None
+        when = {"unchanged_at": self._weights_unchanged_at, "changed_at": call.index}
+        self.folder.store.add_event("weights_changed", True, model=self._model, constants=changed, **when)

@@ -1,0 +1,118 @@
+"""The files that hold calls while the program runs. `capture/live.py` describes and reads them."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from .store import SPARED, Store
+
+HEAD = struct.Struct("<QQ")
+"""Starts a record: the size of its text, and that of its data."""
+COUNTS = struct.Struct("<QQ")
+"""The calls that began, and those that did not fit."""
+_NO_HEAD = bytes(HEAD.size)
+_ZEROS_AT_ONCE = 2**20
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Folder:
+    """That of one compiled model in one process."""
+
+    def __init__(self, store: Store, model: str) -> None:
+        self.store, self._process, self._files = store, os.getpid(), itertools.count()
+        self.path = os.path.join(store.folder, "live", f"{model}@{self._process}")
+        os.mkdir(self.path)
+
+    def new_file(self, kind: str) -> str:
+        return os.path.join(self.path, f"{kind}-{next(self._files)}")
+
+    @property
+    def is_ours(self) -> bool:
+        """A forked child inherits its parent's folder, and must not touch it."""
+        return self._process == os.getpid()
+
+
+def mapped(store: Store, path: str, old_size: int, size: int, spared: int = SPARED) -> mmap.mmap:
+    """Enlarges a file and maps it. Writing then costs no system call, and what was written outlasts a crash."""
+    store.take_room(size - old_size, spared)
+    with open(path, "a+b") as file:
+        # On a full disk, a write to a hole in the file would end the program.
+        for start in range(old_size, size, _ZEROS_AT_ONCE):
+            file.write(bytes(min(_ZEROS_AT_ONCE, size - start)))
+        file.flush()
+        return mmap.mmap(file.fileno(), size)
+
+
+def record_of(fields: dict[str, Any]) -> bytes:
+    text = _encode(fields).encode()
+    return HEAD.pack(len(text), 0) + text
+
+
+class Slot:
+    """Holds the records of one call, and then those of another."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._store, self._path = folder.store, folder.new_file("latest")
+        self._memory, self._used = memoryview(bytearray()), 0
+
+    def clear(self) -> None:
+        if self._used:
+            self._memory[: HEAD.size] = _NO_HEAD
+        self._used = 0
+
+    def add(self, fields: dict[str, Any], parts: Sequence[Any]) -> list[memoryview]:
+        """Returns the copy of each part. The head is written last, so a record is there whole or not at all."""
+        text, data_size = _encode(fields).encode(), sum(map(len, parts))
+        end = self._used + HEAD.size + len(text) + data_size
+        if end + HEAD.size > (size := len(self._memory)):
+            self._memory = memoryview(mapped(self._store, self._path, size, end + HEAD.size + size // 2))
+        copies, start = [], self._used + HEAD.size
+        for part in (text, *parts, _NO_HEAD):
+            copies.append(self._memory[start : start + len(part)])
+            copies[-1][:] = part
+            start += len(part)
+        self._memory[self._used : self._used + HEAD.size] = HEAD.pack(len(text), data_size)
+        self._used = end
+        return copies[1:-1]
+
+    @property
+    def records(self) -> memoryview:
+        return self._memory[: self._used]
+
+
+class Journal:
+    """A file that only grows. It is deleted when its last user releases it."""
+
+    def __init__(self, folder: Folder, kind: str) -> None:
+        self._folder, self._path = folder, folder.new_file(kind)
+        self.size, self._room, self._users = 0, 0, 1
+
+    def add(self, records: Sequence[Any], spared: int = SPARED) -> None:
+        """Raises NoRoom unless `spared` bytes of the capture's room are left afterwards."""
+        size = self.size + sum(map(len, records))
+        if size > self._room:
+            room = size + self.size // 2
+            self._folder.store.take_room(room - self._room, spared)
+            self._room = room
+        with open(self._path, "ab") as file:
+            file.writelines(records)
+        self.size = size
+
+    def shared(self) -> Journal:
+        with self._folder.store.lock:
+            self._users += 1
+        return self
+
+    def release(self) -> None:
+        with self._folder.store.lock:
+            self._users -= 1
+            is_unused = not self._users
+        if is_unused and self.size and self._folder.is_ours:
+            os.unlink(self._path)
+            self._folder.store.give_back_room(self._room)

@@ -1,0 +1,240 @@
+"""Following each infer request: its tensors, its state and its calls. `recorder/requests.h` is its twin."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .keeping import Call, Keeper, Outcome
+from .live import Journal
+from .models import Model
+from .store import NoRoom
+from .summaries import summary_of
+from .tensors import Tensor
+
+# After so many calls with no reset the state is copied, so that a later call doesn't need all the earlier ones.
+STEPS_BETWEEN_COPIES, TOKENS_BETWEEN_COPIES, MOST_STATE_BYTES = 8, 128, 2**26
+MOST_HISTORY_BYTES = 2**28
+"""For the inputs of the calls since then."""
+_ids = itertools.count()
+
+
+class Request:
+    def __init__(self, model: Model) -> None:
+        self.model, self._id = model, next(_ids)
+        self.fed = "copied"
+        self.batches: dict[int, list[Any]] = {}
+        self._calls = self._step = 0
+        self._is_reset = self._may_copy_the_state = True
+        # Of a language model's last call.
+        self._went_back, self._first_position, self._mask_length = False, 0.0, 0
+        # What was written to each variable since the last call. One that was reset has no value.
+        self._state_changes: dict[str, Tensor | None] = {}
+        self._keeper: Keeper | None = None
+        self._history: Journal | None = None
+
+        self._running: list[Call] = []
+        self._outcome = Outcome()
+        # Each input's place, its tensor, and the copy of what that held when the call began.
+        self._inputs: list[tuple[int, Tensor, memoryview]] = []
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.finish(None)
+            self._forget_the_history()
+
+    # What the program does between calls
+
+    def note_reset(self) -> None:
+        self._is_reset, self._state_changes = True, {}
+
+    def note_reset_of(self, variable: str) -> None:
+        self._state_changes[variable] = None
+
+    def note_write(self, variable: str, tensor: Any) -> None:
+        self._state_changes[variable] = Tensor.copy_of(tensor)
+
+    # Calls
+
+    def begin(self, request: Any, given: Any, is_async: bool) -> None:
+        """Writes a call down before it runs, so that a crash in it leaves its inputs.
+
+        `given` has the tensors that the call is about to set: one, or a dictionary of them.
+        """
+        self.finish(None)  # if nobody waited for the last
+        if (keeper := self.model.keeper()) is not self._keeper:
+            self._keeper, self._history = keeper, None
+        index = keeper.count()
+        self._calls += 1
+        if self.model.is_recorded:
+            call = keeper.place_for_a_call()
+            call.request, call.index = self._id, index
+            if self._or_else_drop(call, lambda: self._write_call(call, request, given, is_async)):
+                self._running.append(call)
+
+    def finish(self, request: Any, error: str = "") -> None:
+        """`request` is None if the outputs can't be read, and `error` is what the call raised."""
+        try:
+            call = self._running.pop()  # a callback and a wait may both come here, and only one gets it
+        except IndexError:
+            return
+        keeper = self._keeper
+        assert keeper is not None
+        if keeper.folder.is_ours and self._or_else_drop(call, lambda: self._write_result(call, request, error)):
+            keeper.look_at(call, self._outcome)
+
+    def _or_else_drop(self, call: Call, write: Callable[[], None]) -> bool:
+        assert self._keeper is not None
+        try:
+            write()
+        except Exception as error:
+            self._keeper.take_back(call)
+            if not isinstance(error, NoRoom):
+                raise
+            self._keeper.note_lack_of_room()
+            return False
+        return True
+
+    def _fields_of(self, record: str) -> dict[str, Any]:
+        return {"record": record, "request": self._id, "number": self._calls - 1}
+
+    def _write_call(self, call: Call, request: Any, given: Any, is_async: bool) -> None:
+        model, inputs = self.model, self._read_inputs(request, given)
+        outcome = self._outcome = Outcome()
+        fields = self._fields_of("call")
+        fields.update(index=call.index, is_async=is_async, inputs=[each and each.fields() for each in inputs])
+        present = [(at, each) for at, each in enumerate(inputs) if each]
+        data = [each.data for _, each in present]
+        if model.has_state:
+            is_resumed = self._advance_the_state(request, inputs)
+            changes, self._state_changes = self._state_changes, {}
+            writes = {name: each for name, each in changes.items() if each}
+            fields.update(step=self._step, is_resumed=is_resumed)
+            fields["state_writes"] = {name: each.fields() for name, each in writes.items()}
+            fields["state_resets"] = [name for name in changes if name not in writes and self._step]
+            data += [each.data for each in writes.values()]
+        copies = call.slot.add(fields, data)
+
+        self._inputs = [(at, each, copies[number]) for number, (at, each) in enumerate(present)]
+        outcome.inputs = [summary_of(each) for _, each in present]
+        outcome.shapes_hash = hash(tuple(each.shape for _, each in present))
+        if model.has_state:
+            self._add_to_the_history(call)
+        else:
+            outcome.inputs_hash = hash(tuple(each.checksum() for _, each in present))
+
+    def _read_inputs(self, request: Any, given: Any) -> list[Tensor | None]:
+        """The caches of PagedAttention are left out. They follow from earlier calls, and can be most of the memory."""
+        own = {self.model.place_of(key): each for key, each in given.items()} if isinstance(given, dict) else {0: given}
+        inputs: list[Tensor | None] = []
+        for at, role in enumerate(self.model.roles):
+            if role == "paged cache":
+                inputs.append(None)
+            elif at in own:
+                inputs.append(Tensor.of(own[at], "shared"))
+            else:
+                try:
+                    inputs.append(Tensor.of(request.get_input_tensor(at), self.fed))
+                except RuntimeError:  # OpenVINO gives no tensor for an input that was set as several
+                    if at not in self.batches:
+                        raise
+                    inputs.append(Tensor.batch_of(self.batches[at]))
+        return inputs
+
+    def _write_result(self, call: Call, request: Any, error: str) -> None:
+        fields, outcome = self._fields_of("result"), self._outcome
+        inputs, self._inputs = self._inputs, []
+        outputs = [] if request is None else [Tensor.of(each) for each in request.output_tensors]
+        if request is not None:
+            fields["outputs"] = [each.fields() for each in outputs]
+        if error:
+            fields["error"] = error
+        if changed := [(at, each) for at, each, before in inputs if outputs and not each.holds(before)]:
+            fields["changed_inputs"] = [at for at, _ in changed]
+            fields["aliases"] = [
+                (at, place)
+                for at, each in changed
+                for place, output in enumerate(outputs)
+                if np.may_share_memory(each.data, output.data)
+            ]
+        call.slot.add(fields, [each.data for each in outputs])
+        outcome.outputs = list(map(summary_of, outputs))
+        outcome.has_failed, outcome.has_changed_inputs = bool(error), bool(changed)
+        if not self.model.has_state:
+            outcome.outputs_hash = hash(tuple(each.checksum() for each in outputs))
+
+    # The state
+
+    def _advance_the_state(self, request: Any, inputs: Sequence[Tensor | None]) -> bool:
+        """Sets the step of a call that begins. Returns whether the state was copied, to start a new run with."""
+        model = self.model
+        is_set_whole = not model.is_paged and len(self._state_changes) >= model.variables
+        is_reset, self._is_reset = self._is_reset or is_set_whole, False
+        self._step = 0 if is_reset else self._step + 1
+        self._may_copy_the_state |= is_reset
+        is_left_alone = not is_reset and not self._state_changes and not model.is_paged
+        goes_back = self._outcome.goes_back = self._goes_back_in_the_text(inputs) and is_left_alone
+        is_due = self._step >= (TOKENS_BETWEEN_COPIES if any(model.roles) else STEPS_BETWEEN_COPIES)
+        is_resumed = False
+        # The first call that goes back needs the one before it in its history.
+        went_back, self._went_back = self._went_back, goes_back
+        if is_due and is_left_alone and self._may_copy_the_state and (went_back or not goes_back):
+            is_resumed = self._may_copy_the_state = self._copy_the_state(request)
+        if is_resumed:
+            self._step = 0
+        if self._step == 0:
+            self._forget_the_history()
+        return is_resumed
+
+    def _goes_back_in_the_text(self, inputs: Sequence[Tensor | None]) -> bool:
+        """Returns whether the positions or the mask fail to go on from those of the last call."""
+        first_position, tokens, mask_length = math.nan, 1, 0
+        for at, role in enumerate(self.model.roles):
+            if not (tensor := inputs[at]):
+                continue
+            if role == "tokens" and len(tensor.shape) > 1:
+                tokens = tensor.shape[1]
+            elif role == "mask" and tensor.shape:
+                mask_length = tensor.shape[-1]
+            elif role == "positions":
+                first_position = summary_of(tensor).low
+        goes_back = first_position <= self._first_position or 0 < mask_length < self._mask_length + tokens
+        self._first_position, self._mask_length = first_position, mask_length
+        return goes_back
+
+    def _copy_the_state(self, request: Any) -> bool:
+        if not self.model.assigns_every_variable:
+            return False
+        copies: dict[str, Tensor | None] = {}
+        size = 0
+        try:
+            for state in request.query_state():
+                tensor = state.state
+                size += tensor.byte_size
+                if size > MOST_STATE_BYTES:
+                    return False
+                copies[state.name] = Tensor.copy_of(tensor)
+        except RuntimeError:  # this device doesn't show its state
+            return False
+        if len(copies) != self.model.variables:
+            return False
+        self._state_changes = copies
+        return True
+
+    def _add_to_the_history(self, call: Call) -> None:
+        assert self._keeper is not None
+        if self._history is None or self._history.size > MOST_HISTORY_BYTES:
+            self._forget_the_history()
+            self._history = Journal(self._keeper.folder, "history")
+        call.history = self._history.shared()
+        call.history.add([call.slot.records])
+
+    def _forget_the_history(self) -> None:
+        history, self._history = self._history, None
+        if history:
+            history.release()

@@ -1,0 +1,122 @@
+"""A few figures of each tensor, and the ranges that they have been in. `recorder/summaries.h` is its twin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .tensors import Tensor
+
+SAMPLED_VALUES = 512
+"""The extremes are those of all the values. The mean and the spread are those of about this many."""
+# A figure of zero has no logarithm, so it gets a level below all others.
+_LEVEL_OF_ZERO, _MOST_LEVELS_APART = -5000, 100
+_TYPES = {
+    name: np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    for name in ("f32", "f64", "i8", "i16", "i32", "i64", "u16", "u32", "u64")
+}
+
+
+class Summary(NamedTuple):
+    size: int
+    has_nan: bool = False
+    has_inf: bool = False
+    low: float = 0
+    high: float = 0
+    mean: float = 0
+    spread: float = 0
+    """These four are of the finite values."""
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    def levels(self) -> tuple[int, ...]:
+        """Returns each figure, rounded so coarsely that like tensors have the same."""
+        scale = self.magnitude
+        return (
+            _MOST_LEVELS_APART * (2 if self.has_nan else self.has_inf),
+            _in_octaves(self.size, 1),
+            _in_octaves(scale, 4),
+            _in_octaves(self.spread, 2),
+            _in_quarters(self.low, scale),
+            _in_quarters(self.high, scale),
+            _in_quarters(self.mean, scale),
+        )
+
+    def distance_to(self, other: Summary) -> float:
+        """Returns how far apart two tensors seem, from 0 to a few."""
+        if self[:3] != other[:3]:
+            return 2
+        apart = max(abs(self[at] - other[at]) for at in range(3, len(self)))
+        return apart / max(self.magnitude, other.magnitude) if 0 < apart < math.inf else 0
+
+
+def _in_octaves(value: float, steps: int) -> int:
+    return math.floor(steps * math.log2(value)) if 0 < value < math.inf else _LEVEL_OF_ZERO
+
+
+def _in_quarters(value: float, scale: float) -> int:
+    return math.floor(4 * (value / scale) + 0.5) if scale and math.isfinite(value) else 0
+
+
+def summary_of(tensor: Tensor) -> Summary:
+    """Types that NumPy lacks are read as bytes, except for the floats of 16 bits."""
+    is_half = tensor.type in ("f16", "bf16")
+    values = tensor.data.view(np.uint16 if is_half else _TYPES.get(tensor.type, np.uint8))
+    if not (size := len(values)):
+        return Summary(0)
+    # A step that 2 and 3 don't divide meets every channel of a picture.
+    sample = values[:: size // SAMPLED_VALUES // 6 * 6 + 1]
+    if is_half:
+        # NumPy is slow with such floats. As integers, signed or not, their extremes are those of the floats.
+        ends = np.array([values.min(), values.max(), values.view(np.int16).max().view(np.uint16)])
+        values, sample = _widened(ends, tensor.type), _widened(sample, tensor.type)
+    low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+    has_nan = math.isnan(low)
+    has_inf = math.isinf(low) or math.isinf(high)
+    if has_nan or has_inf:
+        sample = sample[np.isfinite(sample)]
+        if not len(sample):
+            return Summary(size, has_nan, has_inf)
+        low, high = float(sample.min()), float(sample.max())
+    if low == high:
+        return Summary(size, has_nan, has_inf, low, high, low)
+    if tensor.type == "f64":
+        with np.errstate(all="ignore"):  # an overflow must not warn in the program
+            return Summary(size, has_nan, has_inf, low, high, *_mean_and_spread(sample))
+    return Summary(size, has_nan, has_inf, low, high, *_mean_and_spread(sample))
+
+
+def _widened(bits: Any, element: str) -> Any:
+    if element == "f16":
+        return bits.view(np.float16)
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _mean_and_spread(sample: Any) -> tuple[float, float]:
+    first = float(sample[0])
+    offsets = np.subtract(sample, first, dtype=np.float64)
+    shift = float(np.add.reduce(offsets)) / len(sample)
+    return first + shift, math.sqrt(max(float(offsets.dot(offsets)) / len(sample) - shift * shift, 0))
+
+
+class Ranges:
+    """The levels that each figure of each tensor of a model has had."""
+
+    def __init__(self) -> None:
+        self._seen: list[set[int]] = []
+
+    def add(self, tensors: Sequence[Summary]) -> int:
+        """Takes these in, and returns how many levels the most unusual figure lies from any that it had before."""
+        furthest = 0
+        for place, level in enumerate([level for tensor in tensors for level in tensor.levels()]):
+            if place == len(self._seen):
+                self._seen.append({level})
+            elif level not in (seen := self._seen[place]):
+                furthest = max(furthest, min(_MOST_LEVELS_APART, *(abs(level - each) for each in seen)))
+                seen.add(level)
+        return furthest

@@ -1,0 +1,56 @@
+"""A tensor as the recorder reads it: in place where that can be, and otherwise as a copy."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_FOR_A_CHECKSUM = 2**16
+
+
+class Tensor(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+    data: Any
+    """Its bytes, as a flat array."""
+    fed: str = ""
+
+    @staticmethod
+    def of(tensor: Any, fed: str = "") -> Tensor:
+        data = tensor.data.reshape(-1).view(np.uint8)
+        return Tensor(tensor.element_type.get_type_name(), tuple(tensor.shape), data, fed)
+
+    @staticmethod
+    def copy_of(tensor: Any) -> Tensor:
+        own = Tensor.of(tensor)
+        return own._replace(data=own.data.copy())
+
+    @staticmethod
+    def batch_of(tensors: Sequence[Any]) -> Tensor:
+        """OpenVINO takes several tensors for one input only along the first axis."""
+        parts = [Tensor.of(each) for each in tensors]
+        rows, *rest = parts[0].shape
+        data = np.concatenate([each.data for each in parts])
+        return Tensor(parts[0].type, (rows * len(parts), *rest), data, "shared")
+
+    def fields(self) -> dict[str, Any]:
+        """Returns all but its bytes."""
+        return {"type": self.type, "shape": self.shape, "size": len(self.data), "fed": self.fed}
+
+    def checksum(self) -> int:
+        """Equal tensors have the same. Others seldom do, and that only costs the keeping of a call."""
+        data = self.data
+        if len(data) > _MOST_FOR_A_CHECKSUM:  # sums of its pieces are many times as quick to get
+            whole = len(data) // 4096 * 4096
+            sums = np.add.reduce(data[:whole].view(np.uint64).reshape(-1, 512), axis=1)
+            return hash((self.shape, zlib.crc32(sums), zlib.crc32(data[whole:])))
+        return hash((self.shape, zlib.crc32(data)))
+
+    def holds(self, data: memoryview) -> bool:
+        if len(data) <= _MOST_FOR_A_CHECKSUM or len(data) != len(self.data):
+            return bool(self.data.tobytes() == data.tobytes())
+        words = np.uint8 if len(data) % 8 else np.uint64
+        return bool((self.data.view(words) == np.frombuffer(data, words)).all())

@@ -1,0 +1,93 @@
+"""Makes a capture of what the recorders wrote, once the program has ended."""
+
+import collections
+import struct
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ovbisect import scratch
+from ovbisect.capture import events
+from ovbisect.capture.choosing import Choice, choose, is_a_stream
+from ovbisect.capture.live import Keeping, LiveCall, LiveTensor, read_keepings
+from ovbisect.capture.needs import Needs
+from ovbisect.capture.python_recorder.store import NoRoom, Store
+from ovbisect.capture.reading import Capture, read_capture
+from ovbisect.capture.sources import digests_of_the_source
+
+# The manifest grows by the exit status, and the file of the room by its number.
+_ROOM_FOR_THE_MANIFEST = 64
+
+
+def settle(folder: Path, budget: int) -> None:
+    capture, store = read_capture(folder), Store(folder)
+    write_the_room(folder, capture.manifest.limit)
+    try:
+        keepings = list(read_keepings(folder / events.LIVE))
+    except msgspec.MsgspecError as error:  # a program that writes to stray addresses can reach the recorder's files
+        keepings = []
+        store.add_event("problem", True, text=f"its files were overwritten ({error})")
+    digests: dict[tuple[str, int], dict[str, str]] = {}
+    for event in (each.event for each in capture.models.values()):
+        version = event.source, event.source_modified_at
+        digests[version] = digests.get(version) or digests_of_the_source(event)
+        if digests[version]:
+            _add(store, events.Source(event.id, digests[version]))
+    for same_model in _by_model(capture, keepings):
+        event = capture.models[same_model[0].model].event
+        xml = capture.read(event.xml) if event.xml and not event.problem else b""
+        needs = {keeping: Needs(keeping, xml) for keeping in same_model}
+        streams = (
+            each for each in sorted(same_model, key=lambda each: -len(each.opening)) if is_a_stream(each.opening)
+        )
+        with_a_stream = next(streams, None)
+        for keeping, choice in choose(needs, budget).items():
+            _write(store, keeping, choice, needs[keeping], keeping.opening if keeping is with_a_stream else [])
+    scratch.remove(folder / events.LIVE)
+
+
+def write_the_room(folder: Path, limit: int) -> None:
+    """Counts all but the recorders' live files."""
+    lasting = (*folder.iterdir(), *(folder / events.BLOBS).iterdir())
+    used = sum(path.stat().st_size for path in lasting if path.is_file())
+    (folder / events.ROOM).write_bytes(struct.pack("<q", limit - used - _ROOM_FOR_THE_MANIFEST))
+
+
+def _by_model(capture: Capture, keepings: list[Keeping]) -> list[list[Keeping]]:
+    groups = collections.defaultdict(list)
+    for keeping in keepings:
+        if recorded := capture.models.get(keeping.model):
+            groups[recorded.identity].append(keeping)
+    return list(groups.values())
+
+
+def _write(store: Store, keeping: Keeping, choice: Choice, needs: Needs, stream: list[LiveCall]) -> None:
+    without_room, in_the_stream = keeping.without_room, set(stream)
+    steps, reasons = needs.steps(choice.reasons), dict.fromkeys(stream, "stream") | choice.reasons
+    for call in sorted(reasons, key=lambda call: call.start.index):
+        try:
+            fields = {"why": reasons[call], "step": steps.get(call, 0), "is_in_stream": call in in_the_stream}
+            _write_call(store, keeping, call, fields)
+        except NoRoom:
+            without_room += 1
+    counts = keeping.calls_made, without_room, choice.out_of_reach
+    _add(store, events.Counts(keeping.model, keeping.process, *counts, is_final=True))
+
+
+def _write_call(store: Store, keeping: Keeping, call: LiveCall, fields: dict[str, Any]) -> None:
+    def stored(tensor: LiveTensor) -> dict[str, Any]:
+        return {"type": tensor.type, "shape": tensor.shape, "data": store.add_blob(tensor.read()), "fed": tensor.fed}
+
+    start, end = call.start, call.end
+    name = {"request": f"{keeping.model}@{keeping.process}.{start.request}", "number": start.number}
+    fields = {**msgspec.structs.asdict(start), **name, **fields}
+    fields["inputs"] = [None if each is None else stored(each) for each in start.inputs]
+    fields["state_writes"] = {variable: stored(each) for variable, each in start.state_writes.items()}
+    store.add_event("call", model=keeping.model, **fields)
+    if end is not None and (end.outputs is not None or end.error):
+        store.add_event("result", **{**msgspec.structs.asdict(end), **name, "outputs": list(map(stored, end.tensors))})
+
+
+def _add(store: Store, event: events.Source | events.Counts) -> None:
+    store.add_event(is_urgent=True, **msgspec.to_builtins(event))

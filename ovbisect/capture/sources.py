@@ -1,0 +1,49 @@
+"""The files that a recorded model came from. They serve a judgement only while they are as the program found them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from ovbisect.capture.events import ModelEvent
+from ovbisect.capture.python_recorder.store import digest_of
+from ovbisect.capture.reading import Recorded
+from ovbisect.model import files
+from ovbisect.model.folders import external_data_of
+from ovbisect.runtimes.engines.openvino.settings import of_the_cache
+
+
+def onnx_of(source: Path) -> Path | None:
+    return source if files.is_onnx(source) else files.onnx_beside(source)
+
+
+def digests_of_the_source(event: ModelEvent) -> dict[str, str]:
+    """Returns nothing if a file has changed since the program read the model, or if the files have no use."""
+    source = Path(event.source)
+    # No other file has more to tell than the recorded model. But a cache knows a model by its file's path.
+    if event.source and (onnx_of(source) or of_the_cache(event.properties)):
+        with contextlib.suppress(OSError):
+            paths = _files_of(source)
+            is_newer = any(path.stat().st_mtime_ns > event.source_read_at for path in paths if path != source)
+            if source.stat().st_mtime_ns == event.source_modified_at and not is_newer:
+                return {str(path): digest_of(path) for path in paths}
+    return {}
+
+
+def unchanged_source(recorded: Recorded) -> Path | None:
+    """Returns the file that the program read, if it and those that go with it still hold the same."""
+    source = Path(recorded.event.source)
+    if recorded.source_digests and source.is_file():
+        with contextlib.suppress(OSError):
+            if {str(path): digest_of(path) for path in _files_of(source)} == recorded.source_digests:
+                return source
+    return None
+
+
+def _files_of(source: Path) -> list[Path]:
+    paths = {source}
+    if files.is_ir(source):
+        paths.add(source.with_suffix(".bin"))
+    if onnx := onnx_of(source):
+        paths.add(onnx)
+        paths.update(onnx.parent / name for name in external_data_of(onnx))
+    return sorted(path for path in paths if os.path.isfile(path))
