@@ -9,15 +9,18 @@ from ovbisect.capture.live import Candidate, Keeping, LiveCall
 from ovbisect.capture.needs import Needs
 
 _BY_WEIGHT: tuple[Why, ...] = get_args(Why)
-_WENT_WRONG = ("running", "failed", "non-finite", "overwritten")
+_WENT_WRONG: tuple[Why, ...] = ("running", "failed", "non-finite", "overwritten")
 # In each round, each of these reasons gets its most telling call that is left.
 _ROUND: tuple[Why, ...] = (
     "last", "first", "failed", "non-finite", "overwritten", "unequal", "position", "range", "sample", "shape",
     "range", "sample",
 )  # fmt: skip
-# With state, the calls and their history may number so many times the budget. The last call may need more, and so may
-# one that went wrong.
-_WITH_HISTORY, _WITH_THE_LONGEST_HISTORY = 6, 64
+# With state, a call brings its history. All the calls together may then number so many times the budget.
+_WITH_HISTORY = 6
+# The first call that is taken for one of these reasons may bring so many times the budget by itself.
+_OWN_HISTORY: dict[Why, int] = {"position": 6, "range": 6, "last": 64, **dict.fromkeys(_WENT_WRONG, 64)}
+# A history of so few calls costs little, so no long one crowds it out.
+_SHORT_HISTORY = 12
 _FEEDBACK_DELAY, _FEEDBACK_TRIALS, _LEAST_PART = 8, 32, 16
 
 
@@ -36,6 +39,7 @@ def choose(needs: Mapping[Keeping, Needs], budget: int) -> dict[Keeping, Choice]
     """Shares one budget among the compiles of one model. Each call that was running is taken besides."""
     choices = {keeping: Choice() for keeping in needs}
     telling: set[LiveCall] = set()
+    own_history = dict(_OWN_HISTORY)
     for keeping, candidate in _in_turn(list(needs)):
         choice, call, why = choices[keeping], candidate.call, candidate.why
         reasons = {call: why}
@@ -46,11 +50,9 @@ def choose(needs: Mapping[Keeping, Needs], budget: int) -> dict[Keeping, Choice]
             continue
 
         history = needs[keeping].of(call)
-        most = budget * (_WITH_THE_LONGEST_HISTORY if why in ("last", *_WENT_WRONG) else _WITH_HISTORY)
-        taken = sum(len(each.reasons) for each in choices.values())
         added = len((history or set()) - choice.reasons.keys())
-        # A call with a short history costs little, so the long history of another doesn't crowd it out.
-        if history is None or (added > _WITH_HISTORY * 2 and taken + added > most):
+        left = budget * _WITH_HISTORY - sum(len(each.reasons) for each in choices.values())
+        if history is None or added > max(_SHORT_HISTORY, left, budget * own_history.pop(why, 0)):
             if why not in _WENT_WRONG:
                 choice.out_of_reach += why == "last"
                 continue

@@ -27,7 +27,7 @@ _A_FINDING = re.compile(r"finding-\d+")
 _WRITTEN_BY = {
     "tune": ("tuned.xml", "tuned.bin", "config.json"),
     "fuzz": ("campaign.json", ".lock"),
-    "run": ("capture.json", "events.jsonl", "blobs", "room"),
+    "run": ("capture.json", "events.jsonl", "blobs", "room", "live"),
 }
 # What `graph` may write beside a file: a model's weights, or DOT where there is no Graphviz.
 _WRITTEN_BESIDE = {".xml": ".bin", ".svg": ".dot", ".png": ".dot"}

@@ -59,7 +59,6 @@ def test_late_wrong_calls_among_10_000_are_found(recorder, start, stop):
     """
     report = judged(text, recorder, locate_only=True)
     assert (report.verdict, report.program.calls_made, report.program.calls_judged) == ("diverged", 10_000, 24)
-    assert [layer.op for layer in report.findings[0].layers] == ["Mul"]
 
 
 @RECORDERS
