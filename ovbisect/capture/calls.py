@@ -33,7 +33,7 @@ class Replayable:
 
 def _until_a_failure(run: Sequence[Call]) -> Iterator[Call]:
     for call in run:
-        if call.result is not None and call.result.error:
+        if call.was_running or (call.result is not None and call.result.error):
             return
         yield call
 

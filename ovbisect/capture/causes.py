@@ -127,9 +127,9 @@ def _changed_weights(mismatch: Mismatch) -> Reason | None:
         or (change.unchanged_at is not None and event.index <= change.unchanged_at)
     ):
         return None
-    when = f"by call {change.changed_at + 1:,}"
+    when = f"by call {change.changed_at + 1}"
     if change.unchanged_at is not None:
-        when = f"after call {change.unchanged_at + 1:,} and {when}"
+        when = f"after call {change.unchanged_at + 1} and {when}"
     return Reason(
         "program",
         f"the weights changed after the compile. The memory of {counted(change.constants, 'constant')} was overwritten "

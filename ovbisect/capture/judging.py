@@ -24,6 +24,7 @@ _NET = re.compile(rb'<net name="([^"]{1,80})"')
 _LEARNED_LAYER = re.compile(rb'<layer [^>]*type="(?:MatMul|\w*Convolution\w*|\w*(?:Cell|Sequence))"')
 # The ops of openvino-tokenizers that turn text into ids, or ids into text.
 _TOKENIZING_LAYER = re.compile(rb'<layer [^>]*type="(?:\w+Tokenizer|\w+Detokenizer|VocabEncoder|VocabDecoder)"')
+_MOST_OF_AN_ERROR = 120
 _ABOUT_INPUTS = {
     "-i": "inputs",
     "--expected": "expected",
@@ -59,7 +60,7 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
                 report = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live).report(name)
                 # Generated inputs can show why a compile failed. They can't pass a model that the program never ran.
                 if recorded.used is None and not recorded.calls and not report.findings:
-                    unjudged[name] = "its compile failed or never ended, and no fault was found in it"
+                    unjudged[name] = f"{_on_the_compile(recorded)}, and no fault was found in it"
                 else:
                     reports.append(report)
     # A tokenizer, or a model that the program never ran, is no part of the scope.
@@ -142,6 +143,12 @@ def _why_skipped(capture: Capture, recorded: Recorded) -> str:
     if recorded.used is not None and not recorded.calls_made and not capture.damaged:
         return "the program compiled it, and never ran it"
     return ""
+
+
+def _on_the_compile(recorded: Recorded) -> str:
+    if not recorded.compile_error:
+        return "its compile failed or never ended"
+    return f"its compile failed ({recorded.compile_error.strip().splitlines()[-1].strip(' .')[:_MOST_OF_AN_ERROR]})"
 
 
 def _notes(capture: Capture) -> Iterator[Note]:

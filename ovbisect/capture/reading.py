@@ -30,7 +30,7 @@ class Call:
     @property
     def words(self) -> str:
         """What a report calls it, such as "call 31"."""
-        return f"call {(self.event.number if self.event.index is None else self.event.index) + 1:,}"
+        return f"call {self.place}"
 
     @property
     def was_running(self) -> bool:

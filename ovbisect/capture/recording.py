@@ -16,6 +16,7 @@ import msgspec
 
 from ovbisect import scratch
 from ovbisect.capture import events
+from ovbisect.capture.crashes import has_crashed_in_openvino
 from ovbisect.capture.guard import Guard
 from ovbisect.capture.settling import settle, write_the_room
 from ovbisect.disks import writing
@@ -48,6 +49,7 @@ def record(
             scratch.remove(path)
         raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
     guard.order(delete=ours)
+    manifest.crashed_in_openvino = has_crashed_in_openvino(guard.scratch)
     try:
         with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
             _write_manifest(folder, manifest)
@@ -91,17 +93,18 @@ def _write_manifest(folder: Path, manifest: events.Manifest) -> None:
     write_atomically(folder / events.MANIFEST, json.dumps(msgspec.structs.asdict(manifest), indent=1) + "\n")
 
 
-def _with_recorder(environment: dict[str, str], folder: Path, budget: int, links: Path) -> dict[str, str]:
+def _with_recorder(environment: dict[str, str], folder: Path, budget: int, own: Path) -> dict[str, str]:
     def put_first(name: str, entry: Path) -> None:
         found[name] = os.pathsep.join(filter(None, (str(entry), environment.get(name))))
 
     found = {**environment, "OVBISECT_CAPTURE": str(folder.absolute()), "OVBISECT_CALLS": str(budget)}
+    found["OVBISECT_CRASHES"] = str(own)
     put_first("PYTHONPATH", _HERE / "python_path")
     shim, recorder = (next((_HERE / "recorder").glob(f"{name}*.so"), None) for name in ("_shim", "_recorder"))
     if shim and recorder and environment.get("OVBISECT_RECORDER") != "python":
         if any(character in str(shim) for character in " :"):  # LD_PRELOAD can't quote those
-            (links / shim.name).symlink_to(shim)
-            shim = links / shim.name
+            (own / shim.name).symlink_to(shim)
+            shim = own / shim.name
         # Last, since a sanitiser insists on coming first.
         found["LD_PRELOAD"] = ":".join(filter(None, (environment.get("LD_PRELOAD"), str(shim))))
         found["OVBISECT_RECORDER_LIBRARY"] = str(recorder)

@@ -4,15 +4,16 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ovbisect.capture.calls import Replayable, replayable, workload_of
+from ovbisect.capture.crashes import with_the_crash
 from ovbisect.capture.driving import RecordedOutputs
 from ovbisect.capture.events import this_processor
 from ovbisect.capture.odd_inputs import given_calls
-from ovbisect.capture.reading import Capture, Recorded
+from ovbisect.capture.reading import Call, Capture, Recorded
 from ovbisect.capture.real_setup import device_of, with_those_of_the_core
 from ovbisect.capture.sources import onnx_of, unchanged_source
 from ovbisect.capture.streams import feedback_of, with_streams
@@ -36,7 +37,7 @@ from ovbisect.subject.mistakes.notes import notes_on_inputs
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import PRECISIONS, Options
 from ovbisect.subject.subject import Subject
-from ovbisect.words import counted, listed
+from ovbisect.words import capitalised, counted, listed
 
 # They change no result.
 _NOT_REPLAYED = ("LOG_LEVEL", "PERF_COUNT", "ENABLE_MMAP", "WEIGHTS_PATH")
@@ -51,6 +52,8 @@ class Replay:
     """The user's. What they set overrides what was recorded."""
     is_live: bool
     """Whether the program ran just now. A saved capture may come from anyone, so no Python that it names is run."""
+    _judged: list[Call] = field(default_factory=list)
+    """The calls that were made again."""
 
     def report(self, name: str) -> Report:
         notes, gaps = list[Note](), list(self._without_room())
@@ -59,6 +62,9 @@ class Replay:
             report = self._hunt(notes, gaps)
         except OvbisectError as error:
             report = without_a_verdict(name, str(error))
+        report = replace(
+            report, findings=tuple(with_the_crash(self.capture, self.recorded, report.findings, self._judged))
+        )
         evidence = Evidence.in_report(report, ScopeItem("model", name)) + Evidence(gaps=tuple(gaps))
         notes = [*dict.fromkeys(notes), *report.notes]
         decision = decide(evidence, self.options.allow_unchecked)
@@ -121,6 +127,7 @@ class Replay:
             workload = workload_of(self.capture, subject, calls)
             feedback = () if options.has_an_original else feedback_of(self.capture, subject.graph, calls.runs)
             report = hunt(subject, replace(workload, calls=replace(workload.calls, feedback=feedback)), outputs).report
+            self._judged[:] = calls.calls
             return replace(report, notes=(*report.notes, self._on_what_was_left_out(len(calls.calls))))
 
         try:
@@ -130,7 +137,7 @@ class Replay:
             if not valid.runs or len(valid.calls) == len(chosen.calls):
                 raise
         failed = next(call for call in chosen.calls if call not in valid.calls)
-        text = f"Call {failed.event.number + 1} failed in the program, and the reference refuses its inputs too."
+        text = f"{capitalised(failed.words)} failed in the program, and the reference refuses its inputs too."
         notes.append(Note("input", text))
         return on(valid)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ovbisect import endings
+from ovbisect.capture.crashes import running_in
 from ovbisect.capture.reading import Capture
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.report.several import ending_in_words
@@ -27,15 +28,15 @@ def evidence_of_the_program(capture: Capture, reports: Sequence[Report]) -> Evid
 
 
 def _of_the_exit(capture: Capture) -> Gap:
+    """A crash that may have been OpenVINO's can't be accepted."""
+    ending = f"The program {ending_in_words(capture.manifest.exit_status)}"
     if endings.is_a_crash(capture.manifest.exit_status or 0):
-        if any(each.used is None for each in capture.models.values()):
-            return Gap("The program crashed while a model was compiling, and that did not happen here.", _EXIT)
-        calls = (call for each in capture.models.values() for call in each.calls)
-        if any(call.result is None and call.event.why != "history" for call in calls):
-            text = "The program crashed while a call was running, and the same call ran well when it was made again."
-            return Gap(text, _EXIT)
-    text = f"The program {ending_in_words(capture.manifest.exit_status)}, and nothing that was judged tells why."
-    return Gap(text, _EXIT, can_be_accepted=True)
+        if running := next(filter(None, map(running_in, capture.models.values())), None):
+            text = f"{ending} while {running} was running. Nothing shows that the crash was in OpenVINO."
+            return Gap(text, _EXIT, remedy="Look at the program's own code and threads, as with a debugger")
+        if capture.manifest.crashed_in_openvino:
+            return Gap(f"{ending} inside OpenVINO, outside any compile or call.", _EXIT)
+    return Gap(f"{ending}, and nothing that was judged tells why.", _EXIT, can_be_accepted=True)
 
 
 def _of_the_capture(capture: Capture) -> Iterator[Gap]:

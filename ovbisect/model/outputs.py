@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ovbisect.model import elements
 from ovbisect.model.bodies import computed_types
 from ovbisect.model.graph import Graph
 from ovbisect.model.probe import Record
@@ -24,8 +25,9 @@ Errors = Mapping[Key, Error]
 class _InAStream(Stored):
     """An expected output of one call, which may be smaller than it usually is in its stream."""
 
-    share: float = field(default=1.0, compare=False)
-    """Its size over the usual one, and at most 1."""
+    size: float = field(default=0.0, compare=False)
+    usual_size: float = field(default=0.0, compare=False)
+    """Its own RMS, and that over all the calls."""
     owner: Stored | None = field(default=None, compare=False)
     """The same tensor, which keeps its file."""
 
@@ -35,23 +37,32 @@ def as_a_stream(expected: Outputs) -> Outputs:
 
     Among a thousand calls a score will pass through 0, where any rounding is large beside its own value.
     """
-    sizes, by_name = {}, defaultdict[str, list[float]](list)
-    for (call, name), tensor in expected.items():
-        values = tensor.load()
-        if values.dtype.kind == "f" and (size := align(values, values).rms):
-            sizes[call, name] = size
-            by_name[name].append(size)
+    sizes = {key: _rms(tensor) for key, tensor in expected.items() if elements.is_float(tensor.element)}
+    by_name = defaultdict[str, list[float]](list)
+    for (_, name), size in sizes.items():
+        by_name[name].append(size)
     usual = {name: math.hypot(*each) / math.sqrt(len(each)) for name, each in by_name.items()}
     found = dict(expected)
     for (call, name), size in sizes.items():
         own = expected[call, name]
-        share = min(size / usual[name], 1.0)
-        found[call, name] = _InAStream(own.element, own.shape, own.data, own.path, own.offset, share, own)
+        if size < usual[name]:
+            found[call, name] = _InAStream(
+                own.element, own.shape, own.data, own.path, own.offset, size, usual[name], own
+            )
     return found
 
 
-def _share_of(expected: Stored) -> float:
-    return expected.share if isinstance(expected, _InAStream) else 1.0
+def _rms(tensor: Stored) -> float:
+    values = tensor.load()
+    return align(values, values).rms
+
+
+def _share_of(actual: Stored, expected: Stored) -> float:
+    """Returns what turns an error that is relative to this call's output into one that is relative to the stream's."""
+    if not isinstance(expected, _InAStream) or actual.shape != expected.shape:
+        return 1.0
+    # Against zeros, an error is relative to itself.
+    return min((expected.size or _rms(actual)) / expected.usual_size, 1.0)
 
 
 def output_precision(graph: Graph, record: Record) -> str:
@@ -73,7 +84,8 @@ def of_calls(outputs: Outputs, numbers: Sequence[int]) -> Outputs:
 def errors_between(actual: Outputs, expected: Outputs, precision: str) -> dict[Key, Error]:
     errors = {}
     for key in actual:
-        error, share = measure(actual[key].load(), expected[key].load(), precision), _share_of(expected[key])
+        error = measure(actual[key].load(), expected[key].load(), precision)
+        share = _share_of(actual[key], expected[key])
         errors[key] = replace(error, rel_l2=share * error.rel_l2, peak=share * error.peak)
     return errors
 
@@ -82,7 +94,8 @@ def statistics_of(
     actual: Stored, expected: Stored, precision: str, rtol: float | None, atol: float | None
 ) -> Statistics:
     """Returns those of one output in one call."""
-    found, share = describe_output(actual.load(), expected.load(), precision, rtol, atol), _share_of(expected)
+    found = describe_output(actual.load(), expected.load(), precision, rtol, atol)
+    share = _share_of(actual, expected)
     if found.rel_l2 is None or share == 1:
         return found
     part = found.worst_part and replace(found.worst_part, rel_l2=share * found.worst_part.rel_l2)
@@ -94,7 +107,7 @@ def errors_in_parts(actual: Outputs, expected: Outputs, precision: str) -> dict[
     errors = errors_between(actual, expected, precision)
     for key, whole in errors.items():
         part = worst_part(actual[key].load(), expected[key].load(), precision)
-        if part and (size := _share_of(expected[key]) * part.rel_l2) > whole.size:
+        if part and (size := _share_of(actual[key], expected[key]) * part.rel_l2) > whole.size:
             errors[key] = replace(whole, rel_l2=size, part=part.subscript)
     return errors
 

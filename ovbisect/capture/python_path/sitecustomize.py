@@ -30,6 +30,15 @@ def _has_the_native_recorder() -> bool:
     return False
 
 
+def _watch_for_crashes() -> None:
+    """The traceback of a crash tells whether it was in OpenVINO. A program that wants its own keeps that."""
+    import faulthandler
+
+    if not faulthandler.is_enabled():
+        path = os.path.join(os.environ["OVBISECT_CRASHES"], f"{os.getpid()}.traceback")
+        faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
 class _AfterImport:
     """Finds `openvino` as the other finders would, and wraps it once it has loaded."""
 
@@ -50,6 +59,7 @@ class _AfterImport:
             with contextlib.suppress(Exception):  # the recorder must never end the program
                 _run_file("_ovbisect", importlib.util.spec_from_file_location("_ovbisect", _RECORDER))
                 importlib.import_module("_ovbisect.wrappers").wrap(module, self._folder, self._budget)
+                _watch_for_crashes()
 
         spec.loader.exec_module = load_and_wrap  # type: ignore[method-assign]
         return spec

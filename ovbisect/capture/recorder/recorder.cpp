@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <functional>
 
+#include "crashes.h"
 #include "hooks.h"
 #include "requests.h"
 
@@ -397,6 +398,7 @@ void note_done(Kind kind, void** words) {
 EXPORTED void ovbisect_open_capture(const char* folder, size_t calls) {
     store::folder() = folder;
     budget = calls;
+    crashes::watch([] { return is_inside; });
     pthread_atfork([] { known.lock.lock(); }, [] { known.lock.unlock(); }, [] { known.lock.unlock(); });
 }
 

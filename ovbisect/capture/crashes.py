@@ -1,0 +1,71 @@
+"""A program that crashed: was it in OpenVINO, and in which call?"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ovbisect import endings
+from ovbisect.capture.reading import Call, Capture, Recorded
+from ovbisect.report.building import build_finding
+from ovbisect.results import Finding
+from ovbisect.words import listed
+
+_CURRENT_THREAD = re.compile(r"^Current thread .*\n\s*(.*)", re.MULTILINE)
+# OpenVINO's Python API, in today's releases and in older ones, and our wrappers around it.
+_IN_THE_PYTHON_API = re.compile(r'File ".*[/\\](?:_ov_api|ie_api|python_recorder[/\\]wrappers)\.py"')
+_MOST_NAMED = 4
+
+
+def has_crashed_in_openvino(folder: Path) -> bool:
+    """Reads what the recorders left in this folder: the native one a mark, and Python's a traceback of each process."""
+    tracebacks = (path.read_text(errors="replace") for path in folder.glob("*.traceback"))
+    return (folder / "in-openvino").exists() or any(map(_ends_in_openvino, filter(None, tracebacks)))
+
+
+def _ends_in_openvino(traceback: str) -> bool:
+    """A thread that Python doesn't know is taken for one of OpenVINO's. That counts only while a call is running."""
+    innermost = _CURRENT_THREAD.search(traceback)
+    return innermost is None or _IN_THE_PYTHON_API.search(innermost[1]) is not None
+
+
+def running_in(recorded: Recorded) -> str:
+    """Returns what the model was doing when its process ended, as in "call 13", or nothing if it was idle."""
+    if running := [call.words for call in recorded.calls if call.was_running]:
+        return running[0] if len(running) == 1 else f"one of {listed(running, _MOST_NAMED)}"
+    return "the compile" if recorded.used is None and not recorded.compile_error else ""
+
+
+def with_the_crash(
+    capture: Capture, recorded: Recorded, findings: Sequence[Finding], made_again: Sequence[Call]
+) -> list[Finding]:
+    """Returns the findings of a model, with the program's crash if it was in that model.
+
+    Either the replay crashed too, or the recorder saw that the instruction was OpenVINO's. A call that was running
+    proves nothing by itself, since the program's own threads go on meanwhile.
+    """
+    status, running = capture.manifest.exit_status or 0, running_in(recorded)
+    has_crashed = endings.is_a_crash(status)
+    if not running or not (has_crashed or capture.manifest.crashed_in_openvino):
+        return list(findings)
+    died = f"the program died of {endings.cause_of(status)}" if has_crashed else "a process of the program crashed"
+    if any(finding.cause == "crash" for finding in findings):
+        return [_with_the_death(each, died, running) if each.cause == "crash" else each for each in findings]
+    if not capture.manifest.crashed_in_openvino:
+        return list(findings)
+    finding = build_finding(recorded.event.device, "crash", f"{died} inside OpenVINO, in {running}")
+    return [replace(finding, when=running, confirmation=_on_the_replay(recorded, made_again)), *findings]
+
+
+def _with_the_death(finding: Finding, died: str, running: str) -> Finding:
+    return replace(finding, text=f"{died} in {running}. Made again, {finding.text}", when=running)
+
+
+def _on_the_replay(recorded: Recorded, made_again: Sequence[Call]) -> str:
+    if recorded.used is None:
+        return "the model did not crash when it was compiled again"
+    if not any(call.was_running for call in made_again):
+        return "that call could not be made again"
+    if recorded.weights_changes:
+        return "the same call ran when it was made again. But the memory of the weights had changed since the compile"
+    return "the same call ran when it was made again. Look for a tensor or weights whose memory the program had freed"
