@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ovbisect.errors import InputError
-from ovbisect.hunt.start import hunt_file
 from ovbisect.model.module_source import ModuleSource, write_module
 from ovbisect.results import Report
 from ovbisect.runtimes.engines.pytorch import require
 from ovbisect.scratch import temporary_folder
 from ovbisect.subject.arguments import as_path
-from ovbisect.subject.options import DEFAULT_TIMEOUT, Options, memory_in_bytes, options_from
+from ovbisect.subject.options import DEFAULT_TIMEOUT, Options, options_from
 
 if TYPE_CHECKING:
     import onnx
@@ -85,6 +84,8 @@ def accuracy(
     Raises InputError for a bad file or option, and OvbisectError if no verdict can be reached.
     """
     given = {name: value for name, value in locals().items() if name != "model"}
+    from ovbisect.hunt.start import hunt_file
+
     with _as_path(model) as path, _as_path(reference_model) as reference_path:
         if path is None:
             raise InputError(f"No model was given. {_MODELS}")
@@ -121,29 +122,26 @@ def run(
     many telling calls of each model to keep. The other options are those of `accuracy`, but for the ones about inputs.
     The result's `reports` has a Report for each model.
     """
-    from ovbisect.capture import guard, judging, recording
-    from ovbisect.repair.publish import check_folder
+    from ovbisect.capture import arguments, guard, recording
 
     if isinstance(command, str | os.PathLike) or not command:
         raise InputError('Give the command as a list, as in ["python", "app.py"].')
     _refuse_unknown("run", options, {"model"})
     if record_only and save is None:
         raise InputError("--record-only would leave nothing. Give --save a folder for the capture.")
-    limit = memory_in_bytes(recording.DEFAULT_LIMIT if capture_limit is None else capture_limit, "--capture-limit")
-    if limit < recording.LEAST_LIMIT:
-        raise InputError(f"--capture-limit {capture_limit} would hold nothing. Give at least 128K.")
-    budget = recording.DEFAULT_CALLS if calls is None else calls
-    if not isinstance(budget, int) or not recording.FEWEST_CALLS <= budget <= recording.MOST_CALLS:
-        raise InputError(
-            f"--calls is {calls!r}. Give a whole number from {recording.FEWEST_CALLS} to {recording.MOST_CALLS:,}."
-        )
+    limit, budget = arguments.limit_from(capture_limit), arguments.budget_from(calls)
     with _as_path(reference_model) as reference_path, guard.guarding() as own_guard:
         checked = options_from({**options, "reference_model": reference_path})
-        judging.refuse_inputs(checked)
-        check_folder(checked.out)
+        arguments.refuse_inputs(checked)
+        if not record_only:
+            from ovbisect.repair.publish import check_folder
+
+            check_folder(checked.out)
         folder = own_guard.scratch / "capture" if save is None else as_path("save", save)
         environment = dict(os.environ if env is None else env)
         recording.record([os.fspath(part) for part in command], folder, limit, budget, environment, own_guard)
+        from ovbisect.capture import judging
+
         if record_only:
             return judging.summary_of(folder)
         return judging.judge_capture(folder, checked, is_live=True, is_kept=save is not None)

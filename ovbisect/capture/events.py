@@ -150,8 +150,12 @@ class Counts(_Event, tag="count"):
     """Whether it was taken after the program had ended, and so is exact."""
 
 
+class End(_Event, tag="end"):
+    """From version 2 on, a capture that lacks this was cut short."""
+
+
 class Problem(_Event, tag="problem"):
     text: str
 
 
-Event = ModelEvent | Compiled | CompileFailed | Source | WeightsChanged | CallEvent | Result | Counts | Problem
+Event = ModelEvent | Compiled | CompileFailed | Source | WeightsChanged | CallEvent | Result | Counts | End | Problem

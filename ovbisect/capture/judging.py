@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ovbisect.capture.arguments import refuse_inputs
 from ovbisect.capture.reading import Capture, Recorded, read_capture
 from ovbisect.capture.replaying import Replay
 from ovbisect.capture.scope import evidence_of_the_program
-from ovbisect.errors import InputError
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.several import combined, own_folders, without_a_verdict
 from ovbisect.model.files import short_name
@@ -25,23 +25,6 @@ _LEARNED_LAYER = re.compile(rb'<layer [^>]*type="(?:MatMul|\w*Convolution\w*|\w*
 # The ops of openvino-tokenizers that turn text into ids, or ids into text.
 _TOKENIZING_LAYER = re.compile(rb'<layer [^>]*type="(?:\w+Tokenizer|\w+Detokenizer|VocabEncoder|VocabDecoder)"')
 _MOST_OF_AN_ERROR = 120
-_ABOUT_INPUTS = {
-    "-i": "inputs",
-    "--expected": "expected",
-    "--prompt": "prompt",
-    "--samples": "samples",
-    "--steps": "steps",
-    "--sequence": "sequence",
-    "--shape": "shape",
-    "--data-shape": "data_shape",
-    "--paged": "paged",
-}
-
-
-def refuse_inputs(options: Options) -> None:
-    for option, name in _ABOUT_INPUTS.items():
-        if getattr(options, name) or (name == "steps" and options.steps == 0):
-            raise InputError(f"A capture holds its own models and inputs. Leave out {option}.")
 
 
 def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept: bool = True) -> Report:

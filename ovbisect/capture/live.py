@@ -12,16 +12,22 @@ All but the first hold records, each of a head, a text in JSON, and the bytes of
 of zeros ends them. A process may die at any moment, so a record that is cut short ends them too.
 """
 
+import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
+import psutil
 
 from ovbisect.capture.events import Count, Why
 from ovbisect.capture.python_recorder.live import COUNTS, HEAD
+
+# A program's workers often end just after it.
+_SECONDS_TO_END, _SECONDS_BETWEEN_LOOKS = 3, 0.02
 
 
 class LiveTensor(msgspec.Struct):
@@ -104,6 +110,7 @@ class Keeping:
 
     model: str
     process: int
+    is_still_running: bool
     calls_made: int = 0
     without_room: int = 0
     calls: dict[tuple[int, int], LiveCall] = field(default_factory=dict)
@@ -114,10 +121,16 @@ class Keeping:
 
 
 def read_keepings(live: Path) -> Iterator[Keeping]:
+    deadline = time.monotonic() + _SECONDS_TO_END
     for folder in sorted(live.glob("*@*")):
         model, _, process = folder.name.rpartition("@")
-        keeping, latest = Keeping(model, int(process)), []
+        keeping, latest = Keeping(model, int(process), _outlasts(int(process), deadline)), []
+        if keeping.is_still_running:
+            with contextlib.suppress(OSError):  # under another name, its process can delete no file of it
+                folder = folder.rename(folder.with_name(f"{folder.name}-ended"))
         for path in sorted(folder.iterdir()):
+            if keeping.is_still_running and path.name.startswith("latest"):  # it may change as it is read
+                continue
             if path.name == "count":
                 keeping.calls_made, keeping.without_room = COUNTS.unpack(path.read_bytes().ljust(COUNTS.size, b"\0"))
                 continue
@@ -133,6 +146,17 @@ def read_keepings(live: Path) -> Iterator[Keeping]:
             last = max(ended, key=lambda call: call.start.index)
             keeping.candidates.append(Candidate("last", last.start.index, last))
         yield keeping
+
+
+def _outlasts(number: int, deadline: float) -> bool:
+    """Waits for a process of the program. One with that number that is older than ovbisect is another."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(number)
+        while process.create_time() >= psutil.Process().create_time() and process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return False
 
 
 def _read_into(keeping: Keeping, path: Path) -> tuple[_Kept | None, list[LiveCall]]:

@@ -108,6 +108,7 @@ class Capture:
     """What went wrong in the recorder."""
     damaged: int = 0
     """How many events can't be used."""
+    has_its_end: bool = False
 
     def has(self, blob: Blob) -> bool:
         if blob.file is None:
@@ -157,6 +158,8 @@ def read_capture(folder: Path) -> Capture:
         except (msgspec.MsgspecError, RecursionError):
             is_usable = not line.strip()
         capture.damaged += not is_usable
+    if capture.manifest.capture_version > 1 and not capture.has_its_end:
+        capture.damaged = max(capture.damaged, 1)
     return capture
 
 
@@ -180,6 +183,8 @@ def _add(capture: Capture, calls: dict[tuple[str, int], Call], event: Any) -> bo
     """False if the event, or what it refers to, is not whole."""
     if isinstance(event, events.Problem):
         capture.problems.append(event.text)
+    elif isinstance(event, events.End):
+        capture.has_its_end = True
     elif isinstance(event, ModelEvent):
         if not event.problem and not (event.xml and all(map(capture.has, (event.xml, *event.weights)))):
             event.problem = "its files in the capture are missing or cut short"

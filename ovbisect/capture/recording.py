@@ -1,6 +1,7 @@
 """Running the user's program with the recorder in it."""
 
 import contextlib
+import importlib
 import json
 import math
 import os
@@ -24,9 +25,6 @@ from ovbisect.errors import DiskFullError, InputError
 from ovbisect.files import write_atomically
 from ovbisect.runtimes.children import wait_for
 
-DEFAULT_LIMIT = "16G"
-LEAST_LIMIT = 2**17
-DEFAULT_CALLS, FEWEST_CALLS, MOST_CALLS = 24, 2, 100_000
 _OWNER_ONLY = 0o700
 _HERE = Path(__file__).parent
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGBREAK")
@@ -132,6 +130,8 @@ def _run(command: Sequence[str], environment: dict[str, str], on_start: Callable
                 process.send_signal(number)
 
     with _handling(pass_on):
+        # What comes after the program is loaded while that starts, so that it adds nothing to the time.
+        importlib.import_module("ovbisect.capture.judging")
         status = wait_for(process, math.inf)
     assert status is not None
     return status

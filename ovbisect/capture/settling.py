@@ -27,7 +27,9 @@ def settle(folder: Path, budget: int) -> None:
         keepings = list(read_keepings(folder / events.LIVE))
     except msgspec.MsgspecError as error:  # a program that writes to stray addresses can reach the recorder's files
         keepings = []
-        store.add_event("problem", True, text=f"its files were overwritten ({error})")
+        _add(store, events.Problem(f"its files were overwritten ({error})"))
+    if any(each.is_still_running for each in keepings):
+        _add(store, events.Problem("a process that the program started was still running when that ended"))
     digests: dict[tuple[str, int], dict[str, str]] = {}
     for event in (each.event for each in capture.models.values()):
         version = event.source, event.source_modified_at
@@ -44,6 +46,7 @@ def settle(folder: Path, budget: int) -> None:
         with_a_stream = next(streams, None)
         for keeping, choice in choose(needs, budget).items():
             _write(store, keeping, choice, needs[keeping], keeping.opening if keeping is with_a_stream else [])
+    _add(store, events.End())
     scratch.remove(folder / events.LIVE)
 
 
@@ -72,7 +75,7 @@ def _write(store: Store, keeping: Keeping, choice: Choice, needs: Needs, stream:
         except NoRoom:
             without_room += 1
     counts = keeping.calls_made, without_room, choice.out_of_reach
-    _add(store, events.Counts(keeping.model, keeping.process, *counts, is_final=True))
+    _add(store, events.Counts(keeping.model, keeping.process, *counts, is_final=not keeping.is_still_running))
 
 
 def _write_call(store: Store, keeping: Keeping, call: LiveCall, fields: dict[str, Any]) -> None:
@@ -89,5 +92,5 @@ def _write_call(store: Store, keeping: Keeping, call: LiveCall, fields: dict[str
         store.add_event("result", **{**msgspec.structs.asdict(end), **name, "outputs": list(map(stored, end.tensors))})
 
 
-def _add(store: Store, event: events.Source | events.Counts) -> None:
+def _add(store: Store, event: events.Event) -> None:
     store.add_event(is_urgent=True, **msgspec.to_builtins(event))

@@ -1,4 +1,4 @@
-"""Saved captures: one of the first version, and that one cut short or damaged."""
+"""Saved captures: one of each version, and those cut short or damaged."""
 
 import json
 import shutil
@@ -34,6 +34,18 @@ def test_a_capture_of_version_1_is_judged():
     report = ovbisect.accuracy(SAMPLE)
     assert (report.verdict, report.program.exit_status) == ("pass", 0)
     assert "All 3 calls of the program were judged." in notes(report, "scope")
+
+
+def test_a_capture_of_version_2_is_judged_whole_or_not_passed():
+    folder = Path(shutil.copytree(SAMPLE.with_name("capture-v2"), "capture"))
+    report = ovbisect.accuracy(folder)
+    assert (report.verdict, report.program.calls_made, report.program.has_an_exact_count) == ("pass", 10, True)
+    (model,) = read_capture(folder).models.values()
+    assert [(call.place, call.event.is_resumed) for call in model.calls] == [(1, False), (9, True), (10, False)]
+    lines = (folder / "events.jsonl").read_bytes().splitlines(keepends=True)
+    for count in range(len(lines)):
+        (folder / "events.jsonl").write_bytes(b"".join(lines[:count]))
+        assert read_capture(folder).damaged
 
 
 def test_a_file_cut_at_any_byte_gives_whole_calls_or_an_error(folder):

@@ -1,5 +1,6 @@
 """Faults that come late in a program, long healthy programs, and what a capture tells of causes."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -272,3 +273,21 @@ def test_the_calls_of_threads_and_of_a_queue_are_counted_and_keep_their_own_outp
     for call in model.calls:
         given, got = (capture.tensor(each[0]).load() for each in (call.event.inputs, call.result.outputs))
         assert (given == -got).all()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it forks")
+@RECORDERS
+def test_a_process_that_outlasts_the_program_is_a_gap(recorder):
+    text = """
+        import time
+        ready, written = os.pipe()
+        if os.fork():
+            sys.exit(len(os.read(ready, 1)) - 1)
+        compiled("dense.xml")(normal(1, 16))
+        os.write(written, b"!")
+        while os.path.exists("capture/live"):
+            time.sleep(0.05)
+    """
+    report = judged(text, recorder, save="capture")
+    assert (report.verdict, report.program.calls_judged) == ("inconclusive", 1)
+    assert "still running" in report.doubts[0]

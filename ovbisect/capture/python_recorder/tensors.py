@@ -20,8 +20,10 @@ class Tensor(NamedTuple):
 
     @staticmethod
     def of(tensor: Any, fed: str = "") -> Tensor:
-        data = tensor.data.reshape(-1).view(np.uint8)
-        return Tensor(tensor.element_type.get_type_name(), tuple(tensor.shape), data, fed)
+        values, element = tensor.data, tensor.element_type.get_type_name()
+        # Reading OpenVINO's own shape takes longer than all the rest, but the array of a packed type is flat.
+        shape = values.shape if values.ndim > 1 else tuple(tensor.shape)
+        return Tensor(element, shape, values.reshape(-1).view(np.uint8), fed)
 
     @staticmethod
     def copy_of(tensor: Any) -> Tensor:

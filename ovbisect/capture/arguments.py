@@ -1,0 +1,40 @@
+"""Checking the options of a recording, and those given with a capture."""
+
+from ovbisect.errors import InputError
+from ovbisect.subject.options import Options, memory_in_bytes
+
+_DEFAULT_LIMIT, _LEAST_LIMIT = "16G", 2**17
+_DEFAULT_CALLS, _FEWEST_CALLS, _MOST_CALLS = 24, 2, 100_000
+_ABOUT_INPUTS = {
+    "-i": "inputs",
+    "--expected": "expected",
+    "--prompt": "prompt",
+    "--samples": "samples",
+    "--steps": "steps",
+    "--sequence": "sequence",
+    "--shape": "shape",
+    "--data-shape": "data_shape",
+    "--paged": "paged",
+}
+
+
+def refuse_inputs(options: Options) -> None:
+    for option, name in _ABOUT_INPUTS.items():
+        if getattr(options, name) or (name == "steps" and options.steps == 0):
+            raise InputError(f"A capture holds its own models and inputs. Leave out {option}.")
+
+
+def limit_from(given: int | str | None) -> int:
+    """Returns the most bytes that the capture may have."""
+    limit = memory_in_bytes(_DEFAULT_LIMIT if given is None else given, "--capture-limit")
+    if limit < _LEAST_LIMIT:
+        raise InputError(f"--capture-limit {given} would hold nothing. Give at least 128K.")
+    return limit
+
+
+def budget_from(given: int | None) -> int:
+    """Returns how many telling calls of each model to keep."""
+    budget = _DEFAULT_CALLS if given is None else given
+    if not isinstance(budget, int) or not _FEWEST_CALLS <= budget <= _MOST_CALLS:
+        raise InputError(f"--calls is {given!r}. Give a whole number from {_FEWEST_CALLS} to {_MOST_CALLS:,}.")
+    return budget
