@@ -84,13 +84,13 @@ def accuracy(
     Raises InputError for a bad file or option, and OvbisectError if no verdict can be reached.
     """
     given = {name: value for name, value in locals().items() if name != "model"}
-    from ovbisect.hunt.start import hunt_file
+    from ovbisect.hunt.several import hunt_model
 
     with _as_path(model) as path, _as_path(reference_model) as reference_path:
         if path is None:
             raise InputError(f"No model was given. {_MODELS}")
         options = options_from({**given, "reference_model": reference_path})
-        report = _of_a_folder(path, options) if isinstance(path, Path) and path.is_dir() else hunt_file(path, options)
+        report = _of_a_folder(path, options) if isinstance(path, Path) and path.is_dir() else hunt_model(path, options)
     return report if isinstance(model, str | os.PathLike) else replace(report, model=f"<{type(model).__name__}>")
 
 

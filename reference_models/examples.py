@@ -9,7 +9,7 @@ import openvino as ov
 from PIL import Image
 
 from ovbisect import demo
-from reference_models import bodies, healthy, pipelines, stateful, traps
+from reference_models import bodies, healthy, pipelines, stateful, tiny_exports, traps
 from reference_models.faults import FAULTS
 from reference_models.precision import LOSSES
 
@@ -89,6 +89,8 @@ def _losses(folder: Path) -> None:
 
 def _with_state(folder: Path) -> None:
     stateful.export(stateful.decoder(), folder / "llm")
+    tiny_exports.translator(folder / "translator", {})
+    tiny_exports.translator(folder / "edited", {"encoder.out": 1.3})
     ov.save_model(stateful.streaming_rnn(), folder / "stream.xml", compress_to_fp16=False)
 
 

@@ -1,6 +1,6 @@
 """The baseline: the untouched model, run on the target and on each reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,9 +21,11 @@ class OriginalOutputs:
 
     label: str
     outputs: Outputs
+    run: Callable[[Calls], Outputs | None] = lambda calls: None
+    """Makes other calls on a fresh state. It gives None if the original can't, as saved outputs never can."""
 
     def pick(self, numbers: Sequence[int]) -> "OriginalOutputs":
-        return OriginalOutputs(self.label, of_calls(self.outputs, numbers))
+        return replace(self, outputs=of_calls(self.outputs, numbers))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ _SHARED = {
         "inputs",
         multiple=True,
         metavar="[NAME:]PATH",
-        help="An .npz, .npy, .bin, image, ONNX test data, Polygraphy JSON or a folder; repeatable. Default: generated.",
+        help="An .npz, .npy, .bin, image, ONNX test data, Polygraphy JSON or a folder; for an export also a .wav, or "
+        "prompts in a .txt or .jsonl; repeatable. Default: generated.",
     ),
     "mean": click.option(
         "--mean", metavar="R,G,B", help="Subtract this from a picture's pixel values, which go from 0 to 255."

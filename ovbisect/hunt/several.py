@@ -3,21 +3,27 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import Decision, decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
-from ovbisect.hunt.start import hunt_in
+from ovbisect.hunt.start import hunt_file, hunt_in
 from ovbisect.model.folders import Member, contents_of, counterpart_in, find_model, sources_among
+from ovbisect.model.module_source import ModuleSource
+from ovbisect.pipeline.export import Export
 from ovbisect.repair.publish import check_folder, unused_folder
 from ovbisect.report.building import build_report
-from ovbisect.results import WORST_FIRST, Cost, Note, Report, Skipped
+from ovbisect.results import WORST_FIRST, Answer, Cost, Note, Report, Skipped
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.options import Options
 from ovbisect.words import listed
+
+if TYPE_CHECKING:
+    from ovbisect.hunt.exports import ExportHunts
 
 _MOST_ERRORS = 5
 
@@ -33,14 +39,18 @@ def hunt_folder(folder: Path, options: Options) -> Report:
     others = [member for member in members if member not in sources]
     hunts = _Hunts(members)
     with open_pool(options.timeout, options.new_ledger()) as pool, own_folders(options) as with_own_folder:
-        for member in others:
-            hunts.add(pool, member, with_own_folder(member.name, len(others)))
+        for export, group in _by_export(others):
+            own_options = {member: with_own_folder(member.name, len(others)) for member in group}
+            if export is None:
+                hunts.add(pool, group[0], own_options[group[0]])
+            else:
+                hunts.add_export(pool, export, own_options, options)
         for member in sources:
             hunts.add(pool, member, with_own_folder(member.name, len(members)))
     hunts.raise_if_none_began()
 
     if len(hunts.reports) == 1 and not hunts.failures:
-        (report,) = hunts.reports
+        report = replace(hunts.reports[0], answers=tuple(hunts.answers))
         if contents.skipped:
             by_reason: dict[str, list[str]] = {}
             for each in contents.skipped:
@@ -49,6 +59,25 @@ def hunt_folder(folder: Path, options: Options) -> Report:
             report = replace(report, notes=(*report.notes, Note("scope", f"Skipped: {text}.")))
         return replace(report, reports=(report,), skipped=tuple(contents.skipped))
     return hunts.report(folder, contents.skipped, options.allow_unchecked)
+
+
+def hunt_model(path: Path | ModuleSource, options: Options) -> Report:
+    """Judges one model. If it is a stage of an export, the pipeline makes its calls."""
+    if isinstance(path, Path) and path.is_file() and (export := Export.with_the_stage(path)):
+        from ovbisect.hunt.exports import hunt_stage
+
+        return hunt_stage(export, path, options)
+    return hunt_file(path, options)
+
+
+def _by_export(members: Sequence[Member]) -> list[tuple[Export | None, list[Member]]]:
+    """Returns the stages of each export together, and each other model alone."""
+    groups: dict[Path | Member, tuple[Export | None, list[Member]]] = {}
+    for member in members:
+        export = None if member.problem else Export.with_the_stage(member.path)
+        key = member if export is None else next(iter(export.stages.values()))
+        groups.setdefault(key, (export, []))[1].append(member)
+    return list(groups.values())
 
 
 def _against_an_export(folder: Path, members: Sequence[Member], reference: Path) -> list[Member]:
@@ -75,8 +104,22 @@ class _Hunts:
         """The files that other models were compared with."""
         self.reports: list[Report] = []
         self.failures: dict[Member, OvbisectError] = {}
+        self.answers: list[Answer] = []
 
-    def add(self, pool: Pool, member: Member, options: Options) -> None:
+    def add_export(self, pool: Pool, export: Export, members: Mapping[Member, Options], options: Options) -> None:
+        """`members` has its stages, each with the options for its own hunt."""
+        from ovbisect.hunt.exports import ExportHunts
+
+        try:
+            stages = ExportHunts(pool, export, options)
+        except OvbisectError as error:
+            self.failures |= dict.fromkeys(members, error)
+            return
+        for member in sorted(members, key=lambda each: stages.order.index(each.path)):
+            self.add(pool, member, members[member], stages)
+        self.answers += stages.answers
+
+    def add(self, pool: Pool, member: Member, options: Options, stages: "ExportHunts | None" = None) -> None:
         if _item(member.path) in self._references:
             return
         if options.reference_model is not None:
@@ -84,7 +127,7 @@ class _Hunts:
         try:
             if member.problem:
                 raise InputError(member.problem)
-            finished = hunt_in(pool, member.path, options)
+            finished = stages.hunt(member.path, options) if stages else hunt_in(pool, member.path, options)
         except OvbisectError as error:
             self.failures[member] = error
             return
@@ -117,7 +160,7 @@ class _Hunts:
                 skipped.append(Skipped(member.name, "it can't be judged, and --allow-unchecked accepts that"))
             else:
                 reports.append(without_a_verdict(str(member.path), gap.words))
-        return _of_several(decision, str(folder), reports, skipped)
+        return replace(_of_several(decision, str(folder), reports, skipped), answers=tuple(self.answers))
 
 
 def _item(path: Path | str) -> ScopeItem:

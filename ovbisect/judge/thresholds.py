@@ -152,3 +152,9 @@ LEAST_SHARE_OF_A_PART = 1e-6
 """A part so much smaller than the rest vanishes in the rest's rounding."""
 LEAST_SHARE_OF_A_FAINT_PART = 1e-5
 """What a long sum leaves of a true zero stays below this, so a larger part holds values of its own."""
+
+# Texts
+
+NEAR_TIE = 0.25
+"""Two tokens whose logits lie so close are a near tie: that is two steps of bf16 at the usual size of the top logit,
+16 to 32, and the likelier has at most 1.3 times the other's probability. It changes words, and no verdict."""

@@ -220,7 +220,12 @@ class _Comparer:
         """Returns None if the module has random values of its own, and they show."""
         if self.ir.outputs is None or not (self.runs.draws.is_complete or _FLOOR.admits_all(self._errors.values())):
             return None
-        return OriginalOutputs(self.module.label, {**self.ir.outputs, **self.runs.outputs})
+        return OriginalOutputs(self.module.label, {**self.ir.outputs, **self.runs.outputs}, self._run)
+
+    def _run(self, calls: Calls) -> Outputs | None:
+        if self.runs.positions.keys() != self.ir.graph.outputs.keys():
+            return None
+        return outputs_on(self.module, self.ir, calls, self.runs, Setup(self.runs.in_float64))
 
     def _loss(self) -> OutputLoss | None:
         original = self._original()

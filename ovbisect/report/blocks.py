@@ -7,6 +7,7 @@ from ovbisect.model.files import short_name
 from ovbisect.model.inputs.decoder import LOGITS
 from ovbisect.model.inputs.shapes import show
 from ovbisect.numerics.statistics import Statistics
+from ovbisect.report.answers import answer_rows
 from ovbisect.report.campaign import campaign_blocks, campaign_headline
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
@@ -77,7 +78,13 @@ def closing(report: Report, everything: bool = False) -> list[Block]:
     ]
     rows += [("Also unsettled", doubt) for doubt in report.doubts if report.findings]
     tables = side_by_side(report, everything), losses(report.losses, everything)
-    found: list[Block] = [*tables, _steps(report, everything), _outputs(report, everything), rows]
+    found: list[Block] = [
+        *tables,
+        answer_rows(report, everything=True),
+        _steps(report, everything),
+        _outputs(report, everything),
+        rows,
+    ]
     return [block for block in found if block]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ovbisect import endings
 from ovbisect.model.files import short_name
 from ovbisect.quoting import command_line
+from ovbisect.report.answers import answer_rows
 from ovbisect.report.gate import finding_in_short
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import WORST_FIRST, Program, Report
@@ -60,14 +61,14 @@ def own_doubts(report: Report) -> list[str]:
     return list(report.doubts[: len(report.doubts) - sum(len(each.doubts) for each in report.reports)])
 
 
-def overview(report: Report) -> list[Block]:
+def overview(report: Report, everything: bool = True) -> list[Block]:
     rows: list[tuple[str, ...]] = [
         (name_of(each, report), each.verdict, _output_error(each), _in_short(each)) for each in worst_first(report)
     ]
     rows += [(each.model, "skipped" if report.reports else "-", "-", each.why) for each in report.skipped]
     facts: list[Row] = [("Program", _program(report.program))] if report.program else []
     facts += [("Why", doubt) for doubt in own_doubts(report)] + [("Note", note.text) for note in report.notes]
-    found: list[Block] = [Table(rows, ("model", "verdict", "output error", "")), facts]
+    found: list[Block] = [Table(rows, ("model", "verdict", "output error", "")), answer_rows(report, everything), facts]
     return [block for block in found if block]
 
 

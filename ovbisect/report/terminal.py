@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tabulate import tabulate
 
 from ovbisect.report import several, summary
+from ovbisect.report.answers import answer_rows
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import ROWS, entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Row, Table, plain, readable
@@ -30,14 +31,15 @@ def render(report: Report, width: int = 100, layers: bool = False, verbose: bool
     elif layers or verbose or report.tuning:
         body = as_text(blocks(report, layers), width)
     elif report.verdict == "pass" and not report.bisection:
-        body = "\n".join(_pass_lines(report, width))
+        # The lines of a pass are counted, and a text comes on top of them.
+        body = "\n".join([*_rows(answer_rows(report), width, _SHORT_LABEL_WIDTH), *_pass_lines(report, width)])
     else:
         body = as_text(summary.of_a_failure(report), width)
     return "  ".join(headline(report)) + "\n\n" + body
 
 
 def _render_several(report: Report, width: int, layers: bool, verbose: bool) -> str:
-    parts = ["  ".join(several.several_headline(report)), as_text(several.overview(report), width)]
+    parts = ["  ".join(several.several_headline(report)), as_text(several.overview(report, layers or verbose), width)]
     for each in several.worst_first(report):
         text = render(each, width, layers, verbose) if each.reference else as_text(several.without_a_run(each), width)
         parts += [f"== {plain(several.name_of(each, report))} ".ljust(width, "="), text]

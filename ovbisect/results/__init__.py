@@ -31,3 +31,4 @@ from ovbisect.results.measures import (
     Step,
 )
 from ovbisect.results.report import EXIT_CODES, SCHEMA_VERSION, WORST_FIRST, Report, strict_json
+from ovbisect.results.texts import Answer, TokenDifference

@@ -23,6 +23,7 @@ from ovbisect.results.measures import (
     Step,
 )
 from ovbisect.results.migration import with_typed_fields
+from ovbisect.results.texts import Answer
 from ovbisect.results.verdicts import Verdict
 
 SCHEMA_VERSION = 1
@@ -81,6 +82,8 @@ class Report:
     campaign: Campaign | None = None
     arithmetic: tuple[MeasuredArithmetic, ...] = ()
     """Where a device was measured to round otherwise than it claims."""
+    answers: tuple[Answer, ...] = ()
+    """For an export that writes text: its answer to each request, on each device."""
 
     @property
     def exit_code(self) -> int:

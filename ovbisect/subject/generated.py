@@ -68,6 +68,8 @@ class _Writer:
     def _read_samples(self) -> list[Sample]:
         """As many as the options ask for, each with the inputs that the user gave."""
         subject, options, graph = self._subject, self._subject.options, self._subject.graph
+        if options.prompt is not None and options.inputs:
+            raise InputError("Here --prompt makes all of the model's inputs. Leave out -i, or leave out --prompt.")
         given = Reader(graph, subject.declared_inputs, self._data_shapes, options.normalisation).read(options.inputs)
         if options.prompt is not None:
             given = [decoder.tokenise(graph, subject.model.path, prompt) for prompt in options.prompt]

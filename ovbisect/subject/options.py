@@ -113,8 +113,8 @@ class Options:
         if self.steps is not None and not 0 <= self.steps <= MOST_SAMPLES:
             raise InputError(f"--steps is {self.steps}. Give a number from 0 to {MOST_SAMPLES}.")
         Normalisation.of(self.mean, self.scale, self.bgr)  # refuses bad values before any work
-        if self.prompt is not None and (self.inputs or self.samples):
-            raise InputError("Each --prompt is one sample. Leave out -i and --samples, or leave out --prompt.")
+        if self.prompt is not None and self.samples:
+            raise InputError("Each --prompt is one sample. Leave out --samples, or leave out --prompt.")
         if self.paged and (self.module or self.reference_model):
             raise InputError(
                 "A paged model takes other inputs than its source. Leave out --paged or --reference-model."

@@ -243,7 +243,10 @@ def _input_files(entries: Sequence[Path]) -> list[Path]:
     return own or [path for each in entries if each.is_dir() for path in _entries(each) if formats.is_input(path)]
 
 
-_KNOWN_FORMATS = "Give .npz, .npy, raw .bin, images, ONNX test_data_set_N folders or Polygraphy's JSON."
+_KNOWN_FORMATS = (
+    "Give .npz, .npy, raw .bin, images, ONNX test_data_set_N folders or Polygraphy's JSON. "
+    "A .wav, .txt or .jsonl is for `ovbisect accuracy` with an export of optimum-intel."
+)
 
 
 def _converted(array: Array, element: str, subject: str) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovbisect.model.calls import StateWrite
+from ovbisect.model.calls import StateWrite, Tensors
 from ovbisect.model.graph import Port
 from ovbisect.model.probe import Probe
 from ovbisect.numerics.rounding import Array
@@ -106,6 +106,26 @@ def _write_the_state(request: Any, writes: Sequence[StateWrite]) -> None:
                 states[variable].reset()
             else:
                 states[variable].state = tensor
+
+
+class Caller:
+    """One request, for calls that arrive one at a time."""
+
+    def __init__(self, cut: Cut, compiled: Any) -> None:
+        self._cut, self._request = cut, new_request(compiled, cut.cache_blocks, cut.cache_memory)
+
+    def call(self, context: Context, inputs: Tensors, continues: bool) -> Mapping[Port, Array]:
+        """Returns the outputs, which are valid until the next call."""
+        cut, request = self._cut, self._request
+        context.stage("infer")
+        if not continues and cut.model.get_sinks():
+            with in_the_runtime():
+                request.reset_state()
+        _feed(request, cut, [inputs[port].load() for port in cut.inputs], copies=True)
+        with in_the_runtime():
+            request.infer()
+            tensors = [request.get_output_tensor(position) for position in range(len(cut.outputs))]
+        return _outputs(tensors, cut.outputs)
 
 
 def _reversed(values: Array) -> Array:

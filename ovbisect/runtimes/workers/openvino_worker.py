@@ -13,14 +13,14 @@ import openvino as ov
 
 from ovbisect.model import paging
 from ovbisect.model.bodies import BodyPlace
-from ovbisect.model.calls import Tensors
+from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
-from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors_from_json
-from ovbisect.model.stored import Packer
+from ovbisect.model.probe import Executed, Probe, Record, property_text, tensors_from_json, tensors_to_json
+from ovbisect.model.stored import Packer, store
 from ovbisect.model.trace import Skip
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.runtimes.workers import openvino_cache, openvino_cuts, openvino_paging, openvino_repairs, pass_filter
-from ovbisect.runtimes.workers.openvino_calls import make_calls
+from ovbisect.runtimes.workers.openvino_calls import Caller, make_calls
 from ovbisect.runtimes.workers.openvino_compiling import Compiler, execution_devices, writable_properties
 from ovbisect.runtimes.workers.openvino_files import read_model
 from ovbisect.runtimes.workers.openvino_graph import Loaded
@@ -47,6 +47,7 @@ class Actions:
         self._compiler = Compiler()
         self._models: dict[str, Loaded] = {}
         self._extensions: set[str] = set()
+        self._sessions: dict[str, Caller] = {}
 
     def load_extensions(self, paths: list[str]) -> None:
         for path in paths:
@@ -86,6 +87,7 @@ class Actions:
 
     def forget_models(self) -> None:
         self._models.clear()
+        self._sessions.clear()
         if self._extensions:  # a Core can't unload them, and they would replace the ops of later models
             self._core, self._extensions = ov.Core(), set()
 
@@ -166,6 +168,22 @@ class Actions:
             has_state = bool(model.get_sinks())
             compiled.append(self._compile(model, engine, properties))
         return median_times(self._context, compiled, arrays, seconds, has_state)
+
+    def call(
+        self, source: dict[str, Any], engine: str, properties: dict[str, str], inputs: list[Any], continues: bool
+    ) -> list[Any]:
+        """One call of a Session. The model stays compiled, and keeps its state."""
+        loaded, key = self._load(source), json.dumps([source, engine, properties])
+        feeds = tensors_from_json(inputs)
+        if key not in self._sessions:
+            self._context.stage("build")
+            cut = openvino_cuts.build(loaded, Probe((), Calls.of(feeds), whole=True))
+            self._sessions[key] = Caller(cut, self._compile(cut.model, engine, properties))
+        outputs = self._sessions[key].call(self._context, feeds, continues)
+        return tensors_to_json({port: store(values, self._context.folder) for port, values in outputs.items()})
+
+    def end_calls(self) -> None:
+        self._sessions.clear()
 
     def snapshots(self, source: dict[str, Any], engine: str, probe: dict[str, Any], folder: str) -> dict[str, Any]:
         """Compile, and have OpenVINO save the model in `folder` after each pass."""

@@ -67,7 +67,7 @@ class Actions:
     def _loaded(self, source: dict[str, Any]) -> Loaded:
         origin = msgspec.convert(source["module"], ModuleSource)
         if origin.kind == "hub":
-            return hub.HubModel(self._from_the_hub(origin.location), source["inputs"], source["outputs"])
+            return hub.HubModel(self._from_the_hub(origin.location), self._graph(source["graph"]))
         if origin.location not in self._modules:
             torch.manual_seed(source["seed"])
             if origin.kind == "file":

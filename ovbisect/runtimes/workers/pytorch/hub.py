@@ -2,13 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ovbisect.model.graph import Graph
 from ovbisect.model.module_source import Refusal
+from ovbisect.runtimes.workers.pytorch.embeddings import embedding_part
 from ovbisect.runtimes.workers.pytorch.loading import Forward, Inputs, Loaded, described
 
 _BEAMS, _ENCODED = "beam_idx", "encoder_hidden_states"
@@ -16,17 +17,20 @@ _WRITE_A_FILE = "Load it yourself in the model() of a Python file, and give that
 
 
 class HubModel(Loaded):
-    """The IR's inputs tell the part: an encoder, a decoder, or the whole model; with or without a cache."""
+    """The IR's inputs tell the part: embeddings, an encoder, a decoder or the whole model; with a cache or none."""
 
-    def __init__(self, root: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(self, root: Any, graph: Graph) -> None:
         super().__init__(root)
+        inputs, outputs = graph.inputs, graph.outputs
         if any(name.startswith("past_key_values") for name in inputs):
             raise Refusal(
                 "The IR takes its KV cache as inputs, and hf: knows only a cache that is state. "
                 f"Export it without --disable-stateful. Or: {_WRITE_A_FILE}"
             )
         self._part = root
-        if root.config.is_encoder_decoder and _ENCODED not in inputs and "decoder_input_ids" not in inputs:
+        if embeddings := embedding_part(root, graph):
+            self._part = embeddings
+        elif root.config.is_encoder_decoder and _ENCODED not in inputs and "decoder_input_ids" not in inputs:
             self._part = root.get_encoder()
         elif "last_hidden_state" in outputs or "token_embeddings" in outputs:
             self._part = root.base_model

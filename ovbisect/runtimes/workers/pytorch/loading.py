@@ -64,6 +64,8 @@ class Loaded:
         """
         modules = list(self.root.modules())
         attributes = [(dict(vars(each)), dict(each._buffers.items()), each.training) for each in modules]
+        # `transformers` adds hooks in a first call, and would add them again once its attribute for that is gone.
+        hooks = [(table, dict(table)) for each in modules for table in _hooks_of(each)]
         buffers = [(buffer, buffer.clone()) for buffer in self.root.buffers()]
         # NNCF's quantisers give their parameters the type of each input, which may be float64 here.
         memory = [(weight, weight.data) for weight in self.weights.values()]
@@ -80,6 +82,9 @@ class Loaded:
                 module.training = mode
                 for name, buffer in held.items():
                     module._buffers[name] = buffer
+            for table, entries in hooks:
+                table.clear()
+                table.update(entries)
             for weight, data in memory:
                 weight.data = data
             with torch.no_grad():
@@ -170,6 +175,10 @@ class Loaded:
             return self.root(*positional, **named)
 
         return forward
+
+
+def _hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
 
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:

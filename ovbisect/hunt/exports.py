@@ -1,0 +1,184 @@
+"""The hunts in an export. Its stages are judged in the pipeline's order, on the calls that the pipeline makes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ovbisect.errors import InputError
+from ovbisect.evidence.decide import decide
+from ovbisect.evidence.types import Evidence, Gap, ScopeItem
+from ovbisect.hunt.driver import Hunt
+from ovbisect.hunt.start import hunt_in
+from ovbisect.model.inputs import decoder
+from ovbisect.pipeline.export import (
+    DECODER,
+    ENCODER,
+    FIRST_STAGES,
+    LANGUAGE,
+    TEXT_EMBEDDINGS,
+    VISION_EMBEDDINGS,
+    WHOLE,
+    Export,
+)
+from ovbisect.pipeline.following import Follower
+from ovbisect.pipeline.pipeline import Pipeline, run_pipeline
+from ovbisect.pipeline.preparing import PIXELS, Preparer, can_load_processors
+from ovbisect.pipeline.requests import Request, requests_in
+from ovbisect.pipeline.script import Script
+from ovbisect.pipeline.stages import PAST, Stages, open_stages
+from ovbisect.pipeline.total_loss import PipelineLoss
+from ovbisect.pipeline.workloads import workload_of
+from ovbisect.report.building import build_report
+from ovbisect.results import Answer, Report
+from ovbisect.runtimes import engines
+from ovbisect.runtimes.pool import Pool, open_pool
+from ovbisect.subject.generated import workload_from_options
+from ovbisect.subject.options import Options
+from ovbisect.subject.subject import Subject
+from ovbisect.subject.workload import Workload
+
+# These choose the tensors of one model, which says nothing of what another stage gets.
+_ABOUT_TENSORS = {
+    "--shape": "shape",
+    "--data-shape": "data_shape",
+    "--samples": "samples",
+    "--sequence": "sequence",
+    "--paged": "paged",
+    "--expected": "expected",
+}
+
+
+class ExportHunts:
+    """Raises InputError if the user's prompts, pictures or sounds don't fit the export."""
+
+    def __init__(self, pool: Pool, export: Export, options: Options) -> None:
+        self._pool, self._export, self._preparer = pool, export, Preparer(export, pool)
+        requests = requests_in(options)
+        self._requests: Sequence[Request] = requests or ()
+        self.other_way = "-i with tensors" if requests is None else _option_about_tensors(options)
+        """The option with which the user chose the inputs themselves, if any."""
+        self._follower: Follower | None = None
+        self._wrong_stages: dict[str, str] = {}
+        """The first with a finding, by the device."""
+        if not (export.is_one_model or self.other_way):
+            pool.reset(options.timeout, options.new_ledger())
+            frontend = engines.open_frontend(pool, options.device, options.announce).with_extensions(options.extension)
+            with open_stages(export, frontend, {}) as stages:
+                self._run(stages, options)
+
+    @property
+    def order(self) -> list[Path]:
+        """The stages' files. Each comes after those that feed it."""
+        reached = self._follower.pipeline.scripts if self._follower else ()
+        return [self._export.stages[stage] for stage in dict.fromkeys([*reached, *self._export.stages])]
+
+    @property
+    def answers(self) -> list[Answer]:
+        found = self._follower.answers if self._follower else []
+        return [replace(answer, wrong_stage=self._wrong_stages.get(answer.device, "")) for answer in found]
+
+    def hunt(self, path: Path, options: Options) -> Hunt:
+        """Raises InputError for a stage that could be judged only on made-up values of another."""
+        stage, evidence = self._export.stage_at(path), Evidence()
+        if self._export.is_one_model:
+            finished = hunt_in(self._pool, path, options, self._workload_of_the_only_model)
+        elif self._follower is not None and (scripts := self._follower.pipeline.scripts.get(stage)):
+            if options.module and options.module.kind == "hub" and not _is_a_part_of_its_own(stage, scripts[0]):
+                text = f"This stage is no part that {options.module} can run alone, so its conversion was not checked."
+                options, evidence = replace(options, module=None), Evidence(gaps=(Gap(text, can_be_accepted=True),))
+            finished = hunt_in(self._pool, path, options, lambda subject: workload_of(subject, stage, scripts))
+            for finding in finished.report.findings:
+                self._wrong_stages.setdefault(finding.device, str(path))
+        else:
+            return self._without_the_pipeline(stage, path, options)
+
+        if self._follower is not None and _has_the_pipelines_calls(finished, self._follower.pipeline, stage):
+            of_the_whole = self._follower.follow(stage, finished.checks)
+            if not self._wrong_stages:  # once a stage is wrong, so is the whole
+                evidence += of_the_whole
+        if evidence == Evidence():
+            return finished
+        return finished._replace(report=_with(evidence, finished.report, options))
+
+    def _run(self, stages: Stages, options: Options) -> Pipeline:
+        pipeline = run_pipeline(stages, self._preparer, self._requests, options)
+        self._follower = Follower(pipeline, self._preparer)
+        return pipeline
+
+    def _without_the_pipeline(self, stage: str, path: Path, options: Options) -> Hunt:
+        if stage in FIRST_STAGES:
+            if self._requests and not self.other_way:  # they were for other stages
+                options = replace(options, prompt=None, inputs=())
+            return hunt_in(self._pool, path, options if self.other_way else replace(options, steps=None))
+        why = f"{self.other_way} is for one model. Leave it out, or give this file alone with all its inputs."
+        if self._follower is not None:
+            why = self._follower.pipeline.obstacle
+        raise InputError(f"{path} needs the values of another stage, and made-up ones would mislead. {why}")
+
+    def _workload_of_the_only_model(self, subject: Subject) -> Workload:
+        """It has a pipeline only for what the usual inputs can't do: requests, or a text to show."""
+        options = subject.options
+        if self.other_way or not (self._takes_the_requests(options) or self._shows_a_built_in_text(subject)):
+            return workload_from_options(subject)
+        with open_stages(self._export, subject.frontend, {WHOLE: subject.model}) as stages:
+            scripts = self._run(stages, options).scripts.get(WHOLE)
+        if scripts is None:
+            return workload_from_options(subject)
+        workload = workload_of(subject, WHOLE, scripts)
+        usual = replace(subject, options=replace(options, prompt=None, inputs=()))
+        workload = replace(workload, other_shapes=lambda: workload_from_options(usual).other_shapes())
+        if self._requests:
+            return workload
+        return replace(workload, other_guesses=lambda: workload_from_options(usual).guesses())
+
+    def _takes_the_requests(self, options: Options) -> bool:
+        """A model that takes only a picture can do without a processor, as any other model does."""
+        if any(request.prompt is not None or request.sound for request in self._requests):
+            return True
+        has_a_processor = self._export.has_a_processor and can_load_processors()
+        return bool(self._requests) and has_a_processor and not options.normalisation
+
+    def _shows_a_built_in_text(self, subject: Subject) -> bool:
+        if subject.options.inputs or not (self._export.has_a_config and self._preparer.knows_text):
+            return False
+        return (
+            decoder.IDS in subject.graph.inputs
+            and Stages(self._export, subject.frontend, {WHOLE: subject.model}).writes_text
+        )
+
+
+def hunt_stage(export: Export, path: Path, options: Options) -> Report:
+    """Judges one stage alone. Where the user chose its tensors, it is a model like any other."""
+    with open_pool(options.timeout, options.new_ledger()) as pool:
+        stages = ExportHunts(pool, export, options)
+        finished = hunt_in(pool, path, options) if stages.other_way else stages.hunt(path, options)
+        return replace(finished.report, answers=tuple(stages.answers))
+
+
+def _option_about_tensors(options: Options) -> str:
+    return next((option for option, name in _ABOUT_TENSORS.items() if getattr(options, name)), "")
+
+
+def _is_a_part_of_its_own(stage: str, script: Script) -> bool:
+    """Whether `transformers` has a function with this stage's inputs. The exporter writes the others itself."""
+    inputs = script.calls_of(stage)[0].inputs.arrays
+    if stage == VISION_EMBEDDINGS:
+        return list(inputs) == [PIXELS]
+    return stage in (ENCODER, DECODER, LANGUAGE, TEXT_EMBEDDINGS) and not any(name.startswith(PAST) for name in inputs)
+
+
+def _has_the_pipelines_calls(finished: Hunt, pipeline: Pipeline, stage: str) -> bool:
+    """A model that refuses the built-in prompts is judged on generated tokens instead."""
+    if stage not in pipeline.scripts:
+        return False
+    calls = [call for script in pipeline.scripts[stage] for call in script.calls_of(stage)]
+    labels = finished.checks[0].whole_baseline.workload.labels
+    origins = {origin.words for origin in calls[0].inputs.origins.values()}
+    return len(labels) == len(calls) and all(each.origin in origins for each in labels[0].inputs)
+
+
+def _with(evidence: Evidence, report: Report, options: Options) -> Report:
+    """Returns the report of a stage, decided again with what the whole pipeline showed."""
+    decision = decide(Evidence.in_report(report, ScopeItem("model", report.model)) + evidence, options.allow_unchecked)
+    findings = [problem.finding for problem in decision.problems if isinstance(problem, PipelineLoss)]
+    return build_report(decision, report.model, report.reference, findings, report.notes, figures_of=report)

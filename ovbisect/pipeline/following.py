@@ -1,0 +1,104 @@
+"""Following a pipeline through the hunts of its stages, to the texts that it writes and the loss at its end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ovbisect.check.check import Check
+from ovbisect.evidence.types import Evidence, Gap
+from ovbisect.model.inputs.decoder import IDS
+from ovbisect.model.probe import Unrunnable
+from ovbisect.numerics.rounding import Array
+from ovbisect.pipeline.answers import Answerer
+from ovbisect.pipeline.chain import Chain, OwnRun
+from ovbisect.pipeline.choices import Choices, Chooser, Feeder
+from ovbisect.pipeline.export import LANGUAGE, TEXT_EMBEDDINGS
+from ovbisect.pipeline.pipeline import Pipeline
+from ovbisect.pipeline.preparing import Preparer
+from ovbisect.pipeline.script import Script
+from ovbisect.pipeline.sides import REFERENCE, Side, sides_of
+from ovbisect.pipeline.stages import Stages
+from ovbisect.pipeline.total_loss import EndToEnd
+from ovbisect.pipeline.wiring import EMBEDDINGS
+from ovbisect.results import Answer
+
+
+@dataclass
+class Follower:
+    pipeline: Pipeline
+    preparer: Preparer
+    _chain: Chain = field(default_factory=Chain)
+    _choices: dict[tuple[str, Script], Choices] = field(default_factory=dict)
+    """By the side's key. A decoder in two files adds to them twice."""
+    _answers: dict[str, list[Answer]] = field(default_factory=dict)
+    """By the device."""
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [answer for answers in self._answers.values() for answer in answers]
+
+    def follow(self, stage: str, checks: Sequence[Check]) -> Evidence:
+        """Takes in a hunt whose workers can still be asked. Returns what only the whole pipeline shows of it."""
+        scripts = self.pipeline.scripts[stage]
+        reference, *devices = sides_of(checks)
+        reference.baseline.subject.options.progress("Following the pipeline", 0, 0)
+        runs = {side.key: self._chain.add(stage, scripts, side) for side in (reference, *devices)}
+        evidence = Evidence(gaps=tuple(self._gaps(stage)))
+        theirs = runs[REFERENCE]
+        if theirs is None or not all(_chooses_tokens(stage, script) for script in scripts):
+            return evidence
+
+        self._choose(stage, scripts, reference, theirs)
+        for device in devices:
+            if (ours := runs[device.key]) is not None:
+                self._choose(stage, scripts, device, ours)
+                whole = EndToEnd(device, reference, list(zip(ours, theirs, strict=True)))
+                self._answers[device.key] = list(self._answers_of(stage, scripts, whole))
+                evidence += whole.evidence()
+        return evidence
+
+    def _gaps(self, stage: str) -> Iterator[Gap]:
+        for label in (label for label, refused in self._chain.refusals.items() if refused == stage):
+            yield Gap(
+                f"{label} can't run this stage on what its earlier stages gave, so the whole was not compared.",
+                can_be_accepted=True,
+            )
+
+    def _choose(self, stage: str, scripts: Sequence[Script], side: Side, runs: Sequence[OwnRun]) -> None:
+        """Going on with a side's own tokens takes further runs, so only its first text that needs them gets them."""
+        chooser, may_go_on = Chooser(self.pipeline.export, side), bool(side.baseline.graph.writers)
+        for script, run in zip(scripts, runs, strict=True):
+            steps = sum(call.stage == stage for call in script.text_calls)
+            before = self._choices.get((side.key, script), Choices([], []))
+            choices = Choices([*before.scores, *chooser.scores(run.outputs, steps)], script.tokens)
+            if may_go_on and choices.first_departure is not None:
+                choices = chooser.on_its_own(run.inputs[:steps], choices, self._feeder(script, side))
+                may_go_on = False
+            self._choices[side.key, script] = choices
+
+    def _feeder(self, script: Script, side: Side) -> Feeder:
+        """Embeddings come from the export's own table. They are all that a step needs, unless more stages feed it."""
+        if IDS in side.baseline.graph.inputs:
+            return lambda tokens: {IDS: tokens[:, None]}
+        stages = Stages(self.pipeline.export, side.baseline.subject.frontend)
+        in_steps = {call.stage for call in script.calls[script.calls.index(script.text_calls[0]) :]}
+
+        def embedded(tokens: Array) -> Mapping[str, Array] | None:
+            if in_steps != {LANGUAGE, TEXT_EMBEDDINGS}:
+                return None
+            (name,) = stages.graph(TEXT_EMBEDDINGS).inputs
+            outputs = stages.call(TEXT_EMBEDDINGS, {name: tokens[:, None]})
+            return None if isinstance(outputs, Unrunnable) else {EMBEDDINGS: next(iter(outputs.values()))}
+
+        return embedded
+
+    def _answers_of(self, stage: str, scripts: Sequence[Script], whole: EndToEnd) -> Iterator[Answer]:
+        export, device = self.pipeline.export, whole.device
+        answerer = Answerer(self.preparer, str(export.stages[stage]), device.key, whole.reference.label)
+        for number, script in enumerate(scripts):
+            error = None if export.is_one_model else whole.errors[number]
+            for answer in answerer.answers(script, self._choices[device.key, script], self._choices[REFERENCE, script]):
+                yield replace(answer, error=error)
+
+
+def _chooses_tokens(stage: str, script: Script) -> bool:
+    return any(call.stage == stage for call in script.text_calls)

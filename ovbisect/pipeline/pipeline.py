@@ -1,0 +1,165 @@
+"""The Pipeline: which requests an export gets, who runs it, and the calls that each of its stages is judged on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from ovbisect.errors import InputError
+from ovbisect.model.inputs.decoder import IDS
+from ovbisect.model.inputs.given import Provenance, Sample
+from ovbisect.pipeline import built_in
+from ovbisect.pipeline.export import ENCODER, Export
+from ovbisect.pipeline.optimum import run_with_optimum
+from ovbisect.pipeline.preparing import Preparer
+from ovbisect.pipeline.requests import Request
+from ovbisect.pipeline.script import CannotFeed, Script
+from ovbisect.pipeline.stages import Stages
+from ovbisect.pipeline.wiring import Steps, UnknownWiring, Wiring
+from ovbisect.subject.generated import DECODE_STEPS
+from ovbisect.subject.options import Options
+
+# An encoder's decoder is small, and spends its first tokens on the language and the task.
+_STEPS_AFTER_AN_ENCODER = 24
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The models of an export, with the calls that some requests lead to."""
+
+    export: Export
+    scripts: Mapping[str, Sequence[Script]] = field(default_factory=dict)
+    """For each stage that was reached, those that it is judged on. A stage comes after those that feed it."""
+    obstacle: str = ""
+    """Why the other stages were not reached, in whole sentences."""
+
+
+def run_pipeline(stages: Stages, preparer: Preparer, given: Sequence[Request], options: Options) -> Pipeline:
+    """Runs the user's requests. A stage that they don't reach, such as a picture's, gets built-in ones.
+
+    Raises InputError if the user's own requests can't be run.
+    """
+    runner = _Runner(stages, preparer, options)
+    reached: dict[str, list[Script]] = {}
+    obstacle = ""
+    try:
+        attempts = runner.attempts(given)
+    except CannotFeed as error:
+        if given:
+            raise
+        return Pipeline(stages.export, {}, str(error))
+
+    for requests in attempts:
+        if reached.keys() == stages.export.stages.keys():
+            break
+        try:
+            scripts = runner.run(requests)
+        except CannotFeed as error:
+            if not requests[0].origin.is_generated:
+                raise
+            obstacle = obstacle or str(error)
+            continue
+        for stage in dict.fromkeys(call.stage for script in scripts for call in script.calls):
+            reached.setdefault(stage, [script for script in scripts if script.calls_of(stage)])
+        if failed := next((script for script in scripts if script.failure), None):
+            file = stages.export.stages[failed.calls[-1].stage].name
+            return Pipeline(stages.export, reached, f"With {file}, the CPU {failed.failure.rstrip('.')}.")
+    return Pipeline(stages.export, reached, obstacle or "No prompt, picture or sound that was tried leads to it.")
+
+
+@dataclass(frozen=True)
+class _Runner:
+    stages: Stages
+    preparer: Preparer
+    options: Options
+
+    def attempts(self, given: Sequence[Request]) -> list[list[Request]]:
+        """Returns lists of requests. Each is run only if those before it leave a stage without calls."""
+        stages, found = self.stages, []
+        if self.options.steps is not None and not stages.writes_text:
+            raise InputError("--steps is for a model that writes text, and this one doesn't. Leave it out.")
+        if given:
+            found.append([self._completed(request) for request in given])
+        if stages.takes_a_picture or stages.takes_a_sound:
+            request = Request(
+                Provenance.generated("from a built-in " + ("picture" if stages.takes_a_picture else "sound"))
+            )
+            if stages.takes_a_picture:
+                request = replace(request, picture=self._picture())
+            found.append([self._completed(request)])
+        if stages.is_multimodal and stages.takes_a_sound:
+            found.append([self._completed(Request(Provenance.generated("from a built-in sound"), sound=self._sound()))])
+        if stages.is_multimodal or not (stages.takes_a_picture or stages.takes_a_sound):
+            origin = Provenance.generated("from built-in prompts")
+            if self.preparer.knows_text and stages.takes_text:
+                found.append([Request(origin, prompt) for prompt in built_in.prompts(self.preparer.tokenizer)])
+            else:
+                found.append([Request(origin)])
+        return found
+
+    def _completed(self, request: Request) -> Request:
+        """Returns the request with each part that the pipeline can't do without."""
+        stages = self.stages
+        parts = {
+            "text": (request.prompt, stages.takes_text),
+            "picture": (request.picture, stages.takes_a_picture),
+            "sound": (request.sound, stages.takes_a_sound),
+        }
+        for kind, (part, is_taken) in parts.items():
+            if part is not None and not is_taken:
+                taken = " and ".join(name for name, (_, takes) in parts.items() if takes) or "tensors"
+                raise InputError(f"The export in {stages.export.folder} takes no {kind}. Give it {taken}.")
+        if stages.takes_text and request.prompt is None:
+            about = built_in.ABOUT_A_PICTURE if request.picture else built_in.ABOUT_A_SOUND
+            request = replace(request, prompt=about)
+        if stages.takes_a_picture and request.picture is None and not stages.is_multimodal:
+            request = replace(request, picture=self._picture())
+        if stages.takes_a_sound and request.sound is None and not stages.is_multimodal:
+            request = replace(request, sound=self._sound())
+        return request
+
+    def _picture(self) -> Path:
+        return built_in.write_picture(self.preparer.pool.new_folder() / built_in.PICTURE, self.options.seed)
+
+    def _sound(self) -> Path:
+        return built_in.write_sound(self.preparer.pool.new_folder() / built_in.SOUND, self.options.seed)
+
+    def run(self, requests: Sequence[Request]) -> list[Script]:
+        prepared: list[Sample] = []
+        for request in requests:
+            self.options.progress("Preparing the inputs", len(prepared), len(requests))
+            prepared.append(self.preparer.prepare(request, self.stages.writes_text))
+        batches = list(_batches(requests, prepared))
+        scripts: list[Script] = []
+        for rows, sample in batches:
+            self.options.progress("Running the pipeline", len(scripts), len(batches))
+            scripts.append(self._script(rows, sample))
+        return scripts
+
+    def _script(self, requests: Sequence[Request], prepared: Sample) -> Script:
+        script = Script(requests)
+        try:
+            Wiring(self.stages, script, self._steps, self.options.seed).run(prepared)
+        except UnknownWiring as unknown:
+            if not self.stages.is_multimodal:
+                raise CannotFeed(f"{unknown} Give it tensors with -i.") from unknown
+            return run_with_optimum(self.stages, requests, prepared, self._steps, str(unknown))
+        return script
+
+    @property
+    def _steps(self) -> Steps:
+        if self.options.steps is not None:
+            return Steps(self.options.steps, self.options.steps)
+        most = _STEPS_AFTER_AN_ENCODER if ENCODER in self.stages.export.stages else DECODE_STEPS
+        return Steps(DECODE_STEPS, most, reorders=True)
+
+
+def _batches(requests: Sequence[Request], prepared: Sequence[Sample]) -> Iterator[tuple[Sequence[Request], Sample]]:
+    """Built-in prompts share a batch, which shows faults that one row hides. The user's run as they would."""
+    shapes = {sample.arrays[IDS].shape if IDS in sample.arrays else None for sample in prepared}
+    if len(requests) > 1 and requests[0].origin.is_generated and len(shapes) == 1:
+        arrays = {name: np.concatenate([sample.arrays[name] for sample in prepared]) for name in prepared[0].arrays}
+        yield requests, Sample(arrays, prepared[0].origins)
+    else:
+        yield from (([request], sample) for request, sample in zip(requests, prepared, strict=True))

@@ -1,0 +1,131 @@
+"""What the user asks of a pipeline: prompts, pictures and sounds, from `--prompt` and `-i`."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from ovbisect.errors import InputError
+from ovbisect.files import read_text
+from ovbisect.model.inputs import formats
+from ovbisect.model.inputs.given import Provenance, Source, natural_order
+from ovbisect.model.inputs.pictures import PICTURES
+from ovbisect.subject.options import MOST_SAMPLES, Options
+from ovbisect.words import counted, listed
+
+_LINES, _JSON_LINES, _SOUND = ".txt", ".jsonl", ".wav"
+_MOST_BYTES = 2**26
+_KEYS = {"prompt": str, "image": str, "audio": str, "chat": bool}
+_EXAMPLE = 'Write each line as {"prompt": "What is this?", "image": "cat.jpg"}, or as a text in quotes.'
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One thing to answer. It has only the parts that the pipeline takes."""
+
+    origin: Provenance
+    prompt: str | None = None
+    picture: Path | None = None
+    sound: Path | None = None
+    is_chat: bool = True
+    """Whether the prompt goes through the chat template, if there is one."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.picture, self.sound) if path is not None]
+
+
+def requests_in(options: Options) -> list[Request] | None:
+    """Returns the user's requests, or None if their inputs are tensors. The nth of each kind go together."""
+    found = [_files_of(source) for source in options.inputs]
+    files = [path for each in found for path in each]
+    if not all(found):
+        if options.prompt or any(path.suffix.lower() not in PICTURES for path in files):
+            raise InputError(
+                "Prompts and sounds don't go together with tensors. Leave out -i with the tensors, or the others."
+            )
+        return None
+
+    texts = [Request(Provenance("from --prompt"), prompt) for prompt in options.prompt or ()]
+    for path in files:
+        if path.suffix.lower() in (_LINES, _JSON_LINES):
+            texts += _read_prompts(path)
+    pictures = [path for path in files if path.suffix.lower() in PICTURES]
+    sounds = [path for path in files if path.suffix.lower() == _SOUND]
+    return list(_lined_up(texts, pictures, sounds))
+
+
+def _files_of(source: Source) -> list[Path]:
+    """Returns nothing for a source of tensors. The texts in a folder are left out, since they tend to be labels."""
+    if not isinstance(source, str | os.PathLike):
+        return []
+    path = Path(source)
+    if path.is_dir():
+        entries = sorted((each for each in path.iterdir() if not each.name.startswith(".")), key=natural_order)
+        media = [each for each in entries if each.suffix.lower() in (*PICTURES, _SOUND)]
+        return [] if any(formats.is_input(each) and each not in media for each in entries) else media
+    if path.suffix.lower() in (_LINES, _JSON_LINES, _SOUND):
+        return [path]
+    return [path] if path.suffix.lower() in PICTURES and path.is_file() else []
+
+
+def _read_prompts(path: Path) -> list[Request]:
+    origin, found = Provenance(f"from {path}"), []
+    for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), start=1):
+        if not line.strip():
+            continue
+        if path.suffix.lower() == _LINES:
+            found.append(Request(origin, line.removesuffix("\r")))
+        else:
+            found.append(_from_json(line, origin, path.parent, f"{path}, line {number}"))
+    if not found:
+        raise InputError(f"{path} holds no prompt. Write one on each line.")
+    return found
+
+
+def _from_json(line: str, origin: Provenance, folder: Path, place: str) -> Request:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not valid JSON. {_EXAMPLE}") from error
+    if isinstance(fields, str):
+        fields = {"prompt": fields}
+    if not isinstance(fields, dict):
+        raise InputError(f"{place} is no request. {_EXAMPLE}")
+    for key, value in fields.items():
+        if key not in _KEYS:
+            raise InputError(f"{place} has the key {key}, and a request has only {listed(list(_KEYS))}. {_EXAMPLE}")
+        if not isinstance(value, _KEYS[key]) or (isinstance(value, str) and not value.strip()):
+            raise InputError(f"{place} has an empty or wrong value for {key}. {_EXAMPLE}")
+    picture, sound = (folder / fields[key] if key in fields else None for key in ("image", "audio"))
+    request = Request(origin, fields.get("prompt"), picture, sound, fields.get("chat", True))
+    if request.prompt is None and not request.files:
+        raise InputError(f"{place} asks for nothing. {_EXAMPLE}")
+    return request
+
+
+def _lined_up(texts: Sequence[Request], pictures: Sequence[Path], sounds: Sequence[Path]) -> Iterator[Request]:
+    counts = {"prompt": len(texts), "picture": len(pictures), "sound": len(sounds)}
+    most = max(counts.values())
+    if any(1 < count < most for count in counts.values()):
+        given = listed([counted(count, kind) for kind, count in counts.items() if count])
+        raise InputError(f"There are {given}. Give equally many, or one for all, or pair them in a .jsonl.")
+    if most > MOST_SAMPLES:
+        raise InputError(f"There are {most:,} requests, over the limit of {MOST_SAMPLES:,}. Give fewer.")
+    for number in range(most):
+        text, picture, sound = _nth(texts, number), _nth(pictures, number), _nth(sounds, number)
+        if text is not None and ((text.picture and picture) or (text.sound and sound)):
+            raise InputError("A .jsonl names a picture or a sound, and -i gives another. Leave one of them out.")
+        origins = [text.origin.words] if text else []
+        origins += [f"from {path}" for path in (picture, sound) if path]
+        request = replace(text or Request(Provenance("")), origin=Provenance(" and ".join(origins)))
+        yield replace(request, picture=request.picture or picture, sound=request.sound or sound)
+
+
+def _nth(items: Sequence[Value], number: int) -> Value | None:
+    """A single item serves every request."""
+    return items[number % len(items)] if items else None

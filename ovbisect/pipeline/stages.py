@@ -1,0 +1,103 @@
+"""The models of an export, read and ready to be called; and what their inputs tell of the whole."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ovbisect.errors import InputError
+from ovbisect.model.graph import Graph
+from ovbisect.model.inputs import decoder
+from ovbisect.model.probe import Unrunnable
+from ovbisect.numerics.rounding import Array
+from ovbisect.pipeline.export import ENCODER, LANGUAGE, VISION_EMBEDDINGS, WHOLE, Export
+from ovbisect.pipeline.script import CannotFeed
+from ovbisect.runtimes.engines import Frontend
+from ovbisect.runtimes.runtime import Model
+from ovbisect.runtimes.session import Session
+
+PAST = "past_key_values"
+_PICTURE_INPUTS = ("pixel_values", "flattened_patches")
+_SOUND_INPUTS = ("input_features", "input_values")
+_WRITERS = ("ForCausalLM", "LMHeadModel")
+
+
+@dataclass
+class Stages:
+    """They run on the CPU at its most exact, so that every device and setting is then given the same calls."""
+
+    export: Export
+    frontend: Frontend
+    _models: dict[str, Model] = field(default_factory=dict)
+    _sessions: list[Session] = field(default_factory=list)
+
+    def graph(self, stage: str) -> Graph:
+        return self._model(stage).graph
+
+    def call(self, stage: str, inputs: Mapping[str, Array], continues: bool = False) -> dict[str, Array] | Unrunnable:
+        session = Session(self.frontend.most_exact(self._model(stage)))
+        self._sessions[:] = [session]  # they share a worker, so closing one closes all
+        return session.call(inputs, continues)
+
+    @property
+    def properties(self) -> dict[str, str]:
+        """Those with which they are compiled."""
+        return dict(self.frontend.most_exact(self._model(next(iter(self.export.stages)))).properties)
+
+    def _model(self, stage: str) -> Model:
+        if stage not in self.export.stages:
+            raise CannotFeed(f"{self.export.folder} lacks openvino_{stage}_model.xml. Export the model again.")
+        if stage not in self._models:
+            try:
+                self._models[stage] = self.frontend.read(self.export.stages[stage])()
+            except InputError as error:
+                raise CannotFeed(str(error)) from error
+        return self._models[stage]
+
+    @property
+    def _first_inputs(self) -> list[str]:
+        return list(self.graph(WHOLE if self.export.is_one_model else ENCODER).inputs)
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether it is a language model that is fed embeddings. It takes a prompt with or without a picture."""
+        return LANGUAGE in self.export.stages
+
+    @property
+    def takes_text(self) -> bool:
+        return self.is_multimodal or decoder.IDS in self._first_inputs
+
+    @property
+    def takes_a_picture(self) -> bool:
+        if self.is_multimodal:
+            return VISION_EMBEDDINGS in self.export.stages
+        return any(name in _PICTURE_INPUTS for name in self._first_inputs)
+
+    @property
+    def takes_a_sound(self) -> bool:
+        if self.is_multimodal:
+            return any("audio" in stage for stage in self.export.stages)
+        return any(name in _SOUND_INPUTS for name in self._first_inputs)
+
+    @property
+    def writes_text(self) -> bool:
+        if not self.export.is_one_model:
+            return True
+        graph = self.graph(WHOLE)
+        if decoder.IDS not in graph.inputs or decoder.LOGITS not in graph.outputs:
+            return False
+        if graph.writers:
+            return decoder.is_decoder(graph)
+        # A model that fills in masks has the same inputs and outputs.
+        return any(str(name).endswith(_WRITERS) for name in self.export.setting("architectures") or ())
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.pop().close()
+
+
+@contextlib.contextmanager
+def open_stages(export: Export, frontend: Frontend, known: Mapping[str, Model]) -> Iterator[Stages]:
+    """`known` has the stages that were read already. The compiled models are dropped when the block ends."""
+    stages = Stages(export, frontend, dict(known))
+    yield stages
+    stages.close()

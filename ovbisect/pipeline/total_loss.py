@@ -1,0 +1,94 @@
+"""What the losses of all stages come to in the logits, held against the same limits as a single model's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ovbisect.evidence.types import Evidence, Found, Loss
+from ovbisect.model.inputs.decoder import LOGITS
+from ovbisect.model.outputs import Outputs, errors_between, worst
+from ovbisect.numerics.statistics import describe_output
+from ovbisect.pipeline.chain import OwnRun
+from ovbisect.pipeline.sides import Side
+from ovbisect.report.building import build_finding
+from ovbisect.results import Finding
+from ovbisect.words import percent
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PipelineLoss(Loss):
+    finding: Finding
+    """What to report if it is over its limit."""
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    """The last stage on one device and on the reference, each fed by its own earlier stages."""
+
+    device: Side
+    reference: Side
+    runs: Sequence[tuple[OwnRun, OwnRun]]
+    """The device's and the reference's, for each script."""
+
+    @cached_property
+    def errors(self) -> list[float]:
+        """The logits' worst in each script."""
+        return [self._error(ours.outputs, theirs.outputs) for ours, theirs in self.runs]
+
+    def evidence(self) -> Evidence:
+        """Where no side got other inputs than in the stage's hunt, that hunt has weighed the same figures."""
+        if not any(run.was_fed_anew for pair in self.runs for run in pair):
+            return Evidence()
+        options, is_generated = self.device.baseline.subject.options, self.device.baseline.workload.is_generated
+        if breach := self._breach():
+            return Evidence(problems=(Found(self._finding(breach)),))
+
+        size, limit = max(self.errors), options.limits(LOGITS).max_error
+        cost = f"{LOGITS} is off by {percent(size)}"
+        if options.metric is not None and options.metric_limit is not None:
+            by_call = (options.metric.by_call(ours.outputs, theirs.outputs) for ours, theirs in self.runs)
+            size = options.metric.overall(error for errors in by_call for error in errors.values()) or 0.0
+            limit, cost = options.metric_limit, f"the outputs have an error of {size:.3g} by {options.metric.name}"
+        loss = PipelineLoss(
+            size=size,
+            limit=limit,
+            is_on_generated_inputs=is_generated,
+            text=f"On {self.device.label}, the stages' losses add up: {cost}.",
+            source=f"the pipeline on {self.device.key}",
+            device=self.device.key,
+            finding=self._finding(f"{cost}, over {self._limit_words(is_generated)}"),
+        )
+        return Evidence(losses=(loss,))
+
+    def _limit_words(self, is_generated: bool) -> str:
+        options = self.device.baseline.subject.options
+        if options.metric_limit is not None:
+            return f"--max-error {options.metric_limit:g}"
+        return options.words_for_limit(LOGITS, is_generated)
+
+    def _error(self, actual: Outputs, expected: Outputs) -> float:
+        logits = {key: tensor for key, tensor in actual.items() if key[1] == LOGITS}
+        return worst(errors_between(logits, expected, self.device.baseline.output_precision))
+
+    def _breach(self) -> str | None:
+        """Returns how the logits break a limit of the user's, or that they have a NaN."""
+        options, precision = self.device.baseline.subject.options, self.device.baseline.output_precision
+        limits = options.limits(LOGITS)
+        for ours, theirs in self.runs:
+            for key in (key for key in ours.outputs if key[1] == LOGITS):
+                sides = ours.outputs[key].load(), theirs.outputs[key].load()
+                if breach := options.breach(LOGITS, describe_output(*sides, precision, limits.rtol, limits.atol)):
+                    return breach
+        return None
+
+    def _finding(self, what: str) -> Finding:
+        assert self.device.outputs is not None
+        assert self.reference.outputs is not None
+        alone = percent(self._error(self.device.outputs, self.reference.outputs))
+        text = f"Each stage is within its limits alone, and their losses add up: where each feeds the next, {what}."
+        return replace(
+            build_finding(self.device.key, "tolerance", text, self.reference.label),
+            precision=self.device.baseline.record.precision,
+            confirmed=True,
+            confirmation=f"with the same inputs on both sides, this stage is off by only {alone}",
+        )

@@ -1,0 +1,288 @@
+"""Running the stages of an export one after another, by the names that optimum-intel gives their inputs.
+
+This knows no architecture. It covers a model alone, an encoder with a decoder, and a language model in which the rows
+of a picture take the places of its image tokens.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovbisect.model import elements
+from ovbisect.model.graph import Graph
+from ovbisect.model.inputs import decoder
+from ovbisect.model.inputs.companions import Companions
+from ovbisect.model.inputs.decoder import IDS, LOGITS
+from ovbisect.model.inputs.generate import SIZE_CHOICES, complete
+from ovbisect.model.inputs.given import Provenance, Sample
+from ovbisect.model.inputs.shapes import fits, show
+from ovbisect.model.inputs.uses import uses
+from ovbisect.model.probe import Unrunnable
+from ovbisect.numerics.rounding import Array
+from ovbisect.pipeline import export
+from ovbisect.pipeline.preparing import IMAGE_TOKEN, MASK, PIXELS
+from ovbisect.pipeline.script import CannotFeed, Script, StageCall
+from ovbisect.pipeline.stages import PAST, Stages
+from ovbisect.words import listed
+
+EMBEDDINGS = "inputs_embeds"
+_ENCODED, _ENCODERS_MASK, _PRESENT = "encoder_hidden_states", "encoder_attention_mask", "present"
+_TYPES, _POSITIONS = "token_type_ids", "position_ids"
+# `decoder.Conversation` makes these from the calls before.
+_BOOKKEEPING = (MASK, _POSITIONS, "cache_position", _TYPES, "beam_idx")
+_REORDERED_STEPS = 2
+_NEXT_TOKEN = Provenance.generated("the likeliest next token")
+
+
+class UnknownWiring(CannotFeed):
+    """The stages fit together in a way that only code for their architecture knows."""
+
+
+class _Failed(Exception):
+    """A stage didn't run. The script says why."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """How many decode steps follow the prefill."""
+
+    least: int
+    most: int
+    """Between these two, the end of the text ends them."""
+    reorders: bool = False
+    """Whether further ones swap the rows of a batch, as a beam search would. They are no part of the text."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    stages: Stages
+    script: Script
+    steps: Steps
+    seed: int
+
+    def run(self, prepared: Sample) -> None:
+        """Fills the script. A stage that fails ends it, and its hunt then tells whose fault that is."""
+        try:
+            if self.stages.is_multimodal:
+                self._write(export.LANGUAGE, self._embedded(prepared))
+            elif not self.stages.export.is_one_model:
+                self._write(export.DECODER, self._encoded(prepared))
+            elif self.stages.writes_text:
+                self._write(export.WHOLE, self._for_the_first_stage(export.WHOLE, prepared, (IDS,)))
+            else:
+                self._call(export.WHOLE, self._whole_call(export.WHOLE, prepared))
+        except _Failed:
+            pass
+
+    def _call(self, stage: str, inputs: Sample, step: int | None = None) -> Mapping[str, Array]:
+        graph = self.stages.graph(stage)
+        arrays = {
+            name: inputs.arrays[name].astype(elements.CARRIED[graph.tensor(port).element], copy=False)
+            for name, port in graph.inputs.items()
+        }
+        outputs = self.stages.call(stage, arrays, continues=bool(step))
+        if isinstance(outputs, Unrunnable):
+            self.script.calls.append(StageCall(stage, Sample(arrays, inputs.origins), {}, step))
+            self.script.failure = str(outputs)
+            raise _Failed
+        kept = {name: values for name, values in outputs.items() if step is None or name != LOGITS}
+        self.script.calls.append(StageCall(stage, Sample(arrays, inputs.origins), kept, step))
+        return outputs
+
+    def _from(self, *stages: str) -> Provenance:
+        return Provenance("from " + listed([self.stages.export.stages[stage].name for stage in stages]))
+
+    # The stages that no other feeds
+
+    def _for_the_first_stage(self, stage: str, prepared: Sample, names: tuple[str, ...]) -> Sample:
+        graph, file = self.stages.graph(stage), self.stages.export.stages[stage].name
+        arrays = {name: prepared.arrays[name] for name in names if name in prepared.arrays}
+        for name, values in arrays.items():
+            declared = graph.tensor(graph.inputs[name]).shape
+            if not fits(values.shape, declared):
+                raise UnknownWiring(f"{file} takes {name} as {show(declared)}, and would get {show(values.shape)}.")
+        if IDS in arrays:
+            _refuse_unknown_tokens(graph, IDS, arrays[IDS])
+        return Sample(arrays, {name: prepared.origins[name] for name in arrays})
+
+    def _whole_call(self, stage: str, prepared: Sample) -> Sample:
+        """With no tokenizer, nothing is prepared. The inputs are then generated, as for any other model."""
+        graph = self.stages.graph(stage)
+        sample = self._for_the_first_stage(stage, prepared, tuple(graph.inputs))
+        if sample.arrays:
+            tokens = next(iter(sample.arrays.values())).shape[:2]
+            for name, value, meaning in ((MASK, 1, "ones"), (_TYPES, 0, "zeros")):
+                if name in graph.inputs and name not in sample.arrays:
+                    sample.arrays[name], sample.origins[name] = np.full(tokens, value), Provenance.generated(meaning)
+            self._refuse_unknown_inputs(stage, (*sample.arrays, _POSITIONS))
+        companions = Companions(self.stages.export.stages[stage])
+        return complete(graph, sample, {}, SIZE_CHOICES[0], self.seed, companions=companions)
+
+    def _refuse_unknown_inputs(self, stage: str, known: tuple[str, ...]) -> None:
+        if unknown := [name for name in self.stages.graph(stage).inputs if name not in known]:
+            raise UnknownWiring(
+                f"It is unknown what feeds {listed(unknown, 3)} of {self.stages.export.stages[stage].name}."
+            )
+
+    # From an encoder to a decoder
+
+    def _encoded(self, prepared: Sample) -> Sample:
+        inputs = self._whole_call(export.ENCODER, prepared)
+        hidden = next(iter(self._call(export.ENCODER, inputs).values()))
+        arrays = {
+            IDS: np.array([self._first_tokens()] * len(hidden)),
+            _ENCODED: hidden,
+            _ENCODERS_MASK: inputs.arrays.get(MASK, np.ones(hidden.shape[:2], np.int64)),
+        }
+        origins = {
+            IDS: Provenance.generated("the tokens that start an answer"),
+            _ENCODED: self._from(export.ENCODER),
+            _ENCODERS_MASK: Provenance.generated("the encoder's mask"),
+        }
+        known = self.stages.graph(export.DECODER).inputs
+        return Sample({name: values for name, values in arrays.items() if name in known}, origins)
+
+    def _first_tokens(self) -> list[int]:
+        """Returns the decoder's start token, and those that the configuration forces directly after it."""
+        settings = self.stages.export
+        tokens = settings.tokens("decoder_start_token_id")[:1] or settings.tokens("bos_token_id")[:1]
+        if not tokens:
+            raise CannotFeed(f"The config.json of {settings.folder} has no decoder_start_token_id. Export it again.")
+        tokens += settings.tokens("forced_bos_token_id")[:1]
+        forced = settings.setting("forced_decoder_ids")
+        for each in forced if isinstance(forced, list) else ():
+            if isinstance(each, list) and len(each) == 2 and each[0] == len(tokens) and isinstance(each[1], int):
+                tokens.append(each[1])
+        return tokens
+
+    # From embeddings to a language model
+
+    def _embedded(self, prepared: Sample) -> Sample:
+        if IDS not in prepared.arrays:
+            raise CannotFeed(f"{self.stages.export.folder} has no tokenizer.json. Copy it from the original model.")
+        if any(request.sound for request in self.script.requests):
+            raise UnknownWiring("It is unknown how a sound reaches the language model.")
+        ids, origin = prepared.arrays[IDS], prepared.origins[IDS]
+        if not any(request.picture for request in self.script.requests):
+            return self._embeddings(ids, origin)
+
+        rows, image_tokens = self._rows_of_the_picture(prepared), self.stages.export.tokens(*IMAGE_TOKEN)
+        is_picture = np.isin(ids[0], image_tokens)
+        repeats = np.where(is_picture, len(rows), 1) if is_picture.sum() == 1 else 1
+        ids, is_picture = np.repeat(ids, repeats, axis=1), np.repeat(is_picture, repeats)
+        sample = self._embeddings(ids, origin)
+        merged = sample.arrays[EMBEDDINGS].copy()
+        if merged[0, is_picture].shape != rows.shape:
+            raise UnknownWiring("It is unknown where the embeddings of a picture go among those of the text.")
+        merged[0, is_picture] = rows
+        sample = Sample(
+            {EMBEDDINGS: merged}, {EMBEDDINGS: self._from(export.VISION_EMBEDDINGS, export.TEXT_EMBEDDINGS)}
+        )
+        if _TYPES in self.stages.graph(export.LANGUAGE).inputs:
+            sample.arrays[_TYPES], sample.origins[_TYPES] = is_picture[None], origin
+        return sample
+
+    def _rows_of_the_picture(self, prepared: Sample) -> Array:
+        known = (export.LANGUAGE, export.TEXT_EMBEDDINGS, export.VISION_EMBEDDINGS)
+        if others := [path.name for stage, path in self.stages.export.stages.items() if stage not in known]:
+            raise UnknownWiring(f"It is unknown what feeds {listed(others, 3)}.")
+        if PIXELS not in prepared.arrays or PIXELS not in self.stages.graph(export.VISION_EMBEDDINGS).inputs:
+            raise UnknownWiring("It is unknown how a picture reaches the language model.")
+        self._refuse_unknown_inputs(export.VISION_EMBEDDINGS, (PIXELS,))
+        inputs = self._for_the_first_stage(export.VISION_EMBEDDINGS, prepared, (PIXELS,))
+        features = next(iter(self._call(export.VISION_EMBEDDINGS, inputs).values()))
+        return features.reshape(-1, features.shape[-1])
+
+    def _embeddings(self, ids: Array, origin: Provenance) -> Sample:
+        graph = self.stages.graph(export.TEXT_EMBEDDINGS)
+        name = next(iter(graph.inputs))
+        self._refuse_unknown_inputs(export.TEXT_EMBEDDINGS, (name,))
+        _refuse_unknown_tokens(graph, name, ids)
+        outputs = self._call(export.TEXT_EMBEDDINGS, Sample({name: ids}, {name: origin}))
+        return Sample({EMBEDDINGS: next(iter(outputs.values()))}, {EMBEDDINGS: self._from(export.TEXT_EMBEDDINGS)})
+
+    # One token after another
+
+    def _write(self, stage: str, prompt: Sample) -> None:
+        """Decodes greedily."""
+        writer = _Writer(self.stages, stage, prompt, self.seed)
+        for each in writer.stages:
+            past = tuple(name for name in self.stages.graph(each).inputs if name.startswith(PAST))
+            self._refuse_unknown_inputs(each, (*prompt.arrays, *_BOOKKEEPING, *past))
+            if LOGITS not in self.stages.graph(each).outputs:
+                raise UnknownWiring(f"{self.stages.export.stages[each].name} gives no {LOGITS}.")
+
+        ends, given = self.stages.export.tokens("eos_token_id"), prompt
+        for step in itertools.count():
+            tokens = self._step(writer, given, step)
+            self.script.tokens.append(tokens)
+            has_ended = np.isin(self.script.tokens, ends).any(axis=0).all()
+            if step >= self.steps.most or (has_ended and step >= self.steps.least):
+                break
+            given = self._next_inputs(tokens)
+        if self.steps.reorders and len(tokens) > 1 and self.stages.graph(stage).writers:
+            for further in range(_REORDERED_STEPS):
+                tokens = self._step(writer, self._next_inputs(tokens), step + 1 + further, reorder=not further)
+
+    def _step(self, writer: "_Writer", given: Sample, step: int, reorder: bool = False) -> Array:
+        outputs = self._call(*writer.next_call(given, step, reorder), step)
+        writer.keep_the_cache(outputs)
+        return self.stages.export.scores_of_the_next_token(outputs[LOGITS]).argmax(axis=-1)
+
+    def _next_inputs(self, tokens: Array) -> Sample:
+        if self.stages.is_multimodal:
+            return self._embeddings(tokens[:, None], _NEXT_TOKEN)
+        return Sample({IDS: tokens[:, None]}, {IDS: _NEXT_TOKEN})
+
+
+class _Writer:
+    """Completes the calls of a decoder. Its cache is state, or goes from its outputs to its inputs, or is missing."""
+
+    def __init__(self, stages: Stages, stage: str, prompt: Sample, seed: int) -> None:
+        has_a_second_file = stage == export.DECODER and export.DECODER_WITH_PAST in stages.export.stages
+        self.stages = (stage, export.DECODER_WITH_PAST if has_a_second_file else stage)
+        """That of the prefill, and that of the decode steps."""
+        self._graphs, self._seed = [stages.graph(each) for each in self.stages], seed
+        self._constant = {name: values for name, values in prompt.arrays.items() if name in (_ENCODED, _ENCODERS_MASK)}
+        self._origins = dict(prompt.origins)
+        self._cache: dict[str, Array] = {}
+        self._so_far: list[Array] = []
+        self._conversation = decoder.Conversation(self._graphs[0], {}, SIZE_CHOICES[0], seed)
+
+    def next_call(self, given: Sample, step: int, reorder: bool) -> tuple[str, Sample]:
+        stage, graph = self.stages[bool(step)], self._graphs[bool(step)]
+        arrays, past = {**self._constant, **given.arrays}, [name for name in graph.inputs if name.startswith(PAST)]
+        rows = len(next(iter(given.arrays.values())))
+        arrays |= {name: self._cache[name] if step else _empty_cache(graph, name, rows) for name in past}
+
+        self._so_far.append(arrays[IDS] if IDS in arrays else arrays[EMBEDDINGS])
+        if step and not (past or graph.writers):
+            arrays[IDS if IDS in arrays else EMBEDDINGS] = np.concatenate(self._so_far, axis=1)
+            self._conversation = decoder.Conversation(graph, {}, SIZE_CHOICES[0], self._seed)
+        self._conversation.graph = graph
+        self._conversation.data_shapes = {EMBEDDINGS: arrays[EMBEDDINGS].shape} if EMBEDDINGS in arrays else {}
+        origins = {**self._origins, **given.origins, **dict.fromkeys(past, Provenance("from the call before"))}
+        known = {name: values for name, values in arrays.items() if name in graph.inputs}
+        return stage, self._conversation.next(Sample(known, origins), step, reorder)
+
+    def keep_the_cache(self, outputs: Mapping[str, Array]) -> None:
+        present = {name: values for name, values in outputs.items() if name.startswith(_PRESENT)}
+        self._cache |= {name.replace(_PRESENT, PAST, 1): values for name, values in present.items()}
+        if lacking := [name for name in self._graphs[1].inputs if name.startswith(PAST) and name not in self._cache]:
+            raise UnknownWiring(f"It is unknown what feeds {listed(lacking, 3)}.")
+
+
+def _empty_cache(graph: Graph, name: str, rows: int) -> Array:
+    element, declared, _ = graph.tensor(graph.inputs[name])
+    sizes = [size.least if size.is_static else 0 for size in declared or ()]
+    return np.zeros((rows, *sizes[1:]), elements.CARRIED[element])
+
+
+def _refuse_unknown_tokens(graph: Graph, name: str, ids: Array) -> None:
+    rows = uses(graph, graph.inputs[name]).rows
+    if rows is not None and ids.max() >= rows:
+        raise CannotFeed(
+            f"The tokenizer gives the token {ids.max()}, and the model knows {rows}. Use the model's own tokenizer."
+        )

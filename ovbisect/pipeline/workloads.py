@@ -1,0 +1,50 @@
+"""The calls that a pipeline made of one stage, as the Workload of its hunt."""
+
+from collections.abc import Mapping, Sequence
+
+from ovbisect.model.calls import Calls
+from ovbisect.model.graph import Graph
+from ovbisect.model.stored import Stored
+from ovbisect.numerics.rounding import Array
+from ovbisect.pipeline.script import Script, StageCall
+from ovbisect.results import Input
+from ovbisect.runtimes.pool import Pool
+from ovbisect.subject.subject import Subject
+from ovbisect.subject.workload import Label, Workload
+
+
+def workload_of(subject: Subject, stage: str, scripts: Sequence[Script]) -> Workload:
+    """Each script is one sample, on a fresh state."""
+    calls: list[StageCall] = []
+    labels, runs = [], []
+    for sample, script in enumerate(scripts):
+        own = script.calls_of(stage)
+        runs.append(range(len(calls), len(calls) + len(own)))
+        calls += own
+        for at, call in enumerate(own):
+            labels.append(Label(sample, _words(call, sample, at, len(own)), _inputs(subject.graph, call)))
+    feeds = stored_calls(subject.pool, subject.graph, [call.inputs.arrays for call in calls]).feeds
+    resets = frozenset(run.start for run in runs[1:])
+    return Workload(Calls(feeds, resets), tuple(labels), tuple(runs), is_generated=scripts[0].is_generated)
+
+
+def stored_calls(pool: Pool, graph: Graph, calls: Sequence[Mapping[str, Array]]) -> Calls:
+    """An array that several calls share, such as an encoder's result, is stored once."""
+    stored: dict[int, Stored] = {}
+    for values in (values for call in calls for values in call.values()):
+        if id(values) not in stored:
+            stored[id(values)] = pool.store(values)
+    return Calls(tuple({port: stored[id(call[name])] for name, port in graph.inputs.items()} for call in calls))
+
+
+def _words(call: StageCall, sample: int, at: int, count: int) -> str:
+    if call.step is not None:
+        return f"decode step {call.step}" if call.step else "prefill"
+    return f"sample {sample + 1}" if count == 1 else f"call {at + 1} of {count}"
+
+
+def _inputs(graph: Graph, call: StageCall) -> tuple[Input, ...]:
+    return tuple(
+        Input(name, graph.tensor(port).element, call.inputs.arrays[name].shape, *call.inputs.origins[name])
+        for name, port in graph.inputs.items()
+    )
