@@ -11,7 +11,7 @@ from ovbisect.check.gathering import problems_in
 from ovbisect.evidence.types import Evidence, Gap
 from ovbisect.judge import tolerances
 from ovbisect.judge.reruns import of_a_rerun
-from ovbisect.model.outputs import Outputs, errors_between, worst
+from ovbisect.model.outputs import Outputs, as_a_stream, errors_between, worst
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.original.comparison import Comparison, FoundInTheIr, Observed, Original
 from ovbisect.report.building import build_finding
@@ -74,7 +74,8 @@ class RecordedOutputs:
             why = "the model has random ops" if recorded else "none were recorded"
             return Comparison(notes=(Note("unchecked", f"The outputs that the program got were not compared: {why}."),))
         precision = lossiest([baseline.output_precision, (self.recorded.used or {}).get(PRECISION_HINT, "")])
-        moved = errors_between(recorded, baseline.actual, precision)
+        made_again = as_a_stream(baseline.actual) if baseline.calls.feedback else baseline.actual
+        moved = errors_between(recorded, made_again, precision)
         rounding = tolerances.floor(baseline.output_precision)
         if rounding.admits_all(moved.values()):
             return Comparison()

@@ -99,19 +99,19 @@ class Replay:
         elif (onnx := source and onnx_of(source)) and not (options.names_a_reference or options.has_an_original):
             # The program has changed the model. With preprocessing alone, the two can still be compared.
             with contextlib.suppress(InputError):
-                trial = self._on(path, replace(options, reference_model=onnx, locate_only=True), chosen, [])
+                trial = self._on(path, replace(options, reference_model=onnx, locate_only=True), chosen, [], gaps)
                 if not any(finding.reference == trial.reference for finding in trial.findings):
                     return (
-                        self._on(path, replace(options, reference_model=onnx), chosen, notes)
+                        self._on(path, replace(options, reference_model=onnx), chosen, notes, gaps)
                         if trial.findings
                         else trial
                     )
             notes.append(
                 Note("scope", f"The program changed the model after it read {source.name}, so that is no reference.")
             )
-        return self._on(path, options, chosen, notes)
+        return self._on(path, options, chosen, notes, gaps)
 
-    def _on(self, path: Path, options: Options, chosen: Replayable, notes: list[Note]) -> Report:
+    def _on(self, path: Path, options: Options, chosen: Replayable, notes: list[Note], gaps: list[Gap]) -> Report:
         opened = open_original(self.pool, path, options)
         subject = open_subject(self._frontend, path, options)
         if self.recorded.used is None and not chosen.runs:
@@ -136,10 +136,14 @@ class Replay:
             valid = chosen.without_failures()
             if not valid.runs or len(valid.calls) == len(chosen.calls):
                 raise
-        failed = next(call for call in chosen.calls if call not in valid.calls)
+        kept = {id(call) for call in valid.calls}
+        failed, *later = (call for call in chosen.calls if id(call) not in kept)
         text = f"{capitalised(failed.words)} failed in the program, and the reference refuses its inputs too."
-        notes.append(Note("input", text))
-        return on(valid)
+        report = on(valid)
+        gaps.append(
+            Gap(f"{text} So {counted(1 + len(later), 'call was', 'calls were')} not judged.", can_be_accepted=True)
+        )
+        return report
 
     # The model
 

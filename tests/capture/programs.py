@@ -17,6 +17,13 @@ from tests.helpers import read
 HAS_THE_LIBRARY = any((Path(recording.__file__).parent / "recorder").glob("_recorder*.so"))
 NEEDS_THE_LIBRARY = pytest.mark.skipif(not HAS_THE_LIBRARY, reason="the native recorder was not built")
 RECORDERS = pytest.mark.parametrize("recorder", [pytest.param("library", marks=NEEDS_THE_LIBRARY), "python"])
+# CI has time for most cases only with one recorder.
+NATIVE_FIRST = pytest.mark.parametrize(
+    "recorder", [pytest.param("library", marks=NEEDS_THE_LIBRARY), pytest.param("python", marks=pytest.mark.exhaustive)]
+)
+PYTHON_FIRST = pytest.mark.parametrize(
+    "recorder", ["python", pytest.param("library", marks=[NEEDS_THE_LIBRARY, pytest.mark.exhaustive])]
+)
 
 _START = """\
 import os, signal, sys, threading

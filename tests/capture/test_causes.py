@@ -1,21 +1,18 @@
 """Why a program got wrong outputs, or crashed, where its calls are right when they are made again."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 import ovbisect
+from ovbisect.capture.crashes import with_the_crash
+from ovbisect.capture.reading import read_capture
+from ovbisect.report.building import build_finding
 from ovbisect.report.terminal import render
-from tests.capture.programs import NEEDS_THE_LIBRARY, RECORDERS, judged
+from tests.capture.programs import NATIVE_FIRST, PYTHON_FIRST, RECORDERS, judged
 
 pytestmark = pytest.mark.slow
-# CI has time for each case with one recorder.
-NATIVE_FIRST = pytest.mark.parametrize(
-    "recorder", [pytest.param("library", marks=NEEDS_THE_LIBRARY), pytest.param("python", marks=pytest.mark.exhaustive)]
-)
-PYTHON_FIRST = pytest.mark.parametrize(
-    "recorder", ["python", pytest.param("library", marks=[NEEDS_THE_LIBRARY, pytest.mark.exhaustive])]
-)
 NOT_ON_WINDOWS = pytest.mark.skipif(sys.platform == "win32", reason="it protects memory with libc")
 
 
@@ -111,10 +108,16 @@ _CRASHING = """
     "call", ["request.infer()", pytest.param("request.start_async(); request.wait()", marks=pytest.mark.exhaustive)]
 )
 def test_a_crash_in_openvino_is_a_finding_with_its_call(recorder, call):
-    report = judged(f"{_CRASHING}    lose_the_output(); {call}", recorder, locate_only=True)
+    report = judged(f"{_CRASHING}    lose_the_output(); {call}", recorder, locate_only=True, save="capture")
     (finding,) = report.findings
     assert (report.verdict, finding.cause, finding.when, finding.confirmed) == ("diverged", "crash", "call 2", False)
     assert "the program died of SIGSEGV inside OpenVINO, in call 2" in " ".join(render(report).split())
+
+    # Where the replay crashes too, its own finding tells of the program's death.
+    capture = read_capture(Path("capture"))
+    of_the_replay = build_finding("CPU", "crash", "CPU died while running the model")
+    (both,) = with_the_crash(capture, *capture.models.values(), [of_the_replay], [])
+    assert both.text == "the program died of SIGSEGV in call 2. Made again, CPU died while running the model"
 
 
 @NOT_ON_WINDOWS

@@ -80,6 +80,15 @@ def test_what_was_recorded_before_a_crash_is_judged_and_the_fallback_is_named():
 UNJUDGED = {
     "exited with 1": "raise SystemExit(1)",
     "its compile failed": "with contextlib.suppress(RuntimeError): core.compile_model('stream.xml', 'NO_SUCH_DEVICE')",
+    "the reference refuses its inputs too": (
+        "x = ops.parameter([-1], np.float32); pairs = compiled(ov.Model([ops.reshape(x, [-1, 2], False)], [x]))\n"
+        "with contextlib.suppress(RuntimeError): pairs(normal(4)), pairs(normal(3))"
+    ),
+    "it ran when it was made again": (
+        "x = ops.parameter([-1], np.float32); request = compiled(ov.Model([ops.relu(x)], [x])).create_infer_request()\n"
+        "request.set_output_tensor(ov.Tensor(normal(2), shared_memory=True))\n"
+        "with contextlib.suppress(RuntimeError): request.infer([normal(64)])"
+    ),
     "takes or gives text": (
         "text, x = ops.parameter([1], ov.Type.string), ops.parameter([2, 2], np.float32); "
         "compiled(ov.Model([ops.tanh(x), ops.shape_of(text)], [text, x]))"

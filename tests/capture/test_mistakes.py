@@ -11,7 +11,7 @@ from ovbisect.runtimes.workers.openvino_names import ops
 from ovbisect.subject.mistakes.pictures import mistakes_in_a_picture
 from ovbisect.subject.mistakes.texts import mistakes_in_a_later_call
 from reference_models import pipelines, stateful
-from tests.capture.programs import RECORDERS, judged, notes
+from tests.capture.programs import NATIVE_FIRST, PYTHON_FIRST, judged, notes
 from tests.helpers import graph_of, read
 
 _HEIGHT, _WIDTH = 32, 48
@@ -131,7 +131,7 @@ _CHAT = """
 
 
 @pytest.mark.slow
-@RECORDERS
+@NATIVE_FIRST
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
@@ -147,7 +147,7 @@ def test_a_decode_loop_with_a_mistake_gets_a_note_and_a_chat_none(recorder, mist
 
 
 @pytest.mark.slow
-@RECORDERS
+@PYTHON_FIRST
 def test_a_programs_forgotten_scale_and_cast_bytes_are_noted(recorder):
     ov.save_model(_model(_nothing, np.uint8, resize=True), "unscaled.xml")
     ov.save_model(_model(_normalise), "floats.xml")

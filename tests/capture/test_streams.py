@@ -9,8 +9,8 @@ from ovbisect.model.outputs import as_a_stream, errors_between
 from ovbisect.model.stored import store
 from reference_models import streams
 from reference_models.seeded_device import seeded
-from tests.capture.programs import RECORDERS, judged
-from tests.helpers import needs_bf16
+from tests.capture.programs import NATIVE_FIRST, judged
+from tests.helpers import needs_bf16, only_some
 
 CALLS = 300
 _STREAM = f"""
@@ -45,11 +45,19 @@ def _assert_drifts(report):
 
 
 @pytest.mark.slow
-@RECORDERS
+@NATIVE_FIRST
 def test_drift_is_a_loss_and_its_repair_is_checked_over_the_stream(recorder):
     report = _judged(streams.SLOW_DECAY, recorder, device="simulated:bf16")
     _assert_drifts(report)
     assert (report.program.calls_judged, report.program.calls_made) == (CALLS, CALLS)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+def test_drift_in_f16_on_a_gpu(with_a_gpu):
+    """f16 makes 0.99951 of this decay."""
+    onnx.save(streams.detector(0.99972), "detector.onnx")
+    _assert_drifts(judged(_STREAM.replace("TYPE", "f32").replace(str(CALLS), "1000"), device="GPU", precision="f16"))
 
 
 @pytest.mark.slow
@@ -98,7 +106,7 @@ WAYS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", only_some(list(WAYS), ["two streams take turns"]))
 def test_other_ways_to_feed_back(way):
     onnx.save(streams.detector(streams.SLOW_DECAY, is_joined="part" in way), "detector.onnx")
     report = judged(

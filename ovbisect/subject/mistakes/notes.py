@@ -46,7 +46,9 @@ def notes_on_a_workload(graph: Graph, workload: Workload) -> list[Note]:
     for number, (label, continues) in enumerate(zip(workload.labels, workload.calls.continues, strict=True)):
         generated = {each.name for each in label.inputs if each.is_generated}
         if len(generated) < len(label.inputs):
-            before = workload.calls[number - 1] if continues and graph.writers else None
+            # A later step of the same sample is ours, though it may repeat the user's values.
+            follows = continues and graph.writers and label.sample != workload.labels[number - 1].sample
+            before = workload.calls[number - 1] if follows else None
             calls.append(GivenCall(label.words, workload.calls[number], before, generated=generated))
     return notes_on_inputs(graph, calls)
 
