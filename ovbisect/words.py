@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
+_MOST_IN_FULL = 1e7
 _LEAST_SHARE = 1e-10
 _MOST_DIGITS = 15
 
@@ -47,6 +48,8 @@ def percent(share: float, beside: float | None = None) -> str:
         return "an unbounded amount"
     if 0 < share < _LEAST_SHARE:
         return f"under {percent(_LEAST_SHARE)}"
+    if share >= _MOST_IN_FULL:
+        return f"{100 * share:.1e}%"
     digits = 2
     while beside is not None and digits < _MOST_DIGITS and share != beside:
         if _in_percent(share, digits) != _in_percent(beside, digits):

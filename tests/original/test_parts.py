@@ -131,6 +131,7 @@ def test_a_codebook_is_not_blamed_for_what_nobody_simulated(tmp_path):
 
 
 def test_a_size_has_the_digits_that_tell_it_from_its_limit(tmp_path):
+    assert (percent(2400), percent(2.42e36)) == ("240,000%", "2.4e+38%")
     assert [percent(size, 0.05) for size in (0.0504, 0.050004, 0.04996, 0.05, 0.0612)] == [
         *("5.04%", "5.0004%", "4.996%", "5%", "6.1%")
     ]
