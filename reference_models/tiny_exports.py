@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import openvino as ov
@@ -22,6 +22,7 @@ _SPECIAL = {START: "<s>", END: "</s>", IMAGE: "<image>", USER: "<user>"}
 TEMPLATE = "<user> {{ messages[0].content }} <s>"
 _MEMORY = np.float32(0.5)
 
+Cache = Literal["state", "inputs", "none"]
 Factors = Mapping[str, float]
 """By how much the weights of some layers are scaled."""
 
@@ -77,22 +78,30 @@ def text_embeddings(factors: Factors) -> Any:
     return _model("inputs_embeds", _lookup("decoder.table", ids, factors), [ids])
 
 
-def decoder(factors: Factors, takes: str = "input_ids", has_an_encoder: bool = False, has_state: bool = True) -> Any:
+def decoder(factors: Factors, takes: str = "input_ids", has_an_encoder: bool = False, cache: Cache = "state") -> Any:
     """Each token's logits come from its own embedding, the sum of all so far, and the mean of the encoder's rows."""
     tokens = _ids() if takes == "input_ids" else ops.parameter([-1, -1, WIDTH], np.float32, name=takes)
     x = _lookup("decoder.table", tokens, factors) if takes == "input_ids" else tokens
     inputs, sinks, sums = [tokens], [], ops.cum_sum(x, 1)
-    if has_state:
+    if cache == "state":
         inputs.append(beams := ops.parameter([-1], np.int32, name="beam_idx"))
         state, rows = variable("sum", [-1, 1, WIDTH]), ops.gather(ops.shape_of(tokens), [0], 0)
         zeros = ops.broadcast(np.float32(0), ops.concat([rows, ops.constant([1, WIDTH])], 0))
         sums = ops.add(sums, ops.gather(ops.read_value(zeros, state), beams, 0))
         sinks.append(ops.assign(ops.gather(sums, [-1], 1), state))
+    if cache == "inputs":
+        inputs.append(past := ops.parameter([-1, -1, WIDTH], np.float32, name="past_key_values.0"))
+        present = ops.concat([past, x], 1)
+        present.output(0).get_tensor().set_names({"present.0"})
+        sums = ops.add(ops.subtract(sums, ops.reduce_sum(x, [1], True)), ops.reduce_sum(present, [1], True))
     mixed = ops.add(x, ops.multiply(sums, _MEMORY))
     if has_an_encoder:
         inputs.append(encoded := ops.parameter([-1, -1, WIDTH], np.float32, name="encoder_hidden_states"))
         mixed = ops.add(mixed, _linear("decoder.cross", ops.reduce_mean(encoded, [1], True), WIDTH, factors))
-    return _model("logits", _linear("decoder.out", ops.sin(mixed), WIDTH, factors, WORDS), inputs, sinks)
+    model = _model("logits", _linear("decoder.out", ops.sin(mixed), WIDTH, factors, WORDS), inputs, sinks)
+    if cache == "inputs":
+        model.add_outputs(present.output(0))
+    return model
 
 
 def write(folder: Path, stages: Mapping[str, Any], template: str | None = None, **config: Any) -> Path:

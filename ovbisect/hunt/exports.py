@@ -9,7 +9,7 @@ from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.driver import Hunt
 from ovbisect.hunt.start import hunt_in
-from ovbisect.model.inputs import decoder
+from ovbisect.model.calls import Calls
 from ovbisect.pipeline.export import (
     DECODER,
     ENCODER,
@@ -53,10 +53,14 @@ class ExportHunts:
 
     def __init__(self, pool: Pool, export: Export, options: Options) -> None:
         self._pool, self._export, self._preparer = pool, export, Preparer(export, pool)
-        requests = requests_in(options)
-        self._requests: Sequence[Request] = requests or ()
-        self.other_way = "-i with tensors" if requests is None else _option_about_tensors(options)
+        self.other_way = _option_about_tensors(options)
         """The option with which the user chose the inputs themselves, if any."""
+        requests = [] if self.other_way else requests_in(options)
+        if requests is None:
+            self.other_way = "-i with tensors"
+        self._requests: Sequence[Request] = requests or ()
+        self._calls: Calls | None = None
+        """Those that the pipeline made of the stage that was hunted last."""
         self._follower: Follower | None = None
         self._wrong_stages: dict[str, str] = {}
         """The first with a finding, by the device."""
@@ -86,13 +90,14 @@ class ExportHunts:
             if options.module and options.module.kind == "hub" and not _is_a_part_of_its_own(stage, scripts[0]):
                 text = f"This stage is no part that {options.module} can run alone, so its conversion was not checked."
                 options, evidence = replace(options, module=None), Evidence(gaps=(Gap(text, can_be_accepted=True),))
-            finished = hunt_in(self._pool, path, options, lambda subject: workload_of(subject, stage, scripts))
+            finished = hunt_in(self._pool, path, options, lambda subject: self._workload(subject, stage, scripts))
             for finding in finished.report.findings:
                 self._wrong_stages.setdefault(finding.device, str(path))
         else:
             return self._without_the_pipeline(stage, path, options)
 
-        if self._follower is not None and _has_the_pipelines_calls(finished, self._follower.pipeline, stage):
+        # A model that refuses the built-in prompts was judged on generated tokens instead.
+        if self._follower is not None and finished.checks[0].whole_baseline.calls == self._calls:
             of_the_whole = self._follower.follow(stage, finished.checks)
             if not self._wrong_stages:  # once a stage is wrong, so is the whole
                 evidence += of_the_whole
@@ -101,9 +106,16 @@ class ExportHunts:
         return finished._replace(report=_with(evidence, finished.report, options))
 
     def _run(self, stages: Stages, options: Options) -> Pipeline:
+        if options.normalisation:
+            raise InputError("An export's own processor prepares its pictures. Leave out --mean, --scale and --bgr.")
         pipeline = run_pipeline(stages, self._preparer, self._requests, options)
         self._follower = Follower(pipeline, self._preparer)
         return pipeline
+
+    def _workload(self, subject: Subject, stage: str, scripts: Sequence[Script]) -> Workload:
+        workload = workload_of(subject, stage, scripts)
+        self._calls = workload.calls
+        return workload
 
     def _without_the_pipeline(self, stage: str, path: Path, options: Options) -> Hunt:
         if stage in FIRST_STAGES:
@@ -124,7 +136,7 @@ class ExportHunts:
             scripts = self._run(stages, options).scripts.get(WHOLE)
         if scripts is None:
             return workload_from_options(subject)
-        workload = workload_of(subject, WHOLE, scripts)
+        workload = self._workload(subject, WHOLE, scripts)
         usual = replace(subject, options=replace(options, prompt=None, inputs=()))
         workload = replace(workload, other_shapes=lambda: workload_from_options(usual).other_shapes())
         if self._requests:
@@ -139,12 +151,14 @@ class ExportHunts:
         return bool(self._requests) and has_a_processor and not options.normalisation
 
     def _shows_a_built_in_text(self, subject: Subject) -> bool:
-        if subject.options.inputs or not (self._export.has_a_config and self._preparer.knows_text):
+        """The files beside the model are only hints here, so one that is damaged is passed over."""
+        if subject.options.inputs or not self._export.has_a_config:
             return False
-        return (
-            decoder.IDS in subject.graph.inputs
-            and Stages(self._export, subject.frontend, {WHOLE: subject.model}).writes_text
-        )
+        try:
+            stages = Stages(self._export, subject.frontend, {WHOLE: subject.model})
+            return stages.writes_text and self._preparer.knows_text
+        except InputError:
+            return False
 
 
 def hunt_stage(export: Export, path: Path, options: Options) -> Report:
@@ -165,16 +179,6 @@ def _is_a_part_of_its_own(stage: str, script: Script) -> bool:
     if stage == VISION_EMBEDDINGS:
         return list(inputs) == [PIXELS]
     return stage in (ENCODER, DECODER, LANGUAGE, TEXT_EMBEDDINGS) and not any(name.startswith(PAST) for name in inputs)
-
-
-def _has_the_pipelines_calls(finished: Hunt, pipeline: Pipeline, stage: str) -> bool:
-    """A model that refuses the built-in prompts is judged on generated tokens instead."""
-    if stage not in pipeline.scripts:
-        return False
-    calls = [call for script in pipeline.scripts[stage] for call in script.calls_of(stage)]
-    labels = finished.checks[0].whole_baseline.workload.labels
-    origins = {origin.words for origin in calls[0].inputs.origins.values()}
-    return len(labels) == len(calls) and all(each.origin in origins for each in labels[0].inputs)
 
 
 def _with(evidence: Evidence, report: Report, options: Options) -> Report:

@@ -34,25 +34,25 @@ class Chain:
     """The stages must be added in the pipeline's order."""
 
     _outputs: dict[str, dict[StageCall, dict[str, Array]]] = field(default_factory=lambda: defaultdict(dict))
-    ended: set[str] = field(default_factory=set)
+    _ended: set[str] = field(default_factory=set)
     """The keys of the sides that couldn't run a stage."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Those of them that ran a stage in its hunt and not on their own values: that stage, by the side's label."""
 
-    def add(self, stage: str, scripts: Sequence[Script], side: Side) -> list[OwnRun] | None:
+    def add(self, stage: str, scripts: Sequence[Script], side: Side, feeds_another: bool) -> list[OwnRun] | None:
         """Returns the side's run for each script, or None if its chain has ended."""
         if side.outputs is None:
-            self.ended.add(side.key)
-        if side.key in self.ended:
+            self._ended.add(side.key)
+        if side.key in self._ended:
             return None
         runs = []
         for script, numbers in zip(scripts, side.baseline.workload.runs, strict=True):
             run = self._run(stage, script, side, numbers)
             if run is None:
-                self.ended.add(side.key)
+                self._ended.add(side.key)
                 self.refusals[side.label] = stage
                 return None
-            for at, call in enumerate(script.calls_of(stage)):
+            for at, call in enumerate(script.calls_of(stage) if feeds_another else ()):
                 self._outputs[side.key][call] = {name: np.array(run.outputs[at, name].load()) for name in call.outputs}
             runs.append(run)
         return runs

@@ -41,7 +41,8 @@ class Follower:
         scripts = self.pipeline.scripts[stage]
         reference, *devices = sides_of(checks)
         reference.baseline.subject.options.progress("Following the pipeline", 0, 0)
-        runs = {side.key: self._chain.add(stage, scripts, side) for side in (reference, *devices)}
+        feeds_another = stage != list(self.pipeline.scripts)[-1]
+        runs = {side.key: self._chain.add(stage, scripts, side, feeds_another) for side in (reference, *devices)}
         evidence = Evidence(gaps=tuple(self._gaps(stage)))
         theirs = runs[REFERENCE]
         if theirs is None or not all(_chooses_tokens(stage, script) for script in scripts):
@@ -57,6 +58,12 @@ class Follower:
         return evidence
 
     def _gaps(self, stage: str) -> Iterator[Gap]:
+        for script in self.pipeline.scripts[stage]:
+            if script.failure and script.calls[-1].stage == stage:
+                yield Gap(
+                    f"A request's later calls were not made, since in this stage the CPU {script.failure.rstrip('.')}.",
+                    can_be_accepted=True,
+                )
         for label in (label for label, refused in self._chain.refusals.items() if refused == stage):
             yield Gap(
                 f"{label} can't run this stage on what its earlier stages gave, so the whole was not compared.",

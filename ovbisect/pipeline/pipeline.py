@@ -45,7 +45,7 @@ def run_pipeline(stages: Stages, preparer: Preparer, given: Sequence[Request], o
     obstacle = ""
     try:
         attempts = runner.attempts(given)
-    except CannotFeed as error:
+    except InputError as error:
         if given:
             raise
         return Pipeline(stages.export, {}, str(error))
@@ -55,7 +55,7 @@ def run_pipeline(stages: Stages, preparer: Preparer, given: Sequence[Request], o
             break
         try:
             scripts = runner.run(requests)
-        except CannotFeed as error:
+        except InputError as error:
             if not requests[0].origin.is_generated:
                 raise
             obstacle = obstacle or str(error)

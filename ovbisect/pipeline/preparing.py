@@ -68,7 +68,7 @@ class Preparer:
 
         arrays: dict[str, Array] = {}
         if text is not None:
-            ids = self._ids(text, with_special_tokens)
+            ids = self._ids(text, with_special_tokens, request.picture is not None)
             arrays |= {IDS: ids, MASK: np.ones_like(ids)}
         if request.picture is not None:
             arrays[PIXELS] = self._pixels(request.picture)
@@ -113,9 +113,9 @@ class Preparer:
         cause = str(refusals[0]) if refusals else f"The chat template in {self._template.path} drops the prompt."
         raise CannotFeed(f'{cause} To do without it, give the prompt in a .jsonl with "chat": false.')
 
-    def _ids(self, text: str, with_special_tokens: bool) -> Array:
+    def _ids(self, text: str, with_special_tokens: bool, has_a_picture: bool) -> Array:
         assert self.tokenizer is not None
-        before, mark, after = text.partition(_MARK)
+        before, mark, after = text.partition(_MARK) if has_a_picture else (text, "", "")
         ids = self.tokenizer.encode(before, with_special_tokens)
         if mark:
             ids += self.export.tokens(*IMAGE_TOKEN)[:1] + self.tokenizer.encode(after, with_special_tokens=False)
@@ -166,7 +166,7 @@ class Preparer:
         arrays = {name: np.array(Stored.from_json(each).owned().load()) for name, each in answer["tensors"].items()}
         origin, most = request.origin, answer["most_seconds"]
         if sound is not None and most and sound.seconds > most:
-            origin = Provenance(f"{origin.words}, its first {most} seconds", origin.is_generated)
+            origin = Provenance(f"{origin.words}, cut after {most} s", origin.is_generated)
         return Sample(arrays, dict.fromkeys(arrays, origin))
 
     def _ask(self, action: str, **arguments: Any) -> Any:

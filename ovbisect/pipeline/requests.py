@@ -12,7 +12,7 @@ from ovbisect.files import read_text
 from ovbisect.model.inputs import formats
 from ovbisect.model.inputs.given import Provenance, Source, natural_order
 from ovbisect.model.inputs.pictures import PICTURES
-from ovbisect.subject.options import MOST_SAMPLES, Options
+from ovbisect.subject.options import Options
 from ovbisect.words import counted, listed
 
 _LINES, _JSON_LINES, _SOUND = ".txt", ".jsonl", ".wav"
@@ -114,8 +114,6 @@ def _lined_up(texts: Sequence[Request], pictures: Sequence[Path], sounds: Sequen
     if any(1 < count < most for count in counts.values()):
         given = listed([counted(count, kind) for kind, count in counts.items() if count])
         raise InputError(f"There are {given}. Give equally many, or one for all, or pair them in a .jsonl.")
-    if most > MOST_SAMPLES:
-        raise InputError(f"There are {most:,} requests, over the limit of {MOST_SAMPLES:,}. Give fewer.")
     for number in range(most):
         text, picture, sound = _nth(texts, number), _nth(pictures, number), _nth(sounds, number)
         if text is not None and ((text.picture and picture) or (text.sound and sound)):

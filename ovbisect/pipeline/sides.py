@@ -33,7 +33,10 @@ class Side:
 
 def sides_of(checks: Sequence[Check]) -> list[Side]:
     """Returns the reference, and then the devices."""
-    baselines = [check.whole_baseline for check in checks if check.role == "as asked"]
+    # Another release may give the inputs and outputs other names.
+    ends = list(checks[0].graph.inputs), list(checks[0].graph.outputs)
+    alike = (check for check in checks if (list(check.graph.inputs), list(check.graph.outputs)) == ends)
+    baselines = [check.whole_baseline for check in alike if check.role == "as asked"]
     first = next((baseline for baseline in baselines if not baseline.failure), baselines[0])
     sides = [Side(REFERENCE, first.reference_label, first, first.original, partial(_on_the_reference, first))]
     for baseline in baselines:

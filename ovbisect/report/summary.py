@@ -30,8 +30,14 @@ class PassSummary(NamedTuple):
 
 def of_a_pass(report: Report) -> PassSummary:
     warnings = [("Warning", text) for text in report.warnings]
-    rows = [*_on_inputs(report), *warnings[:1], ("Outputs", _outputs(report)), *metric_rows(report)]
-    rows += [("Checked", _checked(report)), ("Inputs", _inputs(report))]
+    rows = [
+        *_on_inputs(report),
+        *warnings[:1],
+        *answer_rows(report),
+        ("Outputs", _outputs(report)),
+        *metric_rows(report),
+    ]
+    rows += [("Checked", _checked(report)), ("Inputs", "" if report.answers else _inputs(report))]
     notes = [note for kind in _NOTE_ORDER for note in report.notes if note.kind == kind]
     return PassSummary([row for row in rows if row[1]], [*warnings[1:], *_note_rows(report, notes)])
 
@@ -74,6 +80,8 @@ def _note_rows(report: Report, notes: Sequence[Note]) -> list[Row]:
 
 
 def _try_own_inputs(report: Report) -> str:
+    if report.answers and report.answers[0].is_built_in:
+        return "Try your own text with --prompt. "
     return "Try your own inputs with -i FILE. " if _is_generated(report) else ""
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from tabulate import tabulate
 
 from ovbisect.report import several, summary
-from ovbisect.report.answers import answer_rows
 from ovbisect.report.blocks import blocks, headline
 from ovbisect.report.gate import ROWS, entry_blocks, gate_headline, overview, worst_first
 from ovbisect.report.text import Block, Lines, Row, Table, plain, readable
@@ -18,7 +17,7 @@ _NARROWEST = 60
 _FULL_ENTRIES = 5
 # A pass takes at most so many lines, with its headline and a blank one.
 _PASS_LINES = 12
-_LINES_OF_A_ROW = {"Warning": 3, "Inputs": 1}
+_LINES_OF_A_ROW = {"Warning": 3, "Inputs": 1, "Prompt": 1, "Text": 1, "": 1}
 _PASSING_ENTRIES = 5
 
 
@@ -31,8 +30,7 @@ def render(report: Report, width: int = 100, layers: bool = False, verbose: bool
     elif layers or verbose or report.tuning:
         body = as_text(blocks(report, layers), width)
     elif report.verdict == "pass" and not report.bisection:
-        # The lines of a pass are counted, and a text comes on top of them.
-        body = "\n".join([*_rows(answer_rows(report), width, _SHORT_LABEL_WIDTH), *_pass_lines(report, width)])
+        body = "\n".join(_pass_lines(report, width))
     else:
         body = as_text(summary.of_a_failure(report), width)
     return "  ".join(headline(report)) + "\n\n" + body

@@ -27,7 +27,8 @@ def exports():
 def test_it_passes_in_accuracy_mode(exports, weights):
     report = hunt(exports / weights, config={"EXECUTION_MODE_HINT": "ACCURACY"})
     assert (report.verdict, report.coverage[0].taps_dropped) == ("pass", 0)
-    assert [step.top1_agreement for step in report.steps] == [1] * 9
+    assert [step.top1_agreement for step in report.steps] == [1] * 11
+    assert [(answer.difference, answer.tokens) for answer in report.answers] == [(None, 9)] * 2
 
 
 def test_a_u8_cache_is_named_with_its_cure(exports):

@@ -113,7 +113,7 @@ def test_losses_that_only_add_up_across_stages_are_found(tmp_path):
 
 @pytest.mark.slow
 def test_a_stage_that_nothing_feeds_is_neither_passed_nor_blamed(tmp_path):
-    export = tiny.describer(tmp_path / "export", {}, resampler=tiny.decoder({}, "inputs_embeds", has_state=False))
+    export = tiny.describer(tmp_path / "export", {}, resampler=tiny.decoder({}, "inputs_embeds", cache="none"))
     report = hunt(export, steps=1)
     assert [name for name, verdict in verdicts(report).items() if verdict != "pass"] == ["resampler"]
     assert (report.verdict, "made-up ones would mislead" in report.doubts[0]) == ("inconclusive", True)
@@ -136,9 +136,9 @@ def test_without_transformers_a_processor_is_not_guessed(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_state", [True, False])
-def test_a_chat_template_wraps_each_prompt_unless_a_request_says_no(has_state, tmp_path):
-    model = {"": tiny.decoder({}, has_state=has_state)}
+@pytest.mark.parametrize("cache", ["state", "none"])
+def test_a_chat_template_wraps_each_prompt_unless_a_request_says_no(cache, tmp_path):
+    model = {"": tiny.decoder({}, cache=cache)}
     export = tiny.write(tmp_path / "export", model, tiny.TEMPLATE, architectures=["TinyForCausalLM"])
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": PROMPT, "chat": False}))
     report = hunt(export, prompt=PROMPT, inputs=tmp_path / "prompts.jsonl", steps=3)
@@ -169,6 +169,7 @@ def test_a_near_tie_is_shown_and_is_no_fault(tmp_path):
     report = hunt(tiny.write(tmp_path, {"": model}), prompt=PROMPT, steps=2, device="simulated:f16", precision=None)
     (answer,) = report.answers
     assert (report.verdict, answer.text, answer.reference_text) == ("pass", "w10 w10 w10", "w20 w20 w20")
+    assert len(render(report).splitlines()) <= 12
     assert 'Token 1 is "w10", not "w20". That is a near tie' in words(render(report))
 
 
@@ -207,3 +208,24 @@ def test_a_request_that_does_not_fit_the_export_is_refused(tmp_path):
     (export / "openvino_encoder_model.bin").unlink()
     with pytest.raises(InputError, match=r"lacks openvino_encoder_model\.xml"):
         hunt(export)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "damaged", ["tokenizer.json", pytest.param("chat_template.jinja", marks=pytest.mark.exhaustive)]
+)
+def test_a_language_model_whose_files_are_damaged_is_still_judged(damaged, tmp_path):
+    export = tiny.write(tmp_path, {"": tiny.decoder({})})
+    (export / damaged).write_text("{% if")
+    report = hunt(export, steps=1)
+    assert (report.findings, report.answers, report.coverage[0].nodes_checked > 10) == ((), (), True)
+    with pytest.raises(InputError, match=damaged):
+        hunt(export, prompt=PROMPT)
+
+
+@pytest.mark.slow
+def test_a_cache_in_the_inputs_gets_the_outputs_of_the_call_before(tmp_path):
+    model = tiny.decoder({}, has_an_encoder=True, cache="inputs")
+    export = tiny.write(tmp_path, {"encoder": tiny.text_encoder({}), "decoder": model})
+    report = hunt(export, prompt=PROMPT, steps=3)
+    assert (report.verdict, report.answers[0].text.split()) == ("pass", tiny.answer(START, 4, tiny.encoded(IDS))[0])

@@ -36,7 +36,7 @@ def test_a_sound_is_resampled_and_prepared_by_the_exports_processor(tmp_path):
         "pass",
         tiny.answer(np.array([tiny.START]), 3, hidden)[0],
     )
-    assert report.reports[0].inputs[0].origin.endswith("chord.wav, its first 1 seconds")
+    assert report.reports[0].inputs[0].origin.endswith("chord.wav, cut after 1 s")
 
 
 @pytest.mark.exhaustive
