@@ -1,5 +1,6 @@
 """Pictures whose values or layout are not what the model's first layer expects."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _SMOOTH = 0.5
 _ROUGHER = 1.3
 # A plain gradient is as smooth as this, and may be smoother still in a wrong layout.
 _PLAIN = 0.04
+_MOST_WEIGHTS = 2**22
 _CAST = "Its memory may hold another type than was declared, such as bytes."
 
 
@@ -138,7 +140,9 @@ def _span(values: Array) -> str:
 
 def _gain(graph: Graph, layer: Node) -> float:
     """Returns the norm of the weights that make one of the layer's results, or 1 if that is not known."""
-    weights = _computed(graph, layer.inputs[1], {}) if layer.inputs[1].node in graph.constant_nodes else None
+    port = layer.inputs[1]
+    count = math.prod(size.least for size in graph.tensor(port).shape or ())
+    weights = _computed(graph, port, {}) if port.node in graph.constant_nodes and count <= _MOST_WEIGHTS else None
     if weights is None or weights.ndim < 2 or not weights.size:
         return 1.0
     if layer.op == "MatMul":
