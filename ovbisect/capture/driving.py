@@ -8,10 +8,12 @@ from ovbisect.capture.reading import Call, Capture, Recorded
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.gathering import problems_in
+from ovbisect.check.streams import with_calls_apart
 from ovbisect.evidence.types import Evidence, Gap
 from ovbisect.judge import tolerances
 from ovbisect.judge.reruns import of_a_rerun
 from ovbisect.model.outputs import Outputs, as_a_stream, errors_between, worst
+from ovbisect.model.probe import Probe, Record
 from ovbisect.numerics.rounding import lossiest
 from ovbisect.original.comparison import Comparison, FoundInTheIr, Observed, Original
 from ovbisect.report.building import build_finding
@@ -79,6 +81,8 @@ class RecordedOutputs:
         rounding = tolerances.floor(baseline.output_precision)
         if rounding.admits_all(moved.values()):
             return Comparison()
+        if baseline.calls.feedback:
+            baseline = _on_the_recorded_inputs(baseline)
 
         # Where the replay is as far from the reference, the model merely amplifies any change in rounding.
         expected = baseline.expected[0] or baseline.actual
@@ -99,6 +103,13 @@ class RecordedOutputs:
             return Comparison(notes=(note,), observed=observed)
         mismatch = Mismatch(baseline, self.recorded, self.calls, number, wrong, allowed, expected, self.differences)
         return Comparison(found=(FoundInTheIr(_finding(mismatch)),), observed=observed)
+
+
+def _on_the_recorded_inputs(stream: Baseline) -> Baseline:
+    """Returns the calls with the inputs that the program gave them, so that drift hides no wrong call."""
+    apart = with_calls_apart(stream)
+    result = apart.target.run(Probe((), apart.calls, whole=True), "each call on the program's own inputs")
+    return replace(apart, result=result) if isinstance(result, Record) else stream
 
 
 def _observed(baseline: Baseline, recorded: Outputs, number: int) -> Observed:

@@ -22,7 +22,7 @@ _WORST_CALLS = 7
 def check_stream(baseline: Baseline) -> tuple[Check, Sequence[int]]:
     """Returns the Check, and the calls that it is about. Those are all, unless single calls have something wrong."""
     stream = baseline.as_fed()
-    apart = _with_calls_apart(stream)
+    apart = with_calls_apart(stream)
     numbers = _calls_to_look_at(apart)
     close_look = check_calls(apart.pick(numbers))
     is_faulty = any(sweep.faulty for sweep in close_look.sweeps)
@@ -32,8 +32,8 @@ def check_stream(baseline: Baseline) -> tuple[Check, Sequence[int]]:
     return replace(check, accounts=tuple(_accounts(check, apart))), range(len(stream.calls))
 
 
-def _with_calls_apart(stream: Baseline) -> Baseline:
-    """Returns the same run, with each reference given the target's own inputs in every call."""
+def with_calls_apart(stream: Baseline) -> Baseline:
+    """Returns the same run, with each reference given the inputs that the calls hold, and following no link."""
     apart = replace(stream, workload=replace(stream.workload, calls=stream.calls.without_feedback()))
     pending = [each.start_whole(apart.calls_for(each), "each call of the stream alone") for each in stream.references]
     results = [wait() for wait in pending]
@@ -103,6 +103,8 @@ def _built_up(sides: OutputSides, loss: OutputLoss, of_one_call: float) -> Outpu
     if loss.cause == "precision" and sides.error_in_f32 is not None and sides.is_healed_by_f32:
         text = f"With {sides.check.target.in_f32.words} the error is {percent(sides.error_in_f32)}."
         loss = replace(loss, removed_by=text)
+    if loss.is_of_weights:  # single calls were compared with a reference whose weights are rounded too
+        return replace(loss, aside=f", along the stream in which {_fed_back(sides)} fed back,")
     if ratios.is_clearly_below(of_one_call, worst(loss.errors)):
         aside = f", whose error of up to {percent(of_one_call)} a call builds up as {_fed_back(sides)} fed back,"
         loss = replace(loss, aside=aside)

@@ -52,14 +52,6 @@ def test_drift_is_a_loss_and_its_repair_is_checked_over_the_stream(recorder):
     assert (report.program.calls_judged, report.program.calls_made) == (CALLS, CALLS)
 
 
-@pytest.mark.gpu
-@pytest.mark.exhaustive
-def test_drift_in_f16_on_a_gpu(with_a_gpu):
-    """f16 makes 0.99951 of this decay."""
-    onnx.save(streams.detector(0.99972), "detector.onnx")
-    _assert_drifts(judged(_STREAM.replace("TYPE", "f32").replace(str(CALLS), "1000"), device="GPU", precision="f16"))
-
-
 @pytest.mark.slow
 def test_drift_in_real_bf16():
     needs_bf16()
@@ -84,6 +76,22 @@ def test_a_faulty_layer_in_a_stream_is_found_as_in_any_other_calls():
     (finding,) = report.findings
     assert report.program.calls_judged == CALLS
     assert (report.verdict, finding.kind, "hear" in finding.nodes) == ("diverged", "layer", True)
+
+
+@pytest.mark.slow
+def test_a_state_that_is_updated_in_place_is_blamed_though_the_stream_is_chaotic():
+    text = """
+        x = ops.parameter([32, 32], np.float32)
+        y = ops.tanh(ops.matmul(normal(32, 32), x, False, False))
+        request = compiled(ov.Model([y], [x])).create_infer_request()
+        state = normal(32, 32)
+        for _ in range(100):
+            state = request.infer([state])[0]
+        request.set_input_tensor(request.get_output_tensor())
+        request.infer()
+    """
+    (finding,) = judged(text).findings
+    assert (finding.cause, finding.when, "are one tensor" in finding.text) == ("program", "call 101", True)
 
 
 WAYS = {

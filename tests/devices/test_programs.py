@@ -4,6 +4,7 @@ import numpy as np
 import openvino as ov
 import pytest
 
+from reference_models import streams
 from reference_models.precision import LOSSES
 from tests.capture.programs import NEEDS_THE_LIBRARY, RECORDERS, judged, notes, recorded
 from tests.helpers import read
@@ -77,3 +78,17 @@ def test_an_input_that_is_set_as_several_tensors_is_recorded_as_one(recorder):
     (model,) = capture.models.values()
     fed = [capture.tensor(call.event.inputs[0]).load()[:, 5].tolist() for call in model.calls]
     assert fed == [[0, 1, 2], [10, 11, 12], [7]]
+
+
+@GPU
+@EXHAUSTIVE
+def test_a_stream_that_drifts_in_f16_is_repaired(with_a_gpu):
+    """f16 makes 0.99951 of this decay."""
+    ov.save_model(read(streams.detector(0.99972)), "detector.xml", compress_to_fp16=False)
+    text = """
+        model, state = core.compile_model("detector.xml", "GPU"), np.zeros((1, 32), np.float32)
+        for chunk in normal(1000, 1, 16):
+            state = model({"chunk": chunk, "state": state})[1]
+        """
+    (finding,) = judged(text).findings
+    assert (finding.cause, "builds up" in finding.text, "(checked" in finding.workaround) == ("precision", True, True)
