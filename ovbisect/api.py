@@ -30,7 +30,7 @@ ShapesLike: TypeAlias = "str | Sequence[Any] | Mapping[Any, Any] | openvino.Part
 _MODELS = "Give a path, an openvino.Model, an onnx.ModelProto or a torch.nn.Module."
 _ONLY_FOR_HUNTS = (
     *("expected", "rtol", "atol", "strategy", "locate_only", "allow_unchecked", "layers", "skip_pass"),
-    *("thorough", "paged"),
+    *("length", "thorough", "paged"),
 )
 _FOR_FUZZING = {"device", "reference", "seed", "out", "precision", "config", "inputs", "data_shape", "progress", "log"}
 
@@ -64,6 +64,7 @@ def accuracy(
     sequence: bool = False,
     steps: int | None = None,
     prompt: str | Sequence[str] | None = None,
+    length: int | None = None,
     thorough: bool = False,
     paged: bool = False,
     extension: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),

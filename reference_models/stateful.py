@@ -27,6 +27,10 @@ class Sizes(NamedTuple):
     """Of the keys and values."""
     inner: int = 2 * _WIDTH
     """The width inside a block's feed-forward layers."""
+    window: int | None = None
+    """How many tokens an attention sees, with its own."""
+    chunk: int | None = None
+    """An attention sees only the tokens of its own chunk of this size."""
 
     @property
     def head(self) -> int:
@@ -59,6 +63,8 @@ class _Decoder:
         shapes = {"input_ids": [-1, -1], "attention_mask": [-1, -1], "position_ids": [-1, -1], "beam_idx": [-1]}
         self.inputs = [ops.parameter(s, np.int64 if len(s) > 1 else np.int32, name=n) for n, s in shapes.items()]
         self.sinks: list[Any] = []
+        self.parameters: dict[str, Array] = {}
+        """The weights in f32, under the names that a Llama of `transformers` has for them."""
         self._ids, mask, positions, self._beams = self.inputs
 
         frequencies = (
@@ -69,23 +75,28 @@ class _Decoder:
         new, total = (ops.gather(ops.shape_of(each), 1, 0) for each in (self._ids, mask))
         keys, queries = (ops.range(start, total, 1, "i64") for start in (0, ops.subtract(total, new)))
         causal = ops.less_equal(keys, ops.unsqueeze(queries, 1))
+        if sizes.window:
+            causal = ops.logical_and(causal, ops.less(ops.subtract(ops.unsqueeze(queries, 1), keys), sizes.window))
+        if sizes.chunk:
+            chunks = [ops.divide(each, sizes.chunk) for each in (ops.unsqueeze(queries, 1), keys)]
+            causal = ops.logical_and(causal, ops.equal(*chunks))
         visible = ops.logical_and(causal, ops.unsqueeze(ops.convert(mask, "boolean"), [1, 2]))
-        self._mask = ops.select(visible, np.float32(0), np.float32(-65504))
+        self._mask = ops.select(visible, np.float32(0), np.float32(-65504), name="mask")
 
     def logits(self, blocks: int) -> Any:
-        table = self._weight(self._sizes.words, self._sizes.width, 1.0)
+        table = self._weight("embed_tokens", self._sizes.words, self._sizes.width, 1.0)
         x = ops.gather(table, self._ids, 0, name=_name("embed_tokens", "ov_ext::embedding/Gather"))
         for block in range(blocks):
             at = f"layers.{block}"
-            y = self._linear(
-                f"{at}.self_attn.o_proj", self._attention(f"{at}.self_attn", self._normalised(x)), self._sizes.width
-            )
+            y = self._attention(f"{at}.self_attn", self._normalised(f"{at}.input_layernorm", x))
+            y = self._linear(f"{at}.self_attn.o_proj", y, self._sizes.width)
             x = ops.add(x, y, name=_name(at, "aten::add/Add"))
-            y = self._normalised(x)
+            y = self._normalised(f"{at}.post_attention_layernorm", x)
             gate, up = (self._linear(f"{at}.mlp.{each}_proj", y, self._sizes.inner) for each in ("gate", "up"))
             y = self._linear(f"{at}.mlp.down_proj", ops.multiply(ops.swish(gate), up), self._sizes.width)
             x = ops.add(x, y, name=_name(at, "aten::add/Add_1"))
-        small = ops.multiply(self._normalised(x), np.float32(0.25))
+        small = ops.multiply(self._normalised("norm", x), np.float32(0.25))
+        self.parameters["norm.weight"] = self.parameters["norm.weight"] / 4
         return ops.matmul(small, table, False, True, name="__module.lm_head/ov_ext::linear/MatMul")
 
     def _attention(self, at: str, x: Any) -> Any:
@@ -122,22 +133,23 @@ class _Decoder:
         repeated = ops.broadcast(ops.unsqueeze(both, 2), repeats, broadcast_spec="BIDIRECTIONAL")
         return ops.reshape(repeated, [0, self._sizes.heads, -1, self._sizes.head], True)
 
-    def _normalised(self, x: Any) -> Any:
+    def _normalised(self, module: str, x: Any) -> Any:
         mean = ops.reduce_mean(ops.power(x, np.float32(2)), [-1], True)
         scale = ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(1e-5))))
-        return ops.multiply(
-            1 + self._random.standard_normal(self._sizes.width, np.float32) / 10, ops.multiply(x, scale)
-        )
+        gains = 1 + self._random.standard_normal(self._sizes.width, np.float32) / 10
+        self.parameters[f"{module}.weight"] = gains
+        return ops.multiply(gains, ops.multiply(x, scale))
 
     def _linear(self, module: str, x: Any, outputs: int) -> Any:
         inputs = x.get_output_partial_shape(0)[-1].get_length()
-        weight = self._weight(outputs, inputs, inputs**-0.5)
+        weight = self._weight(module, outputs, inputs, inputs**-0.5)
         return ops.matmul(x, weight, False, True, name=_name(module, "ov_ext::linear/MatMul"))
 
-    def _weight(self, rows: int, columns: int, scale: float) -> Any:
+    def _weight(self, module: str, rows: int, columns: int, scale: float) -> Any:
         if self._weights == "u8 by row":
             return self._random_codes(rows, columns, scale)
         values = (scale * self._random.standard_normal((rows, columns))).astype(np.float32)
+        self.parameters[f"{module}.weight"] = values
         if self._weights == "f32":
             return ops.constant(values)
         if self._weights == "f16":
@@ -179,11 +191,20 @@ def decoder(blocks: int = 2, weights: Weights = "f16", sizes: Sizes = _TINY) -> 
     return ov.Model([ops.result(logits)], built.sinks, built.inputs)
 
 
-def export(model: Any, folder: Path) -> Path:
+def weights_of_the_decoder(blocks: int = 2, sizes: Sizes = _TINY) -> dict[str, Array]:
+    """Those of `decoder`, before any compression, for the base model of a Llama of `transformers`."""
+    built = _Decoder("f32", sizes)
+    built.logits(blocks)
+    return built.parameters
+
+
+def export(model: Any, folder: Path, **configuration: object) -> Path:
     """A folder as optimum-intel writes it. Its tokenizer knows the words w0, w1 and so on."""
     ov.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
     for name in ("openvino_tokenizer.xml", "openvino_detokenizer.xml"):
         ov.save_model(streaming_rnn(), folder / name)  # stands for the further models of an export
+    if configuration:
+        (folder / "config.json").write_text(json.dumps(configuration))
     words = {"type": "WordLevel", "vocab": {f"w{number}": number for number in range(WORDS)}, "unk_token": "w0"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": words}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

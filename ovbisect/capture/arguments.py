@@ -11,6 +11,7 @@ _ABOUT_INPUTS = {
     "--prompt": "prompt",
     "--samples": "samples",
     "--steps": "steps",
+    "--length": "length",
     "--sequence": "sequence",
     "--shape": "shape",
     "--data-shape": "data_shape",

@@ -51,7 +51,8 @@ def first_baseline(subject: Subject, target: Runtime, workload: Workload, for_a_
         if baseline.file_is_broken or baseline.failure is None:
             return baseline
     first = next(iter(tried.values()))
-    if subject.options.module is not None and not (workload.is_generated or workload.has_made_up_sizes):
+    is_made_up = (workload.is_generated or workload.has_made_up_sizes) and not workload.shows_a_difference
+    if subject.options.module is not None and not is_made_up:
         return first  # the module tells whether the user's inputs are valid
     if first.expected[0] is not None:
         raise InputError(
@@ -105,7 +106,7 @@ def _with_note_on_sizes(baseline: Baseline, earlier: list[Baseline]) -> Baseline
 
 def _with_note_on_state(baseline: Baseline) -> Baseline:
     has_state = any(node.op == "ReadValue" for node in baseline.graph.nodes)
-    if not has_state or any(baseline.calls.continues):
+    if not has_state or any(baseline.calls.continues) or baseline.workload.shows_a_difference:
         return baseline
     text = "The model has state, and only a first call was checked. Give valid later calls with -i and --sequence."
     return replace(baseline, subject=baseline.subject.with_note(Note("scope", text)))

@@ -75,6 +75,12 @@ _SHARED = {
         metavar="N",
         help="Calls after the first, for a model with state. Default: 8 decode steps, or 2.",
     ),
+    "length": click.option(
+        "--length",
+        type=int,
+        metavar="N",
+        help="The longest text to try, in tokens. Default: just past each window or limit of the model, up to 1,200.",
+    ),
     "thorough": click.option(
         "--thorough", is_flag=True, help="Also try other shapes, the model cache and concurrent requests."
     ),

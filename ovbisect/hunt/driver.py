@@ -1,48 +1,63 @@
 """A hunt from its start to its end: check, decide, diagnose, repair, report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ovbisect.check.check import Check
-from ovbisect.check.gathering import evidence_of
-from ovbisect.check.plan import check_all
 from ovbisect.check.problems import problems_to_diagnose
 from ovbisect.diagnose.losses import rank_losses
 from ovbisect.diagnose.problems import diagnose
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence
+from ovbisect.hunt.examining import NO_ORIGINAL, Examination, examine
 from ovbisect.hunt.findings import to_finding
+from ovbisect.hunt.lengths import try_longer_texts
 from ovbisect.hunt.report import to_report, with_original
 from ovbisect.original.comparison import Comparison, Original
 from ovbisect.repair.handover import repair
 from ovbisect.repair.publish import check_folder, publish
 from ovbisect.repair.repair import Repair
-from ovbisect.results import Report
+from ovbisect.report.lengths import notes_on_lengths
+from ovbisect.results import Lengths, Report
+from ovbisect.subject.length_plan import refuse_a_length_without_text
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Workload
 
-_NO_ORIGINAL = Comparison()
+_NO_EVIDENCE = Evidence()
 
 
 class Hunt(NamedTuple):
     report: Report
     checks: Sequence[Check]
-    """Their workers can be asked for more until the pool is reset or closed."""
+    """Those of the calls that were given. Their workers can be asked for more until the pool is reset or closed."""
     evidence: Evidence
 
 
 def hunt(subject: Subject, workload: Workload, original: Original | None = None) -> Hunt:
     """Judge a model on these calls, on every device that its options name."""
     check_folder(subject.options.out)
-    checks = check_all(subject, workload)
-    comparison = _NO_ORIGINAL if original is None else original.compare(checks)
-    return conclude(comparison.added_to(checks), comparison)
+    return conclude(*examine(subject, workload, original))
 
 
-def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> Hunt:
+def hunt_at_any_length(subject: Subject, workload: Workload, original: Original | None = None) -> Hunt:
+    """Like `hunt`, and then on longer texts. The report is of the one that shows a problem, if any does."""
+    check_folder(subject.options.out)
+    refuse_a_length_without_text(subject)
+    usual = examine(subject, workload, original)
+    longer = try_longer_texts(subject, usual, original)
+    return conclude(*longer.to_report, longer.evidence, longer.lengths)._replace(checks=usual.checks)
+
+
+def conclude(
+    checks: Sequence[Check],
+    comparison: Comparison = NO_ORIGINAL,
+    of_longer_texts: Evidence = _NO_EVIDENCE,
+    lengths: Lengths | None = None,
+) -> Hunt:
     """All that follows from the checks, whether they are of a device or of a dump."""
     options = checks[0].subject.options
-    evidence = comparison.all_evidence + evidence_of(checks) + _of_the_references(checks)
+    evidence = Examination(checks, comparison).evidence() + of_longer_texts
     decision = decide(evidence, options.allow_unchecked)
     ranking = rank_losses(checks)
     diagnoses = diagnose(comparison.without_consequences(problems_to_diagnose(checks, decision)), ranking)
@@ -50,9 +65,6 @@ def conclude(checks: Sequence[Check], comparison: Comparison = _NO_ORIGINAL) -> 
     found = {} if options.locate_only else repair(diagnoses, accepted)
     repairs = [found.get(diagnosis, Repair()) for diagnosis in diagnoses]
     report = with_original(to_report(checks, decision, diagnoses, repairs, ranking), comparison)
+    report = replace(report, lengths=lengths, notes=(*report.notes, *notes_on_lengths(lengths)))
     report = publish(report, [*(each.repair for each in comparison.found), *repairs], checks[0].subject)
     return Hunt(report, checks, evidence)
-
-
-def _of_the_references(checks: Sequence[Check]) -> Evidence:
-    return Evidence(gaps=tuple(dict.fromkeys(gap for check in checks for gap in check.subject.gaps)))

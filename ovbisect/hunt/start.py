@@ -49,17 +49,20 @@ def hunt_in(
     frontend = engines.open_frontend(pool, options.device, options.announce)
     frontend.warm_up()  # all waits for this worker, so the reference's starts later and doesn't slow it
 
-    from ovbisect.hunt.driver import hunt
+    from ovbisect.hunt.driver import hunt_at_any_length
+    from ovbisect.original.stateful import StatefulOriginal
     from ovbisect.subject.generated import workload_from_options
     from ovbisect.subject.mistakes.notes import notes_on_a_workload
     from ovbisect.subject.opening import open_subject
 
     options.progress("Reading the model", 0, 0)
     subject, original = open_subject(frontend, opened.path, options), opened.original()
+    if original is None and subject.is_paged_by_us:
+        original = StatefulOriginal.beside(subject)
     if original is not None:
         subject = original.with_inputs(subject)
     workload = (workload_for or workload_from_options)(subject)
     mistakes = [] if workload_for else notes_on_a_workload(subject.graph, workload)
-    finished = hunt(subject, workload, original)
+    finished = hunt_at_any_length(subject, workload, original)
     report = replace(finished.report, notes=(*mistakes, *finished.report.notes))
     return finished._replace(report=report if opened.converted is None else replace(report, model=str(path)))

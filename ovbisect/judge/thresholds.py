@@ -70,6 +70,9 @@ CACHE_STEPS = 64
 MOST_CACHE_LOSS = 0.5
 """No cache, however coarse, excuses more than half the signal."""
 
+MOST_FROM_ANGLES = 0.01
+"""What rounding RoPE's angles to f32 may add to the outputs' error at large positions before each layer is checked."""
+
 BY_CHANCE = 1e-7
 """A random op's draws count as wrong only if right ones would be as far off this rarely."""
 

@@ -9,6 +9,8 @@ from ovbisect.numerics.metrics import Error
 
 OUTPUT = "output"
 """The op of the steps that stand for the module's outputs."""
+CONDITION = "aten::is_nonzero"
+"""The op that an `if` on a tensor calls."""
 
 
 class Key(NamedTuple):
@@ -100,6 +102,10 @@ class Setup:
     scales: tuple[tuple[str, float], ...] = ()
     """Parameters and buffers that are multiplied by a factor."""
     kept: tuple[Key, ...] = ()
+    branches: tuple[tuple[Key, bool], ...] = ()
+    """Conditions that get this answer in every call, whatever their tensor holds. Each has its key in the first."""
+    settings: tuple[tuple[str, int, int], ...] = ()
+    """Settings of the configuration, each with its value and the one that it gets, in the layers that copied it too."""
 
 
 @dataclass(frozen=True)

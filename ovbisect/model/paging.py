@@ -19,6 +19,8 @@ PAGED_ATTENTION, CACHE_UPDATE = "PagedAttentionExtension", "PagedCacheUpdate"
 CACHE_INPUTS = {3: "key_cache.", 4: "value_cache."}
 # The op's inputs past_lens, subsequence_begins, block_indices and block_indices_begins; and max_context_len.
 _TABLES, _BLOCKS, _LONGEST = slice(5, 9), 7, 12
+WINDOW = 10
+"""The input with the size of the sliding window, which is 0 for none."""
 BLOCK_SIZES = (16, 32, 256)
 """In tokens. The GPU plugin has the first and the last, and the CPU plugin the second."""
 _FIRST_RELEASE = "2025.1"
@@ -112,6 +114,11 @@ def sequences(past: Array, begins: Array, blocks: Array, block_begins: Array) ->
         yield Sequence(slice(int(begins[at]), int(begins[at + 1])), blocks[block_begins[at] + number], offsets)
 
 
+def sequences_in(graph: Graph, call: Tensors) -> Iterator[Sequence]:
+    """Yields those of a call that feeds the block tables."""
+    return sequences(*(call[port].load() for port in _table_ports_in_order(graph)))
+
+
 @dataclass
 class BlockTables:
     """Follows the calls on one cache."""
@@ -124,7 +131,7 @@ class BlockTables:
         if not all(port in call for port in ports):
             return True
         try:
-            found = list(sequences(*(call[port].load() for port in ports)))
+            found = list(sequences_in(graph, call))
         except (ValueError, IndexError):
             return False
         places = [list(zip(each.blocks.tolist(), each.offsets.tolist(), strict=True)) for each in found]

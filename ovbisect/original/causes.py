@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ovbisect.judge import likeness
-from ovbisect.model.module_run import OUTPUT, ConvertedOps, Line, Step, TracerWarning
+from ovbisect.model.module_run import CONDITION, OUTPUT, ConvertedOps, Line, Step, TracerWarning
+from ovbisect.model.text_lengths import turns_in_configuration
 from ovbisect.original.following import FLOOR, Followed
 from ovbisect.original.reconverting import Reconversions
 from ovbisect.original.warnings import is_at, likeliest_warning, place_words, what_is_baked_in
@@ -17,7 +18,9 @@ from ovbisect.results import Cause
 from ovbisect.search import first_fit
 from ovbisect.words import counted, listed, percent
 
-_MOST_OPS, _MOST_WEIGHTS = 24, 6
+_MOST_OPS, _MOST_WEIGHTS, _MOST_CONDITIONS = 24, 6, 6
+# A window of this size holds any text.
+_NO_LIMIT = 2**24
 # A weight's effect is measured by scaling it so much.
 _NUDGE = 1.001
 _OPEN_SIGNS = ("aten::svd", "aten::linalg_svd", "aten::linalg_eigh", "aten::linalg_qr")
@@ -80,6 +83,15 @@ class Suspects:
         if after is None or after.error is None or not after.error.same_shape:
             return False
         return trial.agrees_at(self.last.key) or likeness.is_removed(after.size, self.last.size)
+
+    def outputs_are_healed_by(self, **changes: object) -> bool:
+        """For a change after which the module runs other ops, so that the pairs that were found no longer hold."""
+        return self._outputs_agree(**changes) and not self._outputs_agree()
+
+    def _outputs_agree(self, **changes: object) -> bool:
+        trial = self.followed.again(pairs=(), **changes)
+        outputs = [step.key for step in trial.run.steps if step.key.op == OUTPUT]
+        return not trial.run.failure and all(map(trial.agrees_at, outputs))
 
     def converted(self, groups: Sequence[Sequence[Step]]) -> Iterator[ConvertedOps | None]:
         """For each group, how it comes out when it is converted alone; None if that is right, or can't be done."""
@@ -237,9 +249,45 @@ def _tracing(suspects: Suspects) -> ModuleCause | None:
         text = "tracing baked in a size with no warning, as in range(x.size(0))"
         return ModuleCause("model", text, (), _BY_TWO_TRACES, "convert torch.jit.script(module) (not checked)")
     # The exporter of a Hugging Face model replaces the very code that the tracer warns of.
-    is_likely = followed.follower.module.origin.kind != "hub" and is_at(warning, suspects.steps, followed.run.steps)
+    is_likely = not followed.follower.module.is_an_export and is_at(warning, suspects.steps, followed.run.steps)
     if reconversions.is_due_to_tracing or is_likely:
         return baked_in(warning, reconversions, followed.run.steps)
+    return None
+
+
+def _other_branch(suspects: Suspects) -> ModuleCause | None:
+    """This needs no trace of the module, which one with a cache doesn't allow."""
+    followed, last = suspects.followed, suspects.last
+    conditions = [
+        step
+        for step in followed.run.steps[: followed.places[last.key]]
+        if step.key.op == CONDITION and step.key.call == last.key.call and step.key.module in suspects.modules
+    ]
+    for step in conditions[-_MOST_CONDITIONS:]:
+        answer = not step.numbers[0]
+        if suspects.outputs_are_healed_by(branches=((step.key._replace(call=0), answer),)):
+            text = (
+                f"tracing baked in a branch: the condition at {place_words(step.line)} is {not answer} for these "
+                f"inputs, and the IR computes as if it were {answer}"
+            )
+            confirmation = f"with that condition held at {answer}, PyTorch gives the IR's outputs"
+            remedy = "keep to inputs that take the other branch, or choose with torch.where and convert again"
+            return ModuleCause("model", text, (step,), confirmation, f"{remedy} (not checked)", is_shared=True)
+    return None
+
+
+def _other_window(suspects: Suspects) -> ModuleCause | None:
+    """An exporter may leave out a window or a chunk, or count it differently. A short text shows neither."""
+    followed = suspects.followed
+    for turn in dict.fromkeys(turns_in_configuration(followed.follower.module.facts.configuration)):
+        for size in (_NO_LIMIT, turn.tokens + 1, turn.tokens - 1):
+            if suspects.outputs_are_healed_by(settings=((turn.key, turn.tokens, size),)):
+                has = f"a longer {turn.kind} or none" if size == _NO_LIMIT else f"a {turn.kind} of {size:,}"
+                text = f"the module's {turn.key} is {turn.tokens:,}, and the IR computes as if it had {has}"
+                safe = min(size, turn.tokens)
+                remedy = f"keep texts within {safe:,} tokens, or export it with another release (not checked)"
+                confirmation = f"with {has}, PyTorch gives the IR's outputs"
+                return ModuleCause("model", text, (), confirmation, remedy, is_shared=True)
     return None
 
 
@@ -319,6 +367,8 @@ _RULES: list[Callable[[Suspects], ModuleCause | None]] = [
     _wrong_ops_together,
     _whole_conversion,
     _tracing,
+    _other_branch,
+    _other_window,
     _missing_ops,
     _other_output,
     _other_weights,

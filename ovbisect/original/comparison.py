@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import Baseline, OriginalOutputs
@@ -10,6 +10,9 @@ from ovbisect.check.check import Check
 from ovbisect.check.problems import BrokenLimit, CheckProblem, Crash
 from ovbisect.check.samples import describe_outputs
 from ovbisect.evidence.types import Evidence, Found
+from ovbisect.model.outputs import Outputs
+from ovbisect.model.text_lengths import Description
+from ovbisect.original.ir_side import IrSide
 from ovbisect.original.losses import with_total_loss
 from ovbisect.repair.repair import Repair
 from ovbisect.results import Coverage, Layer, Note
@@ -88,3 +91,14 @@ class Original(Protocol):
         """The subject, with the original's own inputs where the user gave none."""
 
     def compare(self, checks: Sequence[Check]) -> Comparison: ...
+
+
+@runtime_checkable
+class RunnableOriginal(Original, Protocol):
+    """One that can answer for any calls, as saved outputs can't."""
+
+    def described(self) -> Description:
+        """Returns what tells the lengths of text at which it begins to compute something else."""
+
+    def outputs_beside(self, ir: IrSide) -> Outputs:
+        """Returns its outputs for the IR's calls, and looks at no layer. Raises InputError if it can't run them."""

@@ -31,8 +31,7 @@ class Opened(NamedTuple):
         if self.module is not None:
             from ovbisect.original.pytorch import ModuleOriginal
 
-            has_users_inputs = any((options.inputs, options.prompt, options.shape, options.data_shape))
-            return ModuleOriginal(self.module, has_users_inputs)
+            return ModuleOriginal(self.module, options.chooses_its_inputs)
         if options.expected:
             from ovbisect.original.expected import SavedOriginal
 

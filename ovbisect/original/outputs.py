@@ -40,6 +40,14 @@ def run_alone(module: Module, ir: IrSide, draws: SharedDraws) -> OwnRuns:
     wide = _on_every_sample(module, ir, draws, in_float64=True)
     if isinstance(wide, OwnRuns) and (ir.baseline.failure or _error(ir, wide) <= tolerances.floor("f32").rel_l2):
         return wide
+    own = run_in_its_own_types(module, ir, draws)
+    if isinstance(wide, str):
+        return replace(own, allows_float64=False)
+    return own if ratios.is_far_below(_error(ir, own), _error(ir, wide)) else wide
+
+
+def run_in_its_own_types(module: Module, ir: IrSide, draws: SharedDraws) -> OwnRuns:
+    """Raises InputError if the module refuses the calls."""
     own = _on_every_sample(module, ir, draws, in_float64=False)
     if isinstance(own, str):
         shapes = ", ".join(f"{each.name}{show(each.shape)}" for each in ir.baseline.workload.labels[0].inputs)
@@ -47,9 +55,7 @@ def run_alone(module: Module, ir: IrSide, draws: SharedDraws) -> OwnRuns:
             f"{module.label} can't run the inputs {shapes}: it raised {own}. "
             "Give valid inputs with -i or with inputs() in its file, or shapes with --data-shape."
         )
-    if isinstance(wide, str):
-        return replace(own, allows_float64=False)
-    return own if ratios.is_far_below(_error(ir, own), _error(ir, wide)) else wide
+    return own
 
 
 def _error(ir: IrSide, runs: OwnRuns) -> float:

@@ -14,13 +14,14 @@ from ovbisect.model.inputs.given import Labelled
 from ovbisect.model.module_run import Setup
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, of_calls, worst
 from ovbisect.model.probe import Probe, Unrunnable
+from ovbisect.model.text_lengths import Description
 from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.coverage import PairCoverage
 from ovbisect.original.draws import SharedDraws
 from ovbisect.original.examining import Examined, Examiner, SampleSides
 from ovbisect.original.ir_side import IrSide
-from ovbisect.original.outputs import OwnRuns, outputs_on, run_alone
+from ovbisect.original.outputs import OwnRuns, outputs_on, run_alone, run_in_its_own_types
 from ovbisect.original.scope import OriginalScope
 from ovbisect.original.storage import loss_of_storage
 from ovbisect.original.variants import variants_of
@@ -56,6 +57,12 @@ class ModuleOriginal:
         module = self.module.for_ir(ir.subject.model)
         comparer = _Comparer(module, ir, run_alone(module, ir, SharedDraws()), checks[0], not self.has_users_inputs)
         return replace(comparer.with_the_irs_random_values().compare(), versions=module.facts.versions)
+
+    def described(self) -> Description:
+        return self.module.facts.configuration
+
+    def outputs_beside(self, ir: IrSide) -> Outputs:
+        return run_in_its_own_types(self.module.for_ir(ir.subject.model), ir, SharedDraws()).outputs
 
 
 @dataclass(frozen=True)
@@ -261,7 +268,7 @@ class _Comparer:
     def _with_what_tracing_fixed(self, comparison: Comparison) -> Comparison:
         """The IR is right on these inputs. If the tracer warns, it may be wrong on others."""
         ir = self.ir
-        if self.module.origin.kind == "hub" or ir.graph.writers or ir.subject.options.locate_only:
+        if self.module.is_an_export or ir.graph.writers or ir.subject.options.locate_only:
             return comparison
         sample = self._sample(ir.baseline.workload.runs[0][:1])
         if not (warnings := self._examiner.reconversions(sample).warnings):

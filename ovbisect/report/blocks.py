@@ -11,6 +11,7 @@ from ovbisect.report.answers import answer_rows
 from ovbisect.report.campaign import campaign_blocks, campaign_headline
 from ovbisect.report.findings import finding_rows, more_findings
 from ovbisect.report.layers import layer_tables, losses, output_details, pair_table, side_by_side
+from ovbisect.report.lengths import texts_covered, what_was_not_reached
 from ovbisect.report.metrics import metric_rows
 from ovbisect.report.releases import bisection_rows, where_it_changed
 from ovbisect.report.text import Block, Row, Table, figure, percentage, plain, shortened, values_at_worst
@@ -100,13 +101,14 @@ def headline(report: Report) -> tuple[str, str]:
     runs = _runs(report.findings or report.coverage)
     subject = runs if is_between_dumps(report) else f"{name} on {runs}"
     if report.findings and all(finding.cause == "crash" for finding in report.findings):
-        return report.verdict.upper(), plain(f"{subject} fails to run.")
+        return report.verdict.upper(), plain(f"{subject} fails to run{texts_covered(report.lengths)}.")
     references = list(dict.fromkeys(finding.reference for finding in report.findings if finding.reference))
     other = listed(references or [report.reference])
     if not is_between_dumps(report) and THE_BASELINE not in references:
         other = f"the reference ({other})"
     but = ", apart from a loss of precision" if report.verdict == "pass" and report.warnings else ""
-    return report.verdict.upper(), plain(f"{subject} {_VERBS[report.verdict]} {other}{but}.")
+    covered, rest = texts_covered(report.lengths), what_was_not_reached(report.lengths)
+    return report.verdict.upper(), plain(f"{subject} {_VERBS[report.verdict]} {other}{covered}{but}.{rest}")
 
 
 def _runs(records: Sequence[Finding] | Sequence[Coverage]) -> str:

@@ -9,6 +9,7 @@ from ovbisect.model.files import short_name
 from ovbisect.quoting import command_line
 from ovbisect.report.answers import answer_rows
 from ovbisect.report.gate import finding_in_short
+from ovbisect.report.lengths import texts_covered, what_was_not_reached
 from ovbisect.report.text import Block, Row, Table, plain
 from ovbisect.results import WORST_FIRST, Program, Report
 from ovbisect.words import counted, percent
@@ -51,6 +52,10 @@ def several_headline(report: Report) -> tuple[str, str]:
         text += f" That covers {program.calls_judged:,} of {made} calls."
     if report.skipped and report.program is None:
         text += f" Skipped: {len(report.skipped)} more."
+    passed = [each for each in report.reports if each.verdict == "pass" and each.lengths]
+    for each in passed[:1]:
+        text += f" {name_of(each, report)} was tried{texts_covered(each.lengths)}."
+    text += "".join(dict.fromkeys(what_was_not_reached(each.lengths) for each in passed))
     return report.verdict.upper(), plain(text)
 
 

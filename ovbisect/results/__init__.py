@@ -16,6 +16,7 @@ from ovbisect.results.findings import (
     Source,
     TriedRemedy,
 )
+from ovbisect.results.lengths import Lengths, TriedText, Unreached
 from ovbisect.results.measures import (
     Cost,
     Coverage,

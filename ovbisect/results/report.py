@@ -10,6 +10,7 @@ from ovbisect.errors import InputError
 from ovbisect.results.commands import Bisection, Program, RecordSummary, Skipped, Tuning
 from ovbisect.results.findings import Finding, Note
 from ovbisect.results.fuzzing import Campaign
+from ovbisect.results.lengths import Lengths
 from ovbisect.results.measures import (
     Cost,
     Coverage,
@@ -84,6 +85,8 @@ class Report:
     """Where a device was measured to round otherwise than it claims."""
     answers: tuple[Answer, ...] = ()
     """For an export that writes text: its answer to each request, on each device."""
+    lengths: Lengths | None = None
+    """For a model that takes text of any length, unless the user chose the inputs."""
 
     @property
     def exit_code(self) -> int:

@@ -220,7 +220,7 @@ def _dimension(name: str, size: object) -> str:
 
 
 _READERS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(("seed", "samples", "steps"), _whole),
+    **dict.fromkeys(("seed", "samples", "steps", "length"), _whole),
     **dict.fromkeys(("rtol", "atol", "max_error", "timeout"), _number),
     **dict.fromkeys(("locate_only", "allow_unchecked", "layers", "sequence", "thorough", "bgr", "paged"), _flag),
     **dict.fromkeys(("reference", "strategy"), _text),

@@ -277,12 +277,13 @@ def _converted_on_reading(source: Reference) -> str | None:
 
 
 def _on_the_conversion(subject: Subject) -> str:
-    if is_paged(subject.graph):
+    if is_paged(subject.graph) and not subject.is_paged_by_us:
         return "The change to PagedAttention was not checked: the reference runs the paged graph too."
     if subject.as_written:
         return "The conversion to OpenVINO's graph was not checked. Leave out -r."
     if framework := original_framework(subject.model.path, subject.graph):
         # An ONNX export of such a model shares no names with the IR, and bakes in the same mistakes of tracing.
         how = "--reference-model FILE.py or hf:ID" if framework == "PyTorch" else "its outputs with --expected"
-        return f"The conversion from {framework} was not checked. For that, give {how}."
+        without = "leave out --paged and " if subject.options.paged else ""
+        return f"The conversion from {framework} was not checked. For that, {without}give {how}."
     return "The conversion to OpenVINO's graph was not checked. If you have its ONNX, give that with --reference-model."

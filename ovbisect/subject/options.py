@@ -31,6 +31,7 @@ STRATEGIES = ("auto", "sweep", "bisect")
 PRECISIONS = ("f32", "f16", "bf16")
 DEFAULT_TIMEOUT = 600.0
 MOST_SAMPLES = 1000
+MOST_LENGTH = 2**20
 # A tapped tensor is held by the device, in its file, and by the reference at up to twice the width.
 COPIES_OF_A_TENSOR = 4
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -81,6 +82,7 @@ class Options:
     sequence: bool = False
     steps: int | None = None
     prompt: Sequence[str] | None = None
+    length: int | None = None
     thorough: bool = False
     paged: bool = False
     copies_inputs: bool = False
@@ -112,12 +114,20 @@ class Options:
             raise InputError(f"--samples is {self.samples}. Give a number from 1 to {MOST_SAMPLES}.")
         if self.steps is not None and not 0 <= self.steps <= MOST_SAMPLES:
             raise InputError(f"--steps is {self.steps}. Give a number from 0 to {MOST_SAMPLES}.")
+        if self.length is not None and not 1 <= self.length <= MOST_LENGTH:
+            raise InputError(f"--length is {self.length}. Give a number of tokens from 1 to {MOST_LENGTH}.")
+        if self.length is not None and (self.expected or self.shape or self.data_shape):
+            raise InputError(
+                "--length makes up texts of several lengths, and --expected, --shape and --data-shape each fix one. "
+                "Leave out one of them."
+            )
         Normalisation.of(self.mean, self.scale, self.bgr)  # refuses bad values before any work
         if self.prompt is not None and self.samples:
             raise InputError("Each --prompt is one sample. Leave out --samples, or leave out --prompt.")
         if self.paged and (self.module or self.reference_model):
             raise InputError(
-                "A paged model takes other inputs than its source. Leave out --paged or --reference-model."
+                "--paged compares the paged model with the stateful one, and --reference-model compares that with its "
+                "source. Give each in a command of its own."
             )
         if self.expected and (self.module or self.reference_model):
             raise InputError("--expected and --reference-model each say what is right. Give one of them.")
@@ -126,6 +136,11 @@ class Options:
     def has_an_original(self) -> bool:
         """Whether the model is compared with what it was converted from, and not with another file."""
         return self.module is not None or bool(self.expected)
+
+    @property
+    def chooses_its_inputs(self) -> bool:
+        """Whether the user gave any inputs, or their shapes."""
+        return any((self.inputs, self.prompt, self.shape, self.data_shape))
 
     @property
     def normalisation(self) -> Normalisation:

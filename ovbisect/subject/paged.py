@@ -32,18 +32,24 @@ def paged_workload(subject: Subject) -> Workload:
         raise InputError(
             f"Calls can be generated only for a paged model with {decoder.IDS}. Record its program instead."
         )
-    steps, random = _STEPS if options.steps is None else options.steps, np.random.default_rng(options.seed)
+    return paged_texts(subject, _LENGTHS, _STEPS if options.steps is None else options.steps, options.prompt)
+
+
+def paged_texts(subject: Subject, lengths: Sequence[int], steps: int, given: Sequence[str] | None = None) -> Workload:
+    """Returns the calls for generated texts of these lengths side by side, or else for the `given` ones."""
+    options, graph = subject.options, subject.graph
+    random = np.random.default_rng(options.seed)
     rows = uses(graph, graph.inputs[decoder.IDS]).rows or _SMALLEST_VOCABULARY
-    texts = [draw_ids(rows, (length,), 0, options.generator, subject.companions, random) for length in _LENGTHS]
+    texts = [draw_ids(rows, (length,), 0, options.generator, subject.companions, random) for length in lengths]
     prompts, origin = [values for values, _ in texts], Provenance.generated(texts[0][1])
-    if options.prompt is not None:
-        prompts = [decoder.token_ids(graph, subject.model.path, prompt) for prompt in options.prompt]
+    if given is not None:
+        prompts = [decoder.token_ids(graph, subject.model.path, prompt) for prompt in given]
     later, _ = draw_ids(rows, (steps, len(prompts)), 0, options.generator, subject.companions, random)
     arrays = _conversation(prompts, later, random)
     if missing := [name for name in graph.inputs if name not in arrays[0]]:
         raise InputError(f"No values can be made up for the input {missing[0]} of a paged model. Record its program.")
     calls = _stored(subject, arrays)
-    if options.prompt is not None and steps:
+    if given is not None and steps:
         calls, origin = _continued_greedily(subject, calls), Provenance("from --prompt")
 
     labels = []
@@ -58,7 +64,7 @@ def paged_workload(subject: Subject) -> Workload:
             for name, port in graph.inputs.items()
         ]
         labels.append(Label(0, f"decode step {step}" if step else "prefill", tuple(inputs)))
-    return Workload(calls, tuple(labels), (range(len(calls)),), is_generated=options.prompt is None)
+    return Workload(calls, tuple(labels), (range(len(calls)),), is_generated=given is None)
 
 
 def in_smallest_blocks(subject: Subject, workload: Workload) -> Workload | None:

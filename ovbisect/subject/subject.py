@@ -55,6 +55,11 @@ class Subject:
     def graph(self) -> Graph:
         return self.model.graph
 
+    @property
+    def is_paged_by_us(self) -> bool:
+        """Whether its file holds the stateful model that the paged one was made of."""
+        return bool(self.model.source.get("paged"))
+
     @cached_property
     def companions(self) -> Companions:
         return Companions(self.model.path)

@@ -36,6 +36,8 @@ class Workload:
     """Whether it goes on with later calls that the user didn't ask for."""
     has_made_up_sizes: bool = False
     """Whether it has sizes for dynamic dimensions that the user didn't give."""
+    shows_a_difference: bool = False
+    """Whether it was chosen since the two sides differ on it. One of them has run it, so it is valid."""
     other_guesses: Callable[[], Iterable["Workload"]] = tuple
     """Where sizes or steps were guessed: what to try if the model refuses these calls."""
     other_shapes: Callable[[], Iterable[Calls]] = tuple

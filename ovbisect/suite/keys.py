@@ -53,6 +53,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {
     "sequence": _FLAG,
     "prompt": _TEXTS,
     "steps": _COUNT,
+    "length": _COUNT,
     "thorough": _FLAG,
     "paged": _FLAG,
     "allow_unchecked": _FLAG,

@@ -13,6 +13,7 @@ from ovbisect.errors import InputError
 from ovbisect.files import read_json
 
 TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
+_CONFIGURATION = "config.json"
 _MOST_BYTES = 2**22
 _PADDING_TOKENS = ("[PAD]", "<pad>")
 
@@ -77,7 +78,14 @@ class Companions:
 
     @cached_property
     def preprocessor(self) -> Mapping[str, Any]:
-        path = self._find(_PREPROCESSOR)
+        return self._fields_of(_PREPROCESSOR)
+
+    @cached_property
+    def configuration(self) -> Mapping[str, Any]:
+        return self._fields_of(_CONFIGURATION)
+
+    def _fields_of(self, name: str) -> Mapping[str, Any]:
+        path = self._find(name)
         try:
             fields = read_json(path, _MOST_BYTES, "") if path else None
         except InputError:

@@ -17,17 +17,22 @@ from ovbisect.numerics.rounding import Array
 from ovbisect.quoting import quoted
 
 IDS, LOGITS = "input_ids", "logits"
-_EMBEDDINGS, _MASK, _BEAMS = "inputs_embeds", "attention_mask", "beam_idx"
-_POSITIONS, _CACHE_POSITIONS, _TYPES = "position_ids", "cache_position", "token_type_ids"
+EMBEDDINGS, MASK, _BEAMS = "inputs_embeds", "attention_mask", "beam_idx"
+POSITIONS, _CACHE_POSITIONS, _TYPES = "position_ids", "cache_position", "token_type_ids"
 # With rotary positions for images, each token has one for time, height and width.
 _POSITION_AXES = 3
 
 
 def is_decoder(graph: Graph) -> bool:
-    has_tokens = IDS in graph.inputs or _EMBEDDINGS in graph.inputs
-    mask = graph.tensor(graph.inputs[_MASK]).shape if _MASK in graph.inputs else None
+    has_tokens = IDS in graph.inputs or EMBEDDINGS in graph.inputs
+    mask = graph.tensor(graph.inputs[MASK]).shape if MASK in graph.inputs else None
     has_plain_mask = mask is None or len(mask) == 2
     return bool(graph.writers) and _BEAMS in graph.inputs and has_tokens and has_plain_mask
+
+
+def is_made(name: str) -> bool:
+    """Whether a Conversation makes this input anew for each call."""
+    return name in (IDS, MASK, POSITIONS, _CACHE_POSITIONS, _TYPES, _BEAMS)
 
 
 def tokenise(graph: Graph, model: Path, prompt: str) -> Sample:
@@ -72,24 +77,24 @@ class Conversation:
         batch, length = self._extent(given)
         beams = given.arrays.get(_BEAMS, np.roll(np.arange(batch), int(reorder)))
         past = np.ones((batch, 0), np.int64) if self._mask is None else self._mask[beams % len(self._mask)]
-        self._mask = mask = given.arrays.get(_MASK, np.concatenate([past, np.ones((len(past), length), past.dtype)], 1))
+        self._mask = mask = given.arrays.get(MASK, np.concatenate([past, np.ones((len(past), length), past.dtype)], 1))
         if mask.ndim != 2 or len(mask) != batch or mask.shape[1] < length:
             raise InputError(
-                f"{_MASK} has the shape {list(mask.shape)}, for {batch} by {length} new tokens. "
+                f"{MASK} has the shape {list(mask.shape)}, for {batch} by {length} new tokens. "
                 "Give it one row for each, with the earlier and the new tokens, or leave it out."
             )
         positions = np.maximum(np.cumsum(mask, axis=1) - 1, 0)[:, mask.shape[1] - length :]
-        if _POSITIONS in self.graph.inputs and len(self._shape(_POSITIONS)) == 3:
-            positions = np.stack([positions] * max(self._shape(_POSITIONS)[0], _POSITION_AXES))
+        if POSITIONS in self.graph.inputs and len(self._shape(POSITIONS)) == 3:
+            positions = np.stack([positions] * max(self._shape(POSITIONS)[0], _POSITION_AXES))
         made = {
-            _MASK: (mask, "ones, for the earlier and the new tokens"),
-            _POSITIONS: (positions, "each token's position"),
+            MASK: (mask, "ones, for the earlier and the new tokens"),
+            POSITIONS: (positions, "each token's position"),
             _CACHE_POSITIONS: (np.arange(mask.shape[1] - length, mask.shape[1]), "each token's position"),
             _TYPES: (np.zeros((batch, length)), "zeros"),
             _BEAMS: (beams, "the rows of the cache"),
         }
         # Any other input, such as an encoder's result, stays as it was.
-        kept = [name for name in self._before.arrays if name not in (*made, IDS, _EMBEDDINGS)]
+        kept = [name for name in self._before.arrays if not is_made(name) and name != EMBEDDINGS]
         sample = Sample({n: self._before.arrays[n] for n in kept}, {n: self._before.origins[n] for n in kept})
         for name, (values, meaning) in made.items():
             if name in self.graph.inputs:
@@ -108,11 +113,11 @@ class Conversation:
         """The batch, and the count of new tokens."""
         is_first = self._mask is None
         shapes = {**(self.data_shapes if is_first else {}), **{name: each.shape for name, each in given.arrays.items()}}
-        telling = (IDS, _EMBEDDINGS, _POSITIONS, *((_MASK,) if is_first else ()))
+        telling = (IDS, EMBEDDINGS, POSITIONS, *((MASK,) if is_first else ()))
         for name in telling:
             if len(shape := shapes.get(name, ())) >= 2:
-                return (shape[-2], shape[-1]) if name == _POSITIONS else (shape[0], shape[1])
-        declared = self._shape(IDS if IDS in self.graph.inputs else _EMBEDDINGS)
+                return (shape[-2], shape[-1]) if name == POSITIONS else (shape[0], shape[1])
+        declared = self._shape(IDS if IDS in self.graph.inputs else EMBEDDINGS)
         batch, length = (self.sizes.batch, self.sizes.sequence) if self._mask is None else (len(self._mask), 1)
         return max(declared[0], 0) or batch, max(declared[1], 0) or length
 
@@ -125,12 +130,12 @@ class Conversation:
         shapes = dict(self.data_shapes)
         if IDS in self.graph.inputs:
             shapes[IDS] = batch, length
-        if _EMBEDDINGS in self.graph.inputs:
-            width = shapes.get(_EMBEDDINGS, self._shape(_EMBEDDINGS))[-1]
+        if EMBEDDINGS in self.graph.inputs:
+            width = shapes.get(EMBEDDINGS, self._shape(EMBEDDINGS))[-1]
             if width < 0:
                 raise InputError(
-                    f"The width of {_EMBEDDINGS} is not declared. "
-                    f"Give --data-shape {quoted(_EMBEDDINGS + '[1,32,WIDTH]')}."
+                    f"The width of {EMBEDDINGS} is not declared. "
+                    f"Give --data-shape {quoted(EMBEDDINGS + '[1,32,WIDTH]')}."
                 )
-            shapes[_EMBEDDINGS] = batch, length, width
+            shapes[EMBEDDINGS] = batch, length, width
         return shapes

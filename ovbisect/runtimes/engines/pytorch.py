@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from ovbisect.errors import InputError, OvbisectError
 from ovbisect.model.calls import Calls, Tensors
 from ovbisect.model.graph import Port
+from ovbisect.model.inputs.decoder import is_decoder
 from ovbisect.model.module_run import ConvertedOps, Key, ModuleRun, Setup, TracerWarning, WeightPair
 from ovbisect.model.module_source import ModuleSource, Refusal
+from ovbisect.model.origin import tail_of
 from ovbisect.model.probe import Unrunnable, tensors_to_json
 from ovbisect.model.stored import Stored
 from ovbisect.runtimes.backend import Backend
@@ -52,6 +54,8 @@ class Facts(NamedTuple):
     training: list[str]
     """The modules that came in training mode."""
     has_example: bool
+    configuration: dict[str, Any]
+    """That of a model of `transformers`; empty for any other."""
 
 
 class Beside(NamedTuple):
@@ -89,7 +93,19 @@ class Module:
     def for_ir(self, model: Model) -> "Module":
         """The requests below this need to know the IR."""
         ends = {"inputs": list(model.graph.inputs), "outputs": list(model.graph.outputs)}
-        return replace(self, source={**self.source, **ends, "graph": self.backend.source(model)["path"]})
+        of_the_ir = {"graph": self.backend.source(model)["path"], "is_an_export": self._is_exported_as(model)}
+        return replace(self, source={**self.source, **ends, **of_the_ir})
+
+    def _is_exported_as(self, model: Model) -> bool:
+        if self.origin.kind == "hub":
+            return True
+        is_of_transformers = bool(self.facts.configuration) and not self.facts.has_example
+        return is_of_transformers and (is_decoder(model.graph) or b"<optimum>" in tail_of(model.path))
+
+    @property
+    def is_an_export(self) -> bool:
+        """Whether the IR is a part of a model of `transformers`, as optimum-intel exports it with code of its own."""
+        return self.source["is_an_export"]
 
     def convert(self, path: Path) -> None:
         failure = self._ask("convert", path=str(path))

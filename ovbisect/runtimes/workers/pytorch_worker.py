@@ -57,12 +57,16 @@ class Actions:
     def load(self, source: dict[str, Any]) -> dict[str, Any]:
         origin = msgspec.convert(source["module"], ModuleSource)
         if origin.kind == "hub":  # which part of it is meant can wait until the IR has been read
-            self._from_the_hub(origin.location)
+            settings = hub.configuration_of(self._from_the_hub(origin.location))
             versions = {"torch": torch.__version__, "transformers": metadata.version("transformers")}
-            return {"versions": versions, "training": [], "has_example": False}
+            return {"versions": versions, "training": [], "has_example": False, "configuration": settings}
         loaded = self._loaded(source)
-        has_example = loaded.example is not None
-        return {"versions": {"torch": torch.__version__}, "training": loaded.was_training, "has_example": has_example}
+        return {
+            "versions": {"torch": torch.__version__},
+            "training": loaded.was_training,
+            "has_example": loaded.example is not None,
+            "configuration": hub.configuration_of(loaded.root),
+        }
 
     def _loaded(self, source: dict[str, Any]) -> Loaded:
         origin = msgspec.convert(source["module"], ModuleSource)
@@ -75,6 +79,8 @@ class Actions:
             load = loading.load_file if origin.kind == "file" else loading.load_object
             self._modules[origin.location] = load(origin)
         loaded = self._modules[origin.location]
+        if source.get("is_an_export"):  # a folder is loaded in f32 too
+            return hub.HubModel(loaded.root.float(), source["inputs"], source["outputs"])
         if loaded.example is None and source["example"]:
             tensors = [(name, to_tensor(Stored.from_json(each).load())) for name, each in source["example"]]
             loaded.example = dict(tensors) if all(name for name, _ in tensors) else tuple(each for _, each in tensors)
@@ -115,7 +121,7 @@ class Actions:
         ir = self._ir_tensors(source["graph"], run["tensors"]) if run["tensors"] else None
         calls = [self._inputs(source, call) for call in run["calls"]]
         outputs = {at: Port(*port) for at, port in run["outputs"]}
-        with self._shared(source["graph"]).lent(loaded.weights, setup):
+        with self._shared(source["graph"]).lent(loaded.weights, setup), hub.with_settings(loaded.root, setup.settings):
             recorder = Recorder(loaded, setup, self._context.folder, ir, programs)
             return recorder.run(calls, outputs, lambda: self._context.stage("infer"))
 

@@ -1,7 +1,10 @@
 """A Hugging Face model, called as the part of it that optimum-intel exported."""
 
+import contextlib
 import inspect
+import json
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +77,31 @@ class HubModel(Loaded):
             else:
                 found[f"decoder_{name}" if f"decoder_{name}" in known else name] = tensor
         return found
+
+
+def is_of_transformers(root: object) -> bool:
+    return any(each.__name__ == "PreTrainedModel" for each in type(root).__mro__)
+
+
+def configuration_of(root: Any) -> dict[str, Any]:
+    return json.loads(root.config.to_json_string(use_diff=False)) if is_of_transformers(root) else {}
+
+
+@contextlib.contextmanager
+def with_settings(root: torch.nn.Module, settings: Sequence[tuple[str, int, int]]) -> Iterator[None]:
+    """Within the block, each setting has its new value in every layer and configuration that has the old one."""
+    changed: list[tuple[object, str, int]] = []
+    try:
+        for name, old, new in settings:
+            for module in root.modules():
+                for owner in (module, getattr(module, "config", None)):
+                    if type(value := getattr(owner, name, None)) is int and value == old:
+                        changed.append((owner, name, old))
+                        setattr(owner, name, new)
+        yield
+    finally:
+        for owner, name, old in changed:
+            setattr(owner, name, old)
 
 
 def load_from_the_hub(name: str) -> Any:

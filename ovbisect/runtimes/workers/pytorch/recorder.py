@@ -70,6 +70,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._loaded, self._setup, self._folder, self._ir, self._programs = loaded, setup, folder, ir, programs
         self._pairs, self._results = dict(setup.pairs), dict(setup.results)
+        self._branches = dict(setup.branches)
         self._steps: list[Step] = []
         self._stack: list[tuple[str, str]] = []
         self._call, self._repeats = 0, Counter[tuple[int, str, str]]()
@@ -152,6 +153,7 @@ class Recorder(TorchDispatchMode):
         if before is not None and not torch.equal(before, torch.get_rng_state()):
             template = replace(template, is_random=True, law=law_of(op, args, kwargs))
         if isinstance(returned, bool | int | float):
+            returned = self._branches.get(template.key._replace(call=0), returned)
             self._steps.append(replace(template, numbers=(float(returned),)))
             return returned
 

@@ -1,0 +1,114 @@
+"""After a model has passed on a short text: the longer ones, and a look at every layer where one of them fails."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ovbisect.errors import OvbisectError
+from ovbisect.evidence.types import Evidence, Gap, Scope, ScopeItem
+from ovbisect.hunt.examining import Examination, examine
+from ovbisect.hunt.long_outputs import Compared, TextComparer
+from ovbisect.model.text_lengths import Description
+from ovbisect.original.comparison import Original, RunnableOriginal
+from ovbisect.results import Lengths, TriedText, Unreached
+from ovbisect.search import Outcome
+from ovbisect.subject.length_plan import LengthPlan, Trial, plan_lengths
+from ovbisect.subject.long_texts import Text
+from ovbisect.subject.subject import Subject
+from ovbisect.words import as_sentence
+
+
+class LongerTexts(NamedTuple):
+    to_report: Examination
+    """That of the text which shows a problem, or else the usual one."""
+    evidence: Evidence = Evidence()
+    """What the other texts add."""
+    lengths: Lengths | None = None
+
+
+def try_longer_texts(subject: Subject, usual: Examination, original: Original | None) -> LongerTexts:
+    """A model that is wrong on the usual text gets no longer one."""
+    first = usual.checks[0]
+    descriptions: list[Description] = [subject.companions.configuration]
+    if subject.source_reference is not None:
+        descriptions.append(subject.source_reference.runtime.graph)
+    if isinstance(original, RunnableOriginal):
+        descriptions.append(original.described())
+    plan = plan_lengths(first.subject, first.whole_baseline.workload, descriptions)
+    if plan is None or usual.decision().problems:
+        return LongerTexts(usual)
+    return _Trials(subject, usual, original, plan, TextComparer(usual.checks, original)).run()
+
+
+@dataclass
+class _Trials:
+    subject: Subject
+    usual: Examination
+    original: Original | None
+    plan: LengthPlan
+    comparer: TextComparer
+    _tried: list[TriedText] = field(default_factory=list)
+    _unreached: list[Unreached] = field(default_factory=list)
+    _evidence: Evidence = field(default_factory=Evidence)
+
+    def run(self) -> LongerTexts:
+        for trial in self.plan.trials:
+            compared = self.comparer.compare(trial.text)
+            if compared.outcome is Outcome.UNRUNNABLE:
+                self._leave_out(trial, compared.why_not)
+                continue
+            if compared.outcome is Outcome.BAD:
+                # On the shortest text a fault may be small enough to pass for a loss, and on the longer one not.
+                for text in dict.fromkeys((self.comparer.shortest_failing(trial), trial.text)):
+                    if (examination := self._with_a_problem(text)) is not None:
+                        failing = _tried(trial, text, self.comparer.compare(text))
+                        return LongerTexts(examination, lengths=self._lengths(failing, text))
+                self.comparer.accept(trial.text)
+            self._tried.append(_tried(trial, trial.text, compared))
+            self._evidence += Evidence.of_comparing(_items(trial.text))
+        return LongerTexts(self.usual, self._evidence, self._lengths())
+
+    def _with_a_problem(self, text: Text) -> Examination | None:
+        """Returns the examination if it shows one. What it leaves in doubt becomes a gap."""
+        lead = f"On a text of {text.words}"
+        try:
+            workload = replace(self.comparer.workload(text), shows_a_difference=True)
+            examination = examine(self.subject, workload, self.original)
+        except OvbisectError as error:
+            self._evidence += Evidence(gaps=(Gap(f"{lead} the outputs differ, and no layer was checked. {error}"),))
+            return None
+        decision, before = examination.decision(), self.usual.decision()
+        if decision.problems:
+            return examination
+        known = {gap.text for gap in (*before.doubts, *before.accepted)}
+        for gap in (*decision.doubts, *decision.accepted):
+            if gap.text not in known:
+                told = replace(gap, text=f"{lead}: {gap.text}", items=frozenset(), has_its_own_note=False)
+                self._evidence += Evidence(gaps=(told,))
+        return None
+
+    def _leave_out(self, trial: Trial, why: str) -> None:
+        """A length that the user asked for is part of the scope, and one that we chose is not."""
+        text, turn = trial.text, trial.turn
+        if self.subject.options.length is None:
+            kind, tokens = (turn.kind, turn.tokens) if turn else ("last position", text.end)
+            if not any((each.kind, each.tokens) == (kind, tokens) for each in self._unreached):
+                self._unreached.append(Unreached(kind, tokens, text.end, as_sentence(why)))
+            return
+        words = as_sentence(f"A text of {text.words} was not compared. {why}")
+        gap = Gap(words, _items(text), can_be_accepted=True, remedy="Give a smaller --length")
+        self._evidence += Evidence(_items(text), gaps=(gap,))
+
+    def _lengths(self, failing: TriedText | None = None, text: Text | None = None) -> Lengths:
+        unreached = (*self.plan.unreached, *self._unreached)
+        is_the_shortest = text is not None and self.comparer.was_seen_to_pass(text.ending_at(text.end - 1))
+        return Lengths(self.plan.usual, tuple(self._tried), unreached, failing, is_the_shortest)
+
+
+def _tried(trial: Trial, text: Text, compared: Compared) -> TriedText:
+    """A text that fails before the trial's turn has nothing to do with it."""
+    turn = trial.turn if trial.turn and trial.turn.tokens < text.end else None
+    return TriedText(text.tokens, text.end, compared.size, turn.kind if turn else "", turn.tokens if turn else None)
+
+
+def _items(text: Text) -> Scope:
+    return frozenset([ScopeItem("sample", f"a text of {text.words}")])

@@ -1,0 +1,176 @@
+"""Longer texts: their outputs are compared, which is cheap, and the shortest that fails is found."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from ovbisect.check.baseline import Baseline, OriginalOutputs
+from ovbisect.check.check import Check
+from ovbisect.check.first_runs import run_both_sides
+from ovbisect.check.samples import describe_outputs
+from ovbisect.errors import InputError
+from ovbisect.judge.lengths import has_grown
+from ovbisect.model.outputs import Outputs, errors_between
+from ovbisect.model.paging import is_paged
+from ovbisect.model.probe import Unrunnable
+from ovbisect.numerics.metrics import measure
+from ovbisect.original.comparison import Original, RunnableOriginal
+from ovbisect.original.ir_side import IrSide
+from ovbisect.search import Outcome, first_bad
+from ovbisect.subject.length_plan import Trial
+from ovbisect.subject.long_texts import Text, workload_of
+from ovbisect.subject.workload import Workload
+
+# Only the last tokens of a long text may be wrong, and the others would drown their error.
+_LAST_TOKENS = 8
+
+
+class Sides(NamedTuple):
+    """Two things whose outputs are compared."""
+
+    check: int
+    """The place of a device's check. The first stands for the file too."""
+    against: int | Literal["the original"]
+    """0 for the device against its file's reference; else what that reference is compared with."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The outputs for one text."""
+
+    outcome: Outcome
+    size: float = 0.0
+    """The largest error between any two sides."""
+    why_not: str = ""
+    """What kept it from being compared."""
+
+
+@dataclass
+class TextComparer:
+    """Compares outputs on any text, with the errors on the usual one as its yardstick."""
+
+    checks: Sequence[Check]
+    original: Original | None
+    _usual: dict[Sides, float] = field(init=False)
+    _seen: dict[Text, tuple[Compared, dict[Sides, float]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._usual = _errors([check.whole_baseline for check in self.checks])
+
+    def workload(self, text: Text) -> Workload:
+        first = self.checks[0]
+        return workload_of(first.subject, first.whole_baseline.workload, text)
+
+    def compare(self, text: Text) -> Compared:
+        if text not in self._seen:
+            self.checks[0].subject.options.progress(f"Trying a text of {text.words}", 0, 0)
+            self._seen[text] = self._compare(text)
+        return self._seen[text][0]
+
+    def was_seen_to_pass(self, text: Text) -> bool:
+        return text in self._seen and self._seen[text][0].outcome is Outcome.GOOD
+
+    def accept(self, text: Text) -> None:
+        """A look at every layer has explained this text's errors, so they are no reason for another."""
+        for sides, size in self._seen[text][1].items():
+            self._usual[sides] = max(self._usual.get(sides, 0.0), size)
+
+    def shortest_failing(self, trial: Trial) -> Text:
+        """For a trial that fails. The text before the one returned was seen to pass, unless it could not be run."""
+        text = trial.text
+        # A fault that needs no decode step shouldn't be told as one of decoding.
+        if self.compare(in_one_call := text._replace(prefill=text.tokens, steps=0)).outcome is Outcome.BAD:
+            text = in_one_call
+
+        def outcome(end: int) -> Outcome:
+            return self.compare(text.ending_at(end)).outcome
+
+        good, bad = text.steps, text.end
+        # The turn is the likeliest place, and trying it first spares most of the search.
+        for end in (trial.turn.tokens, trial.turn.tokens + 1) if trial.turn else ():
+            if good < end < bad and outcome(end) is Outcome.GOOD:
+                good = end
+            elif good < end < bad and outcome(end) is Outcome.BAD:
+                bad = end
+        return text.ending_at(good + first_bad(bad - good, lambda more: outcome(good + more)).bad)
+
+    def _compare(self, text: Text) -> tuple[Compared, dict[Sides, float]]:
+        workload, graph, baselines = self.workload(text), self.checks[0].graph, []
+        for check in self.checks:
+            own = workload if check.graph is graph else workload.moved(graph, check.graph)
+            baselines.append(run_both_sides(check.subject, check.target, own))
+        try:
+            baselines[0] = self._with_the_original(baselines[0])
+        except InputError as error:
+            return Compared(Outcome.UNRUNNABLE, why_not=str(error)), {}
+        if (of_a_failure := _of_a_failure(baselines)) is not None:
+            return of_a_failure, {}
+
+        errors = _errors(baselines)
+        fails = any(has_grown(size, self._usual.get(sides, 0.0), text.end) for sides, size in errors.items())
+        for check, baseline in zip(self.checks, baselines, strict=True):
+            fails = fails or (_is_over_a_limit(baseline) and not _is_over_a_limit(check.whole_baseline))
+        return Compared(Outcome.BAD if fails else Outcome.GOOD, max(errors.values())), errors
+
+    def _with_the_original(self, baseline: Baseline) -> Baseline:
+        """Raises InputError if the original can't run these calls."""
+        usual = self.checks[0].whole_baseline.of_the_original
+        if not isinstance(self.original, RunnableOriginal) or usual is None:
+            return baseline
+        ir = IrSide(baseline, baseline.target.device)
+        outputs = {**(ir.outputs or {}), **self.original.outputs_beside(ir)}
+        return replace(baseline, of_the_original=OriginalOutputs(usual.label, outputs))
+
+
+def _of_a_failure(baselines: Sequence[Baseline]) -> Compared | None:
+    """A text that one side runs and another refuses fails. With no reference for it, it shows nothing."""
+    first = baselines[0]
+    if first.file_is_broken or (first.both_refuse and first.of_the_original is not None):
+        return Compared(Outcome.BAD)
+    for baseline in baselines:
+        for reference, result in zip(baseline.references, baseline.reference_results, strict=True):
+            if isinstance(result, Unrunnable):
+                return Compared(Outcome.UNRUNNABLE, why_not=f"{reference.label} {result}")
+    return Compared(Outcome.BAD) if any(baseline.failure for baseline in baselines) else None
+
+
+def _errors(baselines: Sequence[Baseline]) -> dict[Sides, float]:
+    """Returns each pair's error. A device's rounding is thus kept out of the comparison of two models."""
+    found: dict[Sides, float] = {}
+    for place, baseline in enumerate(baselines):
+        own_file, *others = baseline.expected
+        if baseline.failure or own_file is None:
+            continue
+        pairs = {Sides(place, 0): (baseline.actual, own_file)}
+        pairs |= {Sides(place, at): (own_file, other) for at, other in enumerate(others, start=1) if other}
+        if place == 0 and baseline.of_the_original is not None:
+            pairs[Sides(place, "the original")] = own_file, baseline.of_the_original.outputs
+        found |= {sides: _largest_error(baseline, *pair) for sides, pair in pairs.items()}
+    return found
+
+
+def _largest_error(baseline: Baseline, actual: Outputs, expected: Outputs) -> float:
+    last_tokens = (slice(None), slice(-_LAST_TOKENS, None))[is_paged(baseline.graph) :]  # a paged model has no batch
+    sizes = []
+    for key, tensor in expected.items():
+        ours, theirs = actual[key].load(), tensor.load()
+        sizes.append(measure(ours, theirs).size)
+        if ours.shape == theirs.shape and ours.ndim > len(last_tokens):
+            sizes.append(measure(ours[last_tokens], theirs[last_tokens]).size)
+    return max(sizes)
+
+
+def _is_over_a_limit(baseline: Baseline) -> bool:
+    """An error that has hardly grown may still have passed the limit on a loss, or one that the user set."""
+    options, expected = baseline.subject.options, baseline.reported_against
+    if baseline.failure or expected is None:
+        return False
+    if options.metric_limit is not None:
+        return (baseline.metric_error or 0) > options.metric_limit
+    if options.is_over_a_limit(errors_between(baseline.actual, expected, baseline.output_precision)):
+        return True
+    if not any(options.limits(name).are_by_element for name in baseline.graph.outputs):
+        return False
+    outputs = itertools.chain(*describe_outputs(baseline, expected))
+    return any(options.breach(each.name, each.statistics) for each in outputs)
