@@ -10,9 +10,10 @@ from ovbisect.diagnose.losses import rank_losses
 from ovbisect.diagnose.problems import diagnose
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence
-from ovbisect.hunt.examining import NO_ORIGINAL, Examination, examine
+from ovbisect.hunt.examining import NO_ORIGINAL, Examination
 from ovbisect.hunt.findings import to_finding
 from ovbisect.hunt.lengths import try_longer_texts
+from ovbisect.hunt.padded import examine
 from ovbisect.hunt.report import to_report, with_original
 from ovbisect.original.comparison import Comparison, Original
 from ovbisect.repair.handover import repair
@@ -37,7 +38,8 @@ class Hunt(NamedTuple):
 def hunt(subject: Subject, workload: Workload, original: Original | None = None) -> Hunt:
     """Judge a model on these calls, on every device that its options name."""
     check_folder(subject.options.out)
-    return conclude(*examine(subject, workload, original))
+    examination = examine(subject, workload, original)
+    return conclude(examination.checks, examination.comparison)._replace(checks=examination.checks_as_made)
 
 
 def hunt_at_any_length(subject: Subject, workload: Workload, original: Original | None = None) -> Hunt:
@@ -46,7 +48,8 @@ def hunt_at_any_length(subject: Subject, workload: Workload, original: Original 
     refuse_a_length_without_text(subject)
     usual = examine(subject, workload, original)
     longer = try_longer_texts(subject, usual, original)
-    return conclude(*longer.to_report, longer.evidence, longer.lengths)._replace(checks=usual.checks)
+    finished = conclude(longer.to_report.checks, longer.to_report.comparison, longer.evidence, longer.lengths)
+    return finished._replace(checks=usual.checks_as_made)
 
 
 def conclude(

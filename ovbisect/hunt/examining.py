@@ -18,6 +18,12 @@ NO_ORIGINAL = Comparison()
 class Examination(NamedTuple):
     checks: Sequence[Check]
     comparison: Comparison = NO_ORIGINAL
+    at_all_positions: Sequence[Check] = ()
+    """The checks as they were made, if `checks` leave masked positions out."""
+
+    @property
+    def checks_as_made(self) -> Sequence[Check]:
+        return self.at_all_positions or self.checks
 
     def evidence(self) -> Evidence:
         of_the_references = tuple(dict.fromkeys(gap for check in self.checks for gap in check.subject.gaps))
@@ -27,8 +33,17 @@ class Examination(NamedTuple):
         return decide(self.evidence(), self.checks[0].subject.options.allow_unchecked)
 
 
-def examine(subject: Subject, workload: Workload, original: Original | None) -> Examination:
+class Measured(NamedTuple):
+    """The checks of the devices and the comparison with the original, each still by itself."""
+
+    checks: Sequence[Check]
+    comparison: Comparison
+
+    def joined(self) -> Examination:
+        return Examination(self.comparison.added_to(self.checks), self.comparison)
+
+
+def measure_all(subject: Subject, workload: Workload, original: Original | None) -> Measured:
     """Checks every device that the options name, and compares the model with its original."""
     checks = check_all(subject, workload)
-    comparison = NO_ORIGINAL if original is None else original.compare(checks)
-    return Examination(comparison.added_to(checks), comparison)
+    return Measured(checks, NO_ORIGINAL if original is None else original.compare(checks))

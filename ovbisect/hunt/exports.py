@@ -84,10 +84,12 @@ class ExportHunts:
     def hunt(self, path: Path, options: Options) -> Hunt:
         """Raises InputError for a stage that could be judged only on made-up values of another."""
         stage, evidence = self._export.stage_at(path), Evidence()
+        if not self._export.is_one_model and stage not in (DECODER, LANGUAGE):
+            options = replace(options, length=None)  # it is about the text that the export writes
         if self._export.is_one_model:
             finished = hunt_in(self._pool, path, options, self._workload_of_the_only_model)
         elif self._follower is not None and (scripts := self._follower.pipeline.scripts.get(stage)):
-            if options.module and options.module.kind == "hub" and not _is_a_part_of_its_own(stage, scripts[0]):
+            if options.module and options.module.kind != "file" and not _is_a_part_of_its_own(stage, scripts[0]):
                 text = f"This stage is no part that {options.module} can run alone, so its conversion was not checked."
                 options, evidence = replace(options, module=None), Evidence(gaps=(Gap(text, can_be_accepted=True),))
             finished = hunt_in(self._pool, path, options, lambda subject: self._workload(subject, stage, scripts))

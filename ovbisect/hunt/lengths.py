@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ovbisect.errors import OvbisectError
 from ovbisect.evidence.types import Evidence, Gap, Scope, ScopeItem
-from ovbisect.hunt.examining import Examination, examine
+from ovbisect.hunt.examining import Examination
 from ovbisect.hunt.long_outputs import Compared, TextComparer
+from ovbisect.hunt.padded import examine
 from ovbisect.model.text_lengths import Description
 from ovbisect.original.comparison import Original, RunnableOriginal
 from ovbisect.results import Lengths, TriedText, Unreached

@@ -3,36 +3,22 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
 
 from ovbisect.check.baseline import Baseline, OriginalOutputs
 from ovbisect.check.check import Check
 from ovbisect.check.first_runs import run_both_sides
 from ovbisect.check.samples import describe_outputs
 from ovbisect.errors import InputError
-from ovbisect.judge.lengths import has_grown
-from ovbisect.model.outputs import Outputs, errors_between
-from ovbisect.model.paging import is_paged
+from ovbisect.hunt.sides import Sides, errors_of_sides
+from ovbisect.judge.growth import has_grown
+from ovbisect.model.outputs import errors_between
 from ovbisect.model.probe import Unrunnable
-from ovbisect.numerics.metrics import measure
 from ovbisect.original.comparison import Original, RunnableOriginal
 from ovbisect.original.ir_side import IrSide
 from ovbisect.search import Outcome, first_bad
 from ovbisect.subject.length_plan import Trial
 from ovbisect.subject.long_texts import Text, workload_of
 from ovbisect.subject.workload import Workload
-
-# Only the last tokens of a long text may be wrong, and the others would drown their error.
-_LAST_TOKENS = 8
-
-
-class Sides(NamedTuple):
-    """Two things whose outputs are compared."""
-
-    check: int
-    """The place of a device's check. The first stands for the file too."""
-    against: int | Literal["the original"]
-    """0 for the device against its file's reference; else what that reference is compared with."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,7 @@ class TextComparer:
     _seen: dict[Text, tuple[Compared, dict[Sides, float]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._usual = _errors([check.whole_baseline for check in self.checks])
+        self._usual = errors_of_sides([check.whole_baseline for check in self.checks])
 
     def workload(self, text: Text) -> Workload:
         first = self.checks[0]
@@ -107,7 +93,7 @@ class TextComparer:
         if (of_a_failure := _of_a_failure(baselines)) is not None:
             return of_a_failure, {}
 
-        errors = _errors(baselines)
+        errors = errors_of_sides(baselines)
         fails = any(has_grown(size, self._usual.get(sides, 0.0), text.end) for sides, size in errors.items())
         for check, baseline in zip(self.checks, baselines, strict=True):
             fails = fails or (_is_over_a_limit(baseline) and not _is_over_a_limit(check.whole_baseline))
@@ -133,32 +119,6 @@ def _of_a_failure(baselines: Sequence[Baseline]) -> Compared | None:
             if isinstance(result, Unrunnable):
                 return Compared(Outcome.UNRUNNABLE, why_not=f"{reference.label} {result}")
     return Compared(Outcome.BAD) if any(baseline.failure for baseline in baselines) else None
-
-
-def _errors(baselines: Sequence[Baseline]) -> dict[Sides, float]:
-    """Returns each pair's error. A device's rounding is thus kept out of the comparison of two models."""
-    found: dict[Sides, float] = {}
-    for place, baseline in enumerate(baselines):
-        own_file, *others = baseline.expected
-        if baseline.failure or own_file is None:
-            continue
-        pairs = {Sides(place, 0): (baseline.actual, own_file)}
-        pairs |= {Sides(place, at): (own_file, other) for at, other in enumerate(others, start=1) if other}
-        if place == 0 and baseline.of_the_original is not None:
-            pairs[Sides(place, "the original")] = own_file, baseline.of_the_original.outputs
-        found |= {sides: _largest_error(baseline, *pair) for sides, pair in pairs.items()}
-    return found
-
-
-def _largest_error(baseline: Baseline, actual: Outputs, expected: Outputs) -> float:
-    last_tokens = (slice(None), slice(-_LAST_TOKENS, None))[is_paged(baseline.graph) :]  # a paged model has no batch
-    sizes = []
-    for key, tensor in expected.items():
-        ours, theirs = actual[key].load(), tensor.load()
-        sizes.append(measure(ours, theirs).size)
-        if ours.shape == theirs.shape and ours.ndim > len(last_tokens):
-            sizes.append(measure(ours[last_tokens], theirs[last_tokens]).size)
-    return max(sizes)
 
 
 def _is_over_a_limit(baseline: Baseline) -> bool:

@@ -74,6 +74,13 @@ SATURATION = Feature(
 )
 FEATURES = (DYNAMIC_QUANTISATION, KV_CACHE, SATURATION)
 
+# This takes a second check of every layer with no token masked, which `hunt/padded.py` makes. Its bound is in
+# `growth.py`: at the real tokens, the outputs may be no further off than those of that second check explain.
+MASKED_POSITIONS = Allowance(
+    name="masked positions",
+    note=NoteText("unchecked", "Masked positions are no part of a result. With them, the outputs differ by {error}."),
+)
+
 # The first whose bound holds accepts the error.
 ALLOWANCES: list[Allowance] = [
     LocalAllowance(name="the floor", bound=rounding.floor),

@@ -34,6 +34,9 @@ def change_of(original: Array, stored: Array, element: str, bits: int | None) ->
     error, gain = _error_and_gain(original, stored)
     if error <= FOLDED_WITHIN:
         return Change("equal", error)
+    # A checkpoint in 16 bits rounds the buffers that its module computes, and an export may hold those in f32.
+    if any(np.array_equal(round_to(original, each), stored) for each in ("bf16", "f16")):
+        return Change("rounded", error)
     if not _is_scaled(original, stored, error, gain):
         if bits is not None and error <= min(MOST_LEVELS_OFF * 2.0**-bits, MOST_QUANTISED):
             return Change("quantised", error)

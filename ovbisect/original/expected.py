@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from ovbisect.check.accounts import OutputLoss
 from ovbisect.check.baseline import OriginalOutputs
 from ovbisect.check.check import Check
@@ -21,8 +23,9 @@ from ovbisect.model.inputs import formats
 from ovbisect.model.inputs.given import natural_order
 from ovbisect.model.inputs.shapes import show
 from ovbisect.model.outputs import Key, Outputs, errors_between, errors_in_parts, of_calls
+from ovbisect.model.padding import masked_positions
 from ovbisect.model.stored import Stored
-from ovbisect.numerics.rounding import Array, lossiest
+from ovbisect.numerics.rounding import Array, lossiest, round_to
 from ovbisect.numerics.statistics import describe_output
 from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.counterpart import OriginalSide
@@ -104,7 +107,9 @@ class SavedOriginal:
         if ir.outputs is None:
             return Comparison(scope.never_ran())
         expected, lost = self._paired(ir, ir.outputs)
-        comparison = _Comparer(ir, ir.outputs, expected, scope).compare()
+        comparison = _Comparer(ir, ir.outputs, _at_real_tokens(ir, ir.outputs, expected), scope).compare()
+        if comparison.original is not None and not comparison.hides_outputs:
+            comparison = replace(comparison, original=OriginalOutputs(self.label, {**ir.outputs, **expected}))
         unpaired = scope.of_unpaired_outputs({name for _, name in expected}, lost)
         return replace(comparison, evidence=Evidence(scope.results) + unpaired + comparison.evidence)
 
@@ -138,6 +143,18 @@ class SavedOriginal:
             found.update({(number, name): stored[at][1] for name, at in positions.items()})
             lost = max(lost, lost_outputs(graph, stored, positions.values()), key=len)
         return found, lost
+
+
+def _at_real_tokens(ir: IrSide, of_the_ir: Outputs, expected: Outputs) -> Outputs:
+    """Returns the saved outputs with the IR's own values at masked positions, where they may hold anything."""
+    found = dict(expected)
+    for key, tensor in expected.items():
+        masked = masked_positions(ir.graph, ir.calls[key[0]], tensor.shape)
+        if masked is not None and tensor.shape == of_the_ir[key].shape:
+            values = np.array(tensor.load())
+            values[masked] = round_to(of_the_ir[key].load()[masked], likeness.precision_of_digits(values[~masked]))
+            found[key] = ir.subject.pool.store(values)
+    return found
 
 
 def _named(key: Key, judgement: Judgement) -> str:

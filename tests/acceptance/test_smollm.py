@@ -46,7 +46,8 @@ def test_a_u8_cache_is_named_with_its_cure(exports):
 def test_a_pass_fault_in_block_15_is_located(exports, paged):
     model = ov.Core().read_model(exports / "f16" / "openvino_model.xml")
     planted = planting.hide_in_ir(FAULTS["softmax_fusion_keepdims0"], model, f"{BLOCK_15}/aten::add/Add")
-    (finding,) = hunt(planted, paged=paged).findings
+    # What is planted mixes the tokens of a call, so the paged model differs from the stateful one too.
+    (finding,) = [each for each in hunt(planted, paged=paged).findings if each.reference == "numpy"]
     assert (finding.nodes, finding.passes) == (("hidden/exp", "hidden/sum", "hidden/div"), ("SoftmaxFusion",))
 
 

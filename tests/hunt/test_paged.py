@@ -42,7 +42,8 @@ def test_a_pass_fault_in_one_block_gets_its_pass_and_a_reproducer():
     fault = FAULTS["softmax_fusion_keepdims0"]
     needs_fault(*fault.build())
     planted = planting.hide_in_ir(fault, stateful.decoder(), f"{BLOCK_1}/aten::add/Add")
-    (finding,) = hunt(planted, paged=True, steps=2).findings
+    # What is planted mixes the tokens of a call, so the stateful model computes something else too.
+    (finding,) = [each for each in hunt(planted, paged=True, steps=2).findings if each.reference == "numpy"]
     assert (finding.nodes, finding.passes) == (("hidden/exp", "hidden/sum", "hidden/div"), ("SoftmaxFusion",))
     assert_reproduces(finding)
 

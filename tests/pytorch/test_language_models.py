@@ -1,12 +1,16 @@
 """A decoder with a cache against the model of `transformers` that it stands for."""
 
+import numpy as np
+import openvino as ov
 import pytest
+import torch
 
 from reference_models import stateful, twins
 from reference_models.stateful import Sizes
 from tests.helpers import hunt
 
 pytestmark = pytest.mark.pytorch
+EXACT = {"EXECUTION_MODE_HINT": "ACCURACY"}
 
 
 def export(folder, sizes=None):
@@ -55,3 +59,59 @@ def test_a_fault_is_located_against_a_module_in_memory(tmp_path):
     module.model.layers[0].mlp.up_proj.weight.data *= 1.01
     (finding,) = hunt(path, reference_model=module, steps=2).findings
     assert finding.source.module == "model.layers.0.mlp.up_proj"
+
+
+def left_padded():
+    ids = np.random.default_rng(0).integers(1, stateful.WORDS, (2, 12))
+    return {"input_ids": ids, "attention_mask": np.int64(np.arange(12) >= [[0], [7]])}
+
+
+def test_positions_that_attend_to_nothing_are_no_part_of_the_result(judge, tmp_path):
+    report = judge(export(tmp_path), reference_model=saved(tmp_path), inputs=left_padded(), steps=1, config=EXACT)
+    assert (report.verdict, report.steps[0].tokens, report.steps[0].top1_agreement) == ("pass", 17, 1)
+    assert max(output.statistics.rel_l2 for output in report.outputs) < 1e-3
+    assert any(note.text.startswith("Masked positions are no part") for note in report.notes)
+
+
+@pytest.mark.exhaustive
+def test_a_weight_that_is_off_is_the_one_finding_beside_them(judge, tmp_path):
+    module = twins.decoder(blocks=1)
+    module.model.layers[0].mlp.up_proj.weight.data *= 1.01
+    module.save_pretrained(tmp_path / "hf")
+    report = judge(export(tmp_path), reference_model=f"hf:{tmp_path / 'hf'}", inputs=left_padded(), steps=1)
+    assert [each.source.module for each in report.findings] == ["model.layers.0.mlp.up_proj"]
+
+
+@pytest.mark.exhaustive
+def test_an_export_that_attends_to_the_padding_is_wrong(judge, tmp_path):
+    model = stateful.decoder(1)
+    (reader,) = [
+        each
+        for each in model.input("attention_mask").get_target_inputs()
+        if each.get_node().get_type_name() == "Convert"
+    ]
+    reader.replace_source_output(stateful.ops.maximum(model.input("attention_mask"), 1).output(0))
+    path = stateful.export(model, tmp_path) / "openvino_model.xml"
+    report = judge(path, reference_model=saved(tmp_path), inputs=left_padded(), steps=1, locate_only=True)
+    assert (report.verdict, report.findings[0].is_loss) == ("diverged", False)
+
+
+class Scales(torch.nn.Module):
+    """As Gemma scales its embeddings. A checkpoint has no value for that, so the module computes it in its own type."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(128**0.5), persistent=False)
+
+    def forward(self, x):
+        return torch.sin(x * self.scale)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(11.3125, "pass"), (11.375, "diverged")])
+def test_a_buffer_that_a_checkpoint_in_bf16_has_rounded_is_a_loss(judge, tmp_path, scale, verdict):
+    """The first is the nearest bf16, and the second the next."""
+    x = stateful.ops.parameter([4, 8], np.float32, name="x")
+    model = ov.Model([stateful.ops.sin(stateful.ops.multiply(x, np.float32(scale)))], [x])
+    ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
+    report = judge(tmp_path / "model.xml", reference_model=f"{__file__}:Scales", locate_only=True)
+    assert (report.verdict, any("in bf16" in note.text for note in report.notes)) == (verdict, verdict == "pass")

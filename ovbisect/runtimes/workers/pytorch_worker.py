@@ -80,7 +80,7 @@ class Actions:
             self._modules[origin.location] = load(origin)
         loaded = self._modules[origin.location]
         if source.get("is_an_export"):  # a folder is loaded in f32 too
-            return hub.HubModel(loaded.root.float(), source["inputs"], source["outputs"])
+            return hub.HubModel(loaded.root.float(), self._graph(source["graph"]))
         if loaded.example is None and source["example"]:
             tensors = [(name, to_tensor(Stored.from_json(each).load())) for name, each in source["example"]]
             loaded.example = dict(tensors) if all(name for name, _ in tensors) else tuple(each for _, each in tensors)
