@@ -27,6 +27,7 @@ from ovbisect.pipeline.requests import Request, requests_in
 from ovbisect.pipeline.script import Script
 from ovbisect.pipeline.stages import PAST, Stages, open_stages
 from ovbisect.pipeline.total_loss import PipelineLoss
+from ovbisect.pipeline.wiring import BOOKKEEPING, EMBEDDINGS
 from ovbisect.pipeline.workloads import workload_of
 from ovbisect.report.building import build_report
 from ovbisect.results import Answer, Report
@@ -180,7 +181,9 @@ def _is_a_part_of_its_own(stage: str, script: Script) -> bool:
     inputs = script.calls_of(stage)[0].inputs.arrays
     if stage == VISION_EMBEDDINGS:
         return list(inputs) == [PIXELS]
-    return stage in (ENCODER, DECODER, LANGUAGE, TEXT_EMBEDDINGS) and not any(name.startswith(PAST) for name in inputs)
+    if stage == LANGUAGE:
+        return all(name in (EMBEDDINGS, *BOOKKEEPING) for name in inputs)
+    return stage in (ENCODER, DECODER, TEXT_EMBEDDINGS) and not any(name.startswith(PAST) for name in inputs)
 
 
 def _with(evidence: Evidence, report: Report, options: Options) -> Report:

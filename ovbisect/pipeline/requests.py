@@ -70,7 +70,8 @@ def _files_of(source: Source) -> list[Path]:
         return [] if any(formats.is_input(each) and each not in media for each in entries) else media
     if path.suffix.lower() in (_LINES, _JSON_LINES, _SOUND):
         return [path]
-    return [path] if path.suffix.lower() in PICTURES and path.is_file() else []
+    names_an_input = not path.is_file() and any(mark in str(path)[len(path.drive) :] for mark in ":,")
+    return [path] if path.suffix.lower() in PICTURES and not names_an_input else []
 
 
 def _read_prompts(path: Path) -> list[Request]:

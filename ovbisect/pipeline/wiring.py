@@ -31,7 +31,7 @@ EMBEDDINGS = "inputs_embeds"
 _ENCODED, _ENCODERS_MASK, _PRESENT = "encoder_hidden_states", "encoder_attention_mask", "present"
 _TYPES, _POSITIONS = "token_type_ids", "position_ids"
 # `decoder.Conversation` makes these from the calls before.
-_BOOKKEEPING = (MASK, _POSITIONS, "cache_position", _TYPES, "beam_idx")
+BOOKKEEPING = (MASK, _POSITIONS, "cache_position", _TYPES, "beam_idx")
 _REORDERED_STEPS = 2
 _NEXT_TOKEN = Provenance.generated("the likeliest next token")
 
@@ -210,7 +210,7 @@ class Wiring:
         writer = _Writer(self.stages, stage, prompt, self.seed)
         for each in writer.stages:
             past = tuple(name for name in self.stages.graph(each).inputs if name.startswith(PAST))
-            self._refuse_unknown_inputs(each, (*prompt.arrays, *_BOOKKEEPING, *past))
+            self._refuse_unknown_inputs(each, (*prompt.arrays, *BOOKKEEPING, *past))
             if LOGITS not in self.stages.graph(each).outputs:
                 raise UnknownWiring(f"{self.stages.export.stages[each].name} gives no {LOGITS}.")
 

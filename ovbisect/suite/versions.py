@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbisect.errors import InputError, OvbisectError
-from ovbisect.hunt.start import hunt_file
+from ovbisect.hunt.several import hunt_model
 from ovbisect.model.folders import find_model
 from ovbisect.model.module_source import module_source
 from ovbisect.repair.confirm import claim
@@ -104,7 +104,7 @@ class _Search:
                 progress=lambda doing, done, total: given.progress(f"{release}: {doing}", done, total),
             )
             try:
-                self.reports[release, locate_only] = hunt_file(self.path, options)
+                self.reports[release, locate_only] = hunt_model(self.path, options)
             finally:
                 self.installs += is_missing and not needs_install(release)
         return self.reports[release, locate_only]

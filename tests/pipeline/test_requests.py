@@ -40,6 +40,8 @@ def test_one_prompt_serves_every_picture_of_a_folder_and_its_labels_are_no_promp
 def test_tensors_are_no_requests(tmp_path):
     tensors, picture, sound = files(tmp_path, "x.npz", "x.png", "x.wav")
     assert requests(inputs=[tensors, picture]) is None
+    assert requests(inputs=f"pixels:{picture}") is None
+    assert requests(inputs=tmp_path / "missing.png")[0].picture.name == "missing.png"
     with pytest.raises(InputError, match="don't go together with tensors"):
         requests(inputs=[tensors, sound])
     with pytest.raises(InputError, match="There are 3 prompts and 2 pictures"):
