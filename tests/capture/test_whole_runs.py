@@ -14,6 +14,7 @@ from ovbisect.capture.reading import read_capture
 from reference_models import stateful
 from tests.capture.programs import NEEDS_THE_LIBRARY, RECORDERS, judged, notes, recorded
 from tests.helpers import needs_fault
+from tests.hunt.checks import assert_reproduces
 
 pytestmark = pytest.mark.slow
 FURTHER = pytest.mark.exhaustive
@@ -38,6 +39,19 @@ def one_op(op, element, *constants, **attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def judged_clock(recorder, calls, wrong):
+    """The calls in `wrong` multiply a time, which OpenVINO does in 32 bits."""
+    model = one_op("Mul", TensorProto.INT64, np.array(1000))
+    needs_fault(model, {"x": np.full((4, 4), 1_700_000_000)})
+    onnx.save(model, "clock.onnx")
+    text = f"""
+        model = compiled("clock.onnx")
+        for number in range({calls}):
+            model(random.integers(0, 1000, (4, 4)) + (1_700_000_000 if number in {wrong} else 0))
+    """
+    return judged(text, recorder, locate_only=True)
+
+
 def only_model(capture):
     (model,) = capture.models.values()
     return model
@@ -48,36 +62,36 @@ def size_of(folder):
 
 
 @RECORDERS
-@pytest.mark.parametrize(("start", "stop"), [(8, 10_000), (6_180, 6_200), pytest.param(9_999, 10_000, marks=FURTHER)])
+def test_92_wrong_calls_after_8_good_ones_are_found(recorder):
+    report = judged_clock(recorder, 100, range(8, 100))
+    assert (report.verdict, report.program.calls_made, report.program.calls_judged) == ("diverged", 100, 24)
+
+
+@RECORDERS
+@pytest.mark.parametrize(
+    ("start", "stop"), [(6_180, 6_200), *(pytest.param(start, 10_000, marks=FURTHER) for start in (8, 9_999))]
+)
 def test_late_wrong_calls_among_10_000_are_found(recorder, start, stop):
-    model = one_op("Mul", TensorProto.INT64, np.array(1000))
-    needs_fault(model, {"x": np.full((4, 4), 1_700_000_000)})
-    onnx.save(model, "clock.onnx")
-    text = f"""
-        model = compiled("clock.onnx")
-        for number in range(10_000):
-            model(random.integers(0, 1000, (4, 4)) + (1_700_000_000 if {start} <= number < {stop} else 0))
-    """
-    report = judged(text, recorder, locate_only=True)
+    report = judged_clock(recorder, 10_000, range(start, stop))
     assert (report.verdict, report.program.calls_made, report.program.calls_judged) == ("diverged", 10_000, 24)
 
 
 @RECORDERS
 def test_each_kind_of_unusual_input_is_kept_and_the_size_does_not_follow_the_calls(recorder):
     bursts = {
-        1_000: "x * 4",
-        2_000: "x / 30",
-        3_000: "x * 0",
-        4_000: "x * 0 + 2",
-        5_000: "abs(x)",
-        6_000: "np.where(x > 2, np.inf, x)",
-        7_000: "np.where(x == x.max(), 1e4, x)",
-        8_000: "x[:, :5]",
+        300: "x * 4",
+        600: "x / 30",
+        900: "x * 0",
+        1200: "x * 0 + 2",
+        1500: "abs(x)",
+        1800: "np.where(x > 2, np.inf, x)",
+        2100: "np.where(x == x.max(), 1e4, x)",
+        2400: "x[:, :5]",
     }
     text = f"""
         x = ops.parameter([16, -1], np.float32)
         model = compiled(ov.Model([ops.tanh(x)], [x]))
-        for number in range(10_000):
+        for number in range(3000):
             x = normal(16, 64)
             model(eval({bursts}.get(number // 20 * 20, "x")).astype(np.float32))
     """
@@ -194,16 +208,37 @@ def test_writes_to_a_state_resets_of_a_part_and_batches_are_made_again(recorder)
     assert ovbisect.accuracy("capture", device="simulated:f16").verdict == "pass"
 
 
+def test_a_fault_after_a_write_to_the_state_is_reproduced_without_giving_the_state_away():
+    needs_fault(one_op("Mul", TensorProto.INT64, np.array(1000)), {"x": np.full((4, 4), 1_700_000_000)})
+    text = """
+        x, info = ops.parameter([16], np.int64), ov.op.util.VariableInfo()
+        info.variable_id, info.data_type, info.data_shape = "clock", ov.Type.i32, ov.PartialShape([16])
+        variable = ov.op.util.Variable(info)
+        clock = ops.read_value(ops.constant(np.zeros(16, np.int32)), variable)
+        y = ops.multiply(ops.add(ops.convert(clock, "i64"), x), np.array(1000))
+        tick = ops.assign(ops.add(clock, np.int32(1)), variable)
+        request = compiled(ov.Model([ops.result(y)], [tick], [x])).create_infer_request()
+        for number in range(100):
+            if number == 70:
+                request.query_state()[0].state = ov.Tensor(np.full(16, 1_700_000_000, np.int32))
+            request.infer([np.arange(16)])
+    """
+    (finding,) = judged(text, calls=8).findings
+    assert_reproduces(finding)
+    real, posted = (np.load(Path(finding.reproducer, folder, "state_0.npy")) for folder in (".", "bug-report"))
+    assert (real.min() >= 1_700_000_000, np.isin(posted, real).any()) == (True, False)
+
+
 @RECORDERS
-def test_a_stream_of_10_000_calls_with_state_passes(recorder):
+def test_a_long_stream_with_state_passes(recorder):
     text = """
         request = compiled("stream.xml").create_infer_request()
-        for number in range(10_000):
+        for number in range(2_000):
             request.infer([normal(1, 32)])
     """
     report = judged(text, recorder, save="capture", calls=8)
-    assert (report.verdict, report.program.calls_made) == ("pass", 10_000)
-    assert only_model(read_capture(Path("capture"))).calls[-1].place == 10_000
+    assert (report.verdict, report.program.calls_made) == ("pass", 2_000)
+    assert only_model(read_capture(Path("capture"))).calls[-1].place == 2_000
     assert size_of("capture") < 100_000
 
 

@@ -9,7 +9,7 @@ from ovbisect.diagnose.case import Case, CrashCase, Trial
 from ovbisect.diagnose.shrink import MinimalCase
 from ovbisect.errors import OvbisectError
 from ovbisect.judge import ratios
-from ovbisect.model.calls import Calls, Tensors
+from ovbisect.model.calls import Calls, StateWrite, Tensors
 from ovbisect.model.pairing import identity
 from ovbisect.model.probe import Changes, Probe
 from ovbisect.repair.synthetic import ir_file, onnx_file
@@ -50,7 +50,7 @@ def synthetic_case(real: MinimalCase, frontend: Frontend, saved: Path, ends: End
 
 
 def _inputs(real: MinimalCase, ends: Ends, is_structural: Sequence[bool], draw: Draw) -> Calls:
-    """Returns every call with made-up values, under the real case's ports."""
+    """Returns every call and every write to the state with made-up values, under the real case's ports."""
     pool = real.target.backend.pool
 
     def drawn(call: Tensors) -> Tensors:
@@ -58,7 +58,11 @@ def _inputs(real: MinimalCase, ends: Ends, is_structural: Sequence[bool], draw: 
         inputs = zip(ends.inputs, is_structural, strict=False)
         return {port: pool.store(draw.array(call[port].load(), False, structural)) for port, structural in inputs}
 
-    return real.case.fed.map(drawn)
+    def drawn_state(write: StateWrite) -> StateWrite:
+        return write._replace(value=write.value and pool.store(draw.array(write.value.load(), False, False)))
+
+    fed = real.case.fed
+    return replace(fed.map(drawn), writes=tuple(map(drawn_state, fed.writes)))
 
 
 def _attempt(real: MinimalCase, frontend: Frontend, path: Path, ends: Ends, calls: Calls) -> MinimalCase:
