@@ -12,6 +12,7 @@ from ovbisect.errors import InputError, OvbisectError
 from ovbisect.evidence.decide import Decision, decide
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.start import hunt_file, hunt_in
+from ovbisect.hunt.tokenizers import check_tokenizers
 from ovbisect.model.folders import Member, contents_of, counterpart_in, find_model, sources_among
 from ovbisect.model.module_source import ModuleSource
 from ovbisect.pipeline.export import Export
@@ -47,10 +48,14 @@ def hunt_folder(folder: Path, options: Options) -> Report:
                 hunts.add_export(pool, export, own_options, options)
         for member in sources:
             hunts.add(pool, member, with_own_folder(member.name, len(members)))
-    hunts.raise_if_none_began()
+        hunts.raise_if_none_began()
+        tokenizers = check_tokenizers(pool, folder, contents.skipped, options)
+    hunts.reports += tokenizers.reports
+    contents.skipped = tokenizers.skipped
 
     if len(hunts.reports) == 1 and not hunts.failures:
-        report = replace(hunts.reports[0], answers=tuple(hunts.answers))
+        report = hunts.reports[0]
+        report = replace(report, answers=tuple(hunts.answers), notes=(*report.notes, *tokenizers.notes))
         if contents.skipped:
             by_reason: dict[str, list[str]] = {}
             for each in contents.skipped:
@@ -58,7 +63,8 @@ def hunt_folder(folder: Path, options: Options) -> Report:
             text = "; ".join(f"{listed(names)} ({why})" for why, names in by_reason.items())
             report = replace(report, notes=(*report.notes, Note("scope", f"Skipped: {text}.")))
         return replace(report, reports=(report,), skipped=tuple(contents.skipped))
-    return hunts.report(folder, contents.skipped, options.allow_unchecked)
+    report = hunts.report(folder, contents.skipped, options.allow_unchecked)
+    return replace(report, notes=(*report.notes, *tokenizers.notes))
 
 
 def hunt_model(path: Path | ModuleSource, options: Options) -> Report:

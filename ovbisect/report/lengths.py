@@ -32,7 +32,7 @@ def notes_on_lengths(lengths: Lengths | None) -> list[Note]:
     if lengths is None:
         return []
     if lengths.failing is not None:
-        return [Note("input", _on_the_failing_text(lengths, lengths.failing))]
+        return [Note("scope", _on_the_failing_text(lengths, lengths.failing))]
     notes = []
     for each in lengths.unreached:
         if each.refusal:

@@ -52,7 +52,7 @@ def several_headline(report: Report) -> tuple[str, str]:
         text += f" That covers {program.calls_judged:,} of {made} calls."
     if report.skipped and report.program is None:
         text += f" Skipped: {len(report.skipped)} more."
-    passed = [each for each in report.reports if each.verdict == "pass" and each.lengths]
+    passed = [each for each in report.reports if report.verdict == "pass" and each.lengths]
     for each in passed[:1]:
         text += f" {name_of(each, report)} was tried{texts_covered(each.lengths)}."
     text += "".join(dict.fromkeys(what_was_not_reached(each.lengths) for each in passed))

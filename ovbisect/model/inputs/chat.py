@@ -28,13 +28,7 @@ class ChatTemplate:
     @staticmethod
     def in_folder(folder: Path) -> "ChatTemplate | None":
         """Returns the template that `transformers` would use, or None if the folder has none."""
-        settings = _fields(folder / "tokenizer_config.json")
-        tokens = {}
-        for name, token in {**_fields(folder / "special_tokens_map.json"), **settings}.items():
-            content = token.get("content") if isinstance(token, dict) else token
-            if name.endswith("_token") and isinstance(content, str):
-                tokens[name] = content
-
+        tokens = special_tokens_in(folder)
         if (path := folder / "chat_template.jinja").is_file():
             return ChatTemplate(path, read_text(path, _MOST_BYTES), tokens)
         for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
@@ -62,6 +56,16 @@ class ChatTemplate:
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"The chat template in {self.path} can't be used: {error}. {_COPY_IT}") from error
+
+
+def special_tokens_in(folder: Path) -> dict[str, str]:
+    """Returns those that the tokenizer's configuration names, such as `bos_token`."""
+    settings, tokens = _fields(folder / "tokenizer_config.json"), {}
+    for name, token in {**_fields(folder / "special_tokens_map.json"), **settings}.items():
+        content = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(content, str):
+            tokens[name] = content
+    return tokens
 
 
 def _fields(path: Path) -> dict[str, Any]:

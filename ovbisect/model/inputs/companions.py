@@ -26,10 +26,13 @@ class Tokenizer:
 
         self.path = path
         try:
-            fields = {**json.loads(path.read_bytes()), "padding": None, "truncation": None}
+            fields: dict[str, Any] = {**json.loads(path.read_bytes()), "padding": None, "truncation": None}
             tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
             # From version 1.0, a tokenizer is compiled before it encodes.
             self._encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            self.added_tokens = [str(each["content"]) for each in fields.get("added_tokens") or ()]
+            vocabulary = fields["model"]["vocab"]
+            self.ids = sorted(vocabulary.values()) if isinstance(vocabulary, dict) else range(len(vocabulary))
         except Exception as error:  # older versions raise nothing more specific
             raise self._unusable(error) from error
 
@@ -46,8 +49,11 @@ class Tokenizer:
         except Exception as error:
             raise self._unusable(error) from error
 
+    def id_of(self, token: str) -> int | None:
+        return self._encoder.token_to_id(token)
+
     def padding_id(self, default: int) -> int:
-        ids = map(self._encoder.token_to_id, _PADDING_TOKENS)
+        ids = map(self.id_of, _PADDING_TOKENS)
         return next((each for each in ids if each is not None), default)
 
     def _unusable(self, error: Exception) -> InputError:

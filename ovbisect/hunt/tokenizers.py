@@ -1,0 +1,50 @@
+"""The tokenizers in a folder of exports, as parts of its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovbisect.evidence.decide import decide
+from ovbisect.model import folders
+from ovbisect.model.files import TOKENIZERS
+from ovbisect.model.inputs.companions import TOKENIZER
+from ovbisect.pipeline.tokenizer_check import check_tokenizer
+from ovbisect.report.building import build_report
+from ovbisect.results import Note, Report, Skipped
+from ovbisect.runtimes import engines
+from ovbisect.runtimes.pool import Pool
+from ovbisect.subject.options import Options
+from ovbisect.words import as_sentence
+
+
+@dataclass
+class Tokenizers:
+    skipped: list[Skipped]
+    """What the folder's listing left out, less the tokenizers that were run."""
+    reports: list[Report] = field(default_factory=list)
+    """One for each that doesn't pass."""
+    notes: list[Note] = field(default_factory=list)
+
+
+def check_tokenizers(pool: Pool, root: Path, skipped: Sequence[Skipped], options: Options) -> Tokenizers:
+    """They run on the CPU of the first device's release."""
+    found = Tokenizers(list(skipped))
+    for folder in dict.fromkeys((root / each.model).parent for each in skipped if each.why == folders.TOKENIZER):
+        options.progress("Checking the tokenizer", 0, 0)
+        checked = check_tokenizer(pool, engines.open_frontend(pool, options.device, options.announce).release, folder)
+        if checked is None:
+            continue
+        if checked.not_run:
+            found.notes.append(Note("unchecked", as_sentence(f"The tokenizer's IR was not checked: {checked.not_run}")))
+        else:
+            paths = [folder / name for name in TOKENIZERS]
+            found.skipped = [each for each in found.skipped if root / each.model not in paths]
+        found.notes += checked.notes
+        if checked.evidence.problems or checked.evidence.gaps:
+            decision = decide(checked.evidence, options.allow_unchecked)
+            report = build_report(decision, str(folder / TOKENIZERS[0]), TOKENIZER)
+            found.notes += report.notes
+            if decision.problems or decision.doubts:
+                found.reports.append(report)
+    found.notes = list(dict.fromkeys(found.notes))
+    return found
