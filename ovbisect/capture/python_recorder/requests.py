@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ _ids = itertools.count()
 
 
 class Request:
+    _dropped: ClassVar[list[Request]] = []
+
     def __init__(self, model: Model) -> None:
         self.model, self._id = model, next(_ids)
         self.fed = "copied"
@@ -44,9 +46,9 @@ class Request:
         self._inputs: list[tuple[int, Tensor, memoryview]] = []
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self.finish(None)
-            self._forget_the_history()
+        # The collector may run while this thread holds the capture's lock, so the next call does the cleaning.
+        if self._running or self._history:
+            self._dropped.append(self)
 
     # What the program does between calls
 
@@ -67,6 +69,10 @@ class Request:
         `given` has the tensors that the call is about to set: one, or a dictionary of them.
         """
         self.finish(None)  # if nobody waited for the last
+        with contextlib.suppress(IndexError):
+            while dropped := self._dropped.pop():
+                dropped.finish(None)
+                dropped._forget_the_history()
         if (keeper := self.model.keeper()) is not self._keeper:
             self._keeper, self._history = keeper, None
         index = keeper.count()
