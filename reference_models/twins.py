@@ -1,11 +1,11 @@
-"""Models of `transformers` with the weights of `stateful.decoder`, which stands for their export."""
+"""PyTorch modules with the weights of other reference models, which stand for their exports."""
 
 from typing import Any
 
 import torch
 import transformers
 
-from reference_models import stateful
+from reference_models import mixtures, stateful
 
 
 def decoder(kind: str = "Mistral", blocks: int = 2, **settings: object) -> Any:
@@ -27,3 +27,17 @@ def decoder(kind: str = "Mistral", blocks: int = 2, **settings: object) -> Any:
     weights = stateful.weights_of_the_decoder(blocks)
     model.model.load_state_dict({name: torch.from_numpy(values) for name, values in weights.items()})
     return model.eval()
+
+
+class Mixture(torch.nn.Module):
+    """It computes what `mixtures.mixture` does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, values in mixtures.weights().items():
+            self.register_parameter(name, torch.nn.Parameter(torch.from_numpy(values)))
+
+    def forward(self, input_ids: Any) -> Any:
+        x = self.table[input_ids[0]]
+        scores, chosen = (x @ self.router).topk(2)
+        return (scores.softmax(-1)[..., None] * (x[:, None, None] @ self.experts[chosen])[:, :, 0]).sum(1)

@@ -10,10 +10,10 @@ from ovbisect.diagnose.losses import rank_losses
 from ovbisect.diagnose.problems import diagnose
 from ovbisect.evidence.decide import decide
 from ovbisect.evidence.types import Evidence
-from ovbisect.hunt.examining import NO_ORIGINAL, Examination
+from ovbisect.hunt.examination import NO_ORIGINAL, Examination
+from ovbisect.hunt.examining import examine
 from ovbisect.hunt.findings import to_finding
 from ovbisect.hunt.lengths import try_longer_texts
-from ovbisect.hunt.padded import examine
 from ovbisect.hunt.report import to_report, with_original
 from ovbisect.original.comparison import Comparison, Original
 from ovbisect.repair.handover import repair

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ovbisect.errors import OvbisectError
 from ovbisect.evidence.types import Evidence, Gap, Scope, ScopeItem
-from ovbisect.hunt.examining import Examination
+from ovbisect.hunt.examination import Examination
+from ovbisect.hunt.examining import examine
 from ovbisect.hunt.long_outputs import Compared, TextComparer
-from ovbisect.hunt.padded import examine
 from ovbisect.model.text_lengths import Description
 from ovbisect.original.comparison import Original, RunnableOriginal
 from ovbisect.results import Lengths, TriedText, Unreached
@@ -63,7 +63,6 @@ class _Trials:
                     if (examination := self._with_a_problem(text)) is not None:
                         failing = _tried(trial, text, self.comparer.compare(text))
                         return LongerTexts(examination, lengths=self._lengths(failing, text))
-                self.comparer.accept(trial.text)
             self._tried.append(_tried(trial, trial.text, compared))
             self._evidence += Evidence.of_comparing(_items(trial.text))
         return LongerTexts(self.usual, self._evidence, self._lengths())
@@ -80,6 +79,8 @@ class _Trials:
         decision, before = examination.decision(), self.usual.decision()
         if decision.problems:
             return examination
+        if not decision.doubts:
+            self.comparer.accept(examination.checks)
         known = {gap.text for gap in (*before.doubts, *before.accepted)}
         for gap in (*decision.doubts, *decision.accepted):
             if gap.text not in known:

@@ -39,7 +39,7 @@ class TextComparer:
     checks: Sequence[Check]
     original: Original | None
     _usual: dict[Sides, float] = field(init=False)
-    _seen: dict[Text, tuple[Compared, dict[Sides, float]]] = field(default_factory=dict)
+    _seen: dict[Text, Compared] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._usual = errors_of_sides([check.whole_baseline for check in self.checks])
@@ -52,14 +52,14 @@ class TextComparer:
         if text not in self._seen:
             self.checks[0].subject.options.progress(f"Trying a text of {text.words}", 0, 0)
             self._seen[text] = self._compare(text)
-        return self._seen[text][0]
+        return self._seen[text]
 
     def was_seen_to_pass(self, text: Text) -> bool:
-        return text in self._seen and self._seen[text][0].outcome is Outcome.GOOD
+        return text in self._seen and self._seen[text].outcome is Outcome.GOOD
 
-    def accept(self, text: Text) -> None:
-        """A look at every layer has explained this text's errors, so they are no reason for another."""
-        for sides, size in self._seen[text][1].items():
+    def accept(self, checks: Sequence[Check]) -> None:
+        """These checks of every layer have explained their errors, so such errors are no reason for further ones."""
+        for sides, size in errors_of_sides([check.whole_baseline for check in checks]).items():
             self._usual[sides] = max(self._usual.get(sides, 0.0), size)
 
     def shortest_failing(self, trial: Trial) -> Text:
@@ -81,7 +81,7 @@ class TextComparer:
                 bad = end
         return text.ending_at(good + first_bad(bad - good, lambda more: outcome(good + more)).bad)
 
-    def _compare(self, text: Text) -> tuple[Compared, dict[Sides, float]]:
+    def _compare(self, text: Text) -> Compared:
         workload, graph, baselines = self.workload(text), self.checks[0].graph, []
         for check in self.checks:
             own = workload if check.graph is graph else workload.moved(graph, check.graph)
@@ -89,15 +89,15 @@ class TextComparer:
         try:
             baselines[0] = self._with_the_original(baselines[0])
         except InputError as error:
-            return Compared(Outcome.UNRUNNABLE, why_not=str(error)), {}
+            return Compared(Outcome.UNRUNNABLE, why_not=str(error))
         if (of_a_failure := _of_a_failure(baselines)) is not None:
-            return of_a_failure, {}
+            return of_a_failure
 
         errors = errors_of_sides(baselines)
         fails = any(has_grown(size, self._usual.get(sides, 0.0), text.end) for sides, size in errors.items())
         for check, baseline in zip(self.checks, baselines, strict=True):
             fails = fails or (_is_over_a_limit(baseline) and not _is_over_a_limit(check.whole_baseline))
-        return Compared(Outcome.BAD if fails else Outcome.GOOD, max(errors.values())), errors
+        return Compared(Outcome.BAD if fails else Outcome.GOOD, max(errors.values()))
 
     def _with_the_original(self, baseline: Baseline) -> Baseline:
         """Raises InputError if the original can't run these calls."""

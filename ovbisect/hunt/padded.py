@@ -13,7 +13,7 @@ from ovbisect.check.accounts import Account, OutputLoss
 from ovbisect.check.baseline import Baseline
 from ovbisect.check.check import Check
 from ovbisect.check.samples import describe_outputs
-from ovbisect.hunt.examining import NO_ORIGINAL, Examination, Measured, measure_all
+from ovbisect.hunt.examination import NO_ORIGINAL, Examination, Measured, measure_all
 from ovbisect.hunt.sides import Sides, errors_of_sides
 from ovbisect.judge import likeness, table
 from ovbisect.judge.growth import has_grown
@@ -30,7 +30,7 @@ from ovbisect.words import percent
 _NONE_MASKED = Note("unchecked", "The layers were checked with no token masked, since padding may hold anything.")
 
 
-def examine(subject: Subject, workload: Workload, original: Original | None) -> Examination:
+def examine_real_tokens(subject: Subject, workload: Workload, original: Original | None) -> Examination:
     """Returns what the checks and the comparison with the original show, apart from masked positions."""
     padded = measure_all(subject, workload, original)
     as_made = padded.joined()
@@ -51,7 +51,7 @@ def examine(subject: Subject, workload: Workload, original: Original | None) -> 
             best = _with_note(clearer, _NONE_MASKED)
     if with_masked:
         best = _with_note(best, _on_masked_positions(max(with_masked)))
-    return best._replace(at_all_positions=as_made.checks)
+    return best._replace(as_made=as_made.checks)
 
 
 def _by_the_unmasked_layers(

@@ -81,6 +81,17 @@ MASKED_POSITIONS = Allowance(
     note=NoteText("unchecked", "Masked positions are no part of a result. With them, the outputs differ by {error}."),
 )
 
+# This takes runs of the references with the device's choices, which `hunt/experts.py` makes. Its bound is in
+# `experts.py`, and holds for each choice. What is left of the outputs' error is a loss like any other.
+OTHER_EXPERTS = Allowance(
+    name="another expert of a mixture",
+    note=NoteText(
+        "reference",
+        "Rounding picked another expert at {count}, so {reference} was given the device's choices. "
+        "With its own, the outputs differ by {error}.",
+    ),
+)
+
 # The first whose bound holds accepts the error.
 ALLOWANCES: list[Allowance] = [
     LocalAllowance(name="the floor", bound=rounding.floor),

@@ -70,6 +70,8 @@ CACHE_STEPS = 64
 MOST_CACHE_LOSS = 0.5
 """No cache, however coarse, excuses more than half the signal."""
 
+NEAR_TIE_OF_EXPERTS = 0.1
+"""Rounding may swap two experts whose scores lie within this share of the range of their token's scores."""
 MOST_FROM_ANGLES = 0.01
 """What rounding RoPE's angles to f32 may add to the outputs' error at large positions before each layer is checked."""
 

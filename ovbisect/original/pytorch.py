@@ -14,7 +14,9 @@ from ovbisect.model.inputs.given import Labelled
 from ovbisect.model.module_run import Setup
 from ovbisect.model.outputs import Errors, Outputs, errors_between, errors_in_parts, of_calls, worst
 from ovbisect.model.probe import Probe, Unrunnable
+from ovbisect.model.stored import Stored
 from ovbisect.model.text_lengths import Description
+from ovbisect.original.choices import Choices, outputs_with_choices
 from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.counterpart import OriginalSide
 from ovbisect.original.coverage import PairCoverage
@@ -63,6 +65,9 @@ class ModuleOriginal:
 
     def outputs_beside(self, ir: IrSide) -> Outputs:
         return run_in_its_own_types(self.module.for_ir(ir.subject.model), ir, SharedDraws()).outputs
+
+    def outputs_with_choices(self, ir: IrSide, choices: Choices) -> tuple[Outputs, list[list[Stored]]] | None:
+        return outputs_with_choices(self.module.for_ir(ir.subject.model), ir, choices)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import openvino as ov
 import pytest
 import torch
 
-from reference_models import stateful, twins
+from reference_models import mixtures, stateful, twins
 from reference_models.stateful import Sizes
 from tests.helpers import hunt
 
@@ -115,3 +115,11 @@ def test_a_buffer_that_a_checkpoint_in_bf16_has_rounded_is_a_loss(judge, tmp_pat
     ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
     report = judge(tmp_path / "model.xml", reference_model=f"{__file__}:Scales", locate_only=True)
     assert (report.verdict, any("in bf16" in note.text for note in report.notes)) == (verdict, verdict == "pass")
+
+
+def test_a_module_is_given_the_experts_that_rounded_weights_chose(judge, tmp_path):
+    ov.save_model(mixtures.mixture(), tmp_path / "model.xml", compress_to_fp16=True)
+    inputs = {"input_ids": np.arange(mixtures.WORDS)[None]}
+    report = judge(tmp_path / "model.xml", reference_model=f"{twins.__file__}:Mixture", inputs=inputs, max_error=0.003)
+    assert (report.verdict, report.outputs[0].statistics.rel_l2 < 0.003) == ("pass", True)
+    assert any(note.text.startswith("Rounding picked another expert") for note in report.notes)

@@ -1,0 +1,140 @@
+"""A mixture of experts in which rounding picked another expert. That moves a token's outputs far, and is as right.
+
+So its loss is measured against references that were given the device's choices, if each of those is a near tie by
+the reference's own scores. Every layer is judged as before, the routers too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ovbisect.check.accounts import OutputLoss
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.check import Check
+from ovbisect.check.problems import BrokenLimit, CheckLoss
+from ovbisect.check.samples import describe_outputs
+from ovbisect.hunt.examination import Examination
+from ovbisect.judge import ratios, table
+from ovbisect.judge.experts import other_choices
+from ovbisect.model.calls import Calls
+from ovbisect.model.outputs import Outputs, errors_between, errors_in_parts, worst
+from ovbisect.model.probe import Probe, Record, Unrunnable
+from ovbisect.model.routers import choosers, chosen_by, weights_by
+from ovbisect.model.stored import Stored
+from ovbisect.original.comparison import Original
+from ovbisect.original.ir_side import IrSide
+from ovbisect.original.pytorch import ModuleOriginal
+from ovbisect.results import Note
+from ovbisect.subject.reference import Reference
+from ovbisect.words import counted, percent
+
+
+class _Routed(NamedTuple):
+    """A reference's outputs with the device's choices."""
+
+    outputs: Outputs
+    other_choices: int
+
+
+def with_the_devices_experts(examination: Examination, original: Original | None) -> Examination:
+    """Returns it as it is, unless a loss stands in the way of a pass and other experts make most of that."""
+    # The outputs of a padded run may have had positions left out, which new runs would bring back.
+    if examination.checks is not examination.checks_as_made or not choosers(examination.checks[0].graph):
+        return examination
+    decision = examination.decision()
+    objections = (*decision.problems, *decision.open_losses)
+    if not all(isinstance(each, CheckLoss | BrokenLimit) for each in objections):
+        return examination
+    lossy = {each.check for each in objections if isinstance(each, CheckLoss | BrokenLimit)}
+    checks = [_routed_alike(check, original) if check in lossy else check for check in examination.checks]
+    return examination._replace(checks=checks, as_made=examination.checks_as_made)
+
+
+def _routed_alike(check: Check, original: Original | None) -> Check:
+    whole = check.whole_baseline
+    if (choices := _choices_of(whole)) is None or whole.reported_against is None or check.samples is None:
+        return check
+    routed = {each.label: _on_a_reference(whole, each, choices) for each in whole.references}
+    results = [
+        own if (each := routed[reference.label]) is None else each.outputs
+        for reference, own in zip(whole.references, whole.reference_results, strict=True)
+    ]
+    after = replace(whole, reference_results=tuple(results))
+    if whole.of_the_original is not None:
+        routed[whole.reference_label] = of_the_module = _on_the_module(whole, original, choices)
+        if of_the_module is not None:
+            outputs = {**whole.of_the_original.outputs, **of_the_module.outputs}
+            after = replace(after, of_the_original=replace(whole.of_the_original, outputs=outputs))
+
+    reported, before = routed[whole.reference_label], _error(whole)
+    if reported is None or not reported.other_choices or not ratios.is_clearly_below(_error(after), before):
+        return check
+    accounts = []
+    for account in check.accounts:
+        if isinstance(account, OutputLoss) and (own := routed.get(account.reference)) is not None:
+            actual = {key: whole.actual[key] for key in own.outputs}
+            account = replace(account, errors=errors_in_parts(actual, own.outputs, whole.output_precision))
+        accounts.append(account)
+    samples = replace(check.samples, baseline=after, outputs=describe_outputs(after, after.reported_against))
+    note = _note(check, reported.other_choices, before)
+    return replace(check, accounts=tuple(accounts), samples=samples, notes=(*check.notes, note))
+
+
+def _error(baseline: Baseline) -> float:
+    assert baseline.reported_against is not None
+    return worst(errors_between(baseline.actual, baseline.reported_against, baseline.output_precision))
+
+
+def _choices_of(baseline: Baseline) -> Calls | None:
+    """Returns what each router chose on the device, with the weights that it gave those experts."""
+    ports = tuple(port for at in choosers(baseline.graph) for port in (weights_by(at), chosen_by(at)))
+    record = baseline.target.run(Probe(ports, baseline.calls, whole=True), "the experts that were chosen")
+    return Calls(record.calls, baseline.calls.resets).only(ports) if isinstance(record, Record) else None
+
+
+def _on_a_reference(baseline: Baseline, reference: Reference, choices: Calls) -> _Routed | None:
+    graph, routers = baseline.graph, choosers(baseline.graph)
+    inputs = [graph.nodes[at].inputs[0] for at in routers]
+    used = [port for port in choices.last if graph.is_used(port)]
+    if not all(map(reference.pairs, (*inputs, *used, *graph.outputs.values()))):
+        return None
+    calls = baseline.calls_for(reference).plus(choices.only(used))
+    ports = list(dict.fromkeys([*inputs, *graph.outputs.values()]))
+    answer = reference.with_own_weights().compute_calls(ports, calls, "with the device's experts")
+    if isinstance(answer, Unrunnable):
+        return None
+    outputs = {(at, name): call[port] for at, call in enumerate(answer) for name, port in graph.outputs.items()}
+    return _if_near_ties(outputs, [[call[port] for port in inputs] for call in answer], routers, choices)
+
+
+def _on_the_module(baseline: Baseline, original: Original | None, choices: Calls) -> _Routed | None:
+    if not isinstance(original, ModuleOriginal):
+        return None
+    routers = choosers(baseline.graph)
+    given = [[(call[weights_by(at)], call[chosen_by(at)]) for at in routers] for call in choices]
+    answer = original.outputs_with_choices(IrSide(baseline, baseline.target.device), given)
+    return answer and _if_near_ties(*answer, routers, choices)
+
+
+def _if_near_ties(
+    outputs: Outputs, scores: Sequence[Sequence[Stored]], routers: Sequence[int], choices: Calls
+) -> _Routed | None:
+    """`scores` are the reference's own, by call and by router."""
+    count = 0
+    for of_the_call, chosen in zip(scores, choices, strict=True):
+        for own, at in zip(of_the_call, routers, strict=True):
+            picked = chosen[chosen_by(at)].load()
+            others = other_choices(own.load().reshape(-1, own.shape[-1]), picked.reshape(-1, picked.shape[-1]))
+            if others is None:
+                return None
+            count += others
+    return _Routed(outputs, count)
+
+
+def _note(check: Check, count: int, error: float) -> Note:
+    text = table.OTHER_EXPERTS.note
+    assert text is not None
+    words = text.template.format(
+        count=counted(count, "near tie"), error=percent(error), reference=check.whole_baseline.reference_label
+    )
+    return Note(text.kind, words, (), check.device)

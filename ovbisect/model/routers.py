@@ -1,0 +1,34 @@
+"""The routers of a mixture of experts, each of which picks a few experts for every token."""
+
+from ovbisect.model.graph import Graph, Port
+from ovbisect.model.inputs.decoder import EMBEDDINGS, IDS
+
+_MOST_EXPERTS = 1024
+
+
+def choosers(graph: Graph) -> list[int]:
+    """Returns every TopK of a model that takes tokens, if all of them pick among experts. Otherwise there are none."""
+    if IDS not in graph.inputs and EMBEDDINGS not in graph.inputs:
+        return []
+    found = [at for at, node in enumerate(graph.nodes) if node.op == "TopK" and at not in graph.constant_nodes]
+    return found if all(_picks_experts(graph, at) for at in found) else []
+
+
+def _picks_experts(graph: Graph, index: int) -> bool:
+    """Its candidates are few and fixed, and further products depend on its choice. So it picks no token or box."""
+    node = graph.nodes[index]
+    shape = graph.tensor(node.inputs[0]).shape
+    if not shape or node.attributes.get("axis") not in (-1, len(shape) - 1):
+        return False
+    is_among_few = shape[-1].is_static and shape[-1].least <= _MOST_EXPERTS
+    is_followed = any(graph.nodes[later].op == "MatMul" for later in graph.downstream([index]))
+    return is_among_few and is_followed and str(node.attributes.get("mode")).lower() == "max"
+
+
+def chosen_by(index: int) -> Port:
+    return Port(index, 1)
+
+
+def weights_by(index: int) -> Port:
+    """Returns the scores of the experts that it chose."""
+    return Port(index, 0)

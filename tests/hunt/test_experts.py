@@ -1,0 +1,39 @@
+"""Rounding may pick another expert of a mixture."""
+
+import numpy as np
+import pytest
+
+from ovbisect.judge.experts import other_choices
+from reference_models import mixtures, planting
+from tests.helpers import hunt
+
+EVERY_WORD = {"input_ids": np.arange(mixtures.WORDS)[None]}
+IN_F16 = {"device": "simulated:f16", "precision": None, "inputs": EVERY_WORD, "locate_only": True}
+
+
+def test_only_a_near_tie_may_go_either_way():
+    scores = np.array([[10.0, 7.0, 6.5, 0.0]] * 2)
+    assert other_choices(scores, np.array([[0, 1], [1, 0]])) == 0
+    assert other_choices(scores, np.array([[0, 1], [0, 2]])) == 1
+    assert other_choices(scores, np.array([[0, 1], [1, 2]])) is None
+    assert other_choices(scores * [1, 1, 0.9, 1], np.array([[0, 1], [0, 2]])) is None
+
+
+@pytest.mark.slow
+def test_the_loss_is_measured_with_the_devices_experts():
+    report = hunt(mixtures.mixture(), max_error=0.003, **IN_F16)
+    assert (report.verdict, report.outputs[0].statistics.rel_l2 < 0.003) == ("pass", True)
+    assert any(note.text.startswith("Rounding picked another expert") for note in report.notes)
+
+
+@pytest.mark.slow
+def test_what_is_left_of_the_loss_is_still_held_to_the_limit():
+    (finding,) = hunt(mixtures.mixture(), max_error=1e-4, **IN_F16).findings
+    assert finding.cause == "precision"
+
+
+@pytest.mark.slow
+def test_a_router_that_is_off_is_still_found():
+    ours = planting.scale_weight(mixtures.mixture(), "router", 1.02)
+    report = hunt(ours, reference_model=mixtures.mixture(), max_error=0.003, **IN_F16)
+    assert (report.verdict, report.findings[0].is_loss) == ("diverged", False)
