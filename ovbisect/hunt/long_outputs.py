@@ -8,7 +8,7 @@ from ovbisect.check.baseline import Baseline, OriginalOutputs
 from ovbisect.check.check import Check
 from ovbisect.check.first_runs import run_both_sides
 from ovbisect.check.samples import describe_outputs
-from ovbisect.errors import InputError
+from ovbisect.errors import InputError, OvbisectError
 from ovbisect.hunt.sides import Sides, errors_of_sides
 from ovbisect.judge.growth import has_grown
 from ovbisect.model.outputs import errors_between
@@ -16,6 +16,7 @@ from ovbisect.model.probe import Unrunnable
 from ovbisect.original.comparison import Original, RunnableOriginal
 from ovbisect.original.ir_side import IrSide
 from ovbisect.search import Outcome, first_bad
+from ovbisect.subject.capacity import check_memory
 from ovbisect.subject.length_plan import Trial
 from ovbisect.subject.long_texts import Text, workload_of
 from ovbisect.subject.workload import Workload
@@ -83,6 +84,10 @@ class TextComparer:
 
     def _compare(self, text: Text) -> Compared:
         workload, graph, baselines = self.workload(text), self.checks[0].graph, []
+        try:
+            check_memory(self.checks[0].subject, workload.calls)
+        except OvbisectError as error:
+            return Compared(Outcome.UNRUNNABLE, why_not=str(error))
         for check in self.checks:
             own = workload if check.graph is graph else workload.moved(graph, check.graph)
             baselines.append(run_both_sides(check.subject, check.target, own))
@@ -102,8 +107,10 @@ class TextComparer:
     def _with_the_original(self, baseline: Baseline) -> Baseline:
         """Raises InputError if the original can't run these calls."""
         usual = self.checks[0].whole_baseline.of_the_original
-        if not isinstance(self.original, RunnableOriginal) or usual is None:
+        if not isinstance(self.original, RunnableOriginal):
             return baseline
+        if usual is None:
+            raise InputError("The outputs can't be held against the original's.")
         ir = IrSide(baseline, baseline.target.device)
         outputs = {**(ir.outputs or {}), **self.original.outputs_beside(ir)}
         return replace(baseline, of_the_original=OriginalOutputs(usual.label, outputs))

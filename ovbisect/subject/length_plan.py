@@ -19,6 +19,8 @@ _MOST_TOKENS = 1200
 _MOST_WORK = 2**41
 # The last tokens of a text that is an eighth too long lack enough of their past to show it through any rounding.
 _SHARE_BEYOND, _LEAST_BEYOND = 8, 8
+# Beyond it, f32 itself rounds RoPE's angles so coarsely that two right answers lie far apart.
+_LARGEST_POSITION = 2**17
 _STEPS, _SHORT_PREFILL = 2, 32
 _LAST_POSITIONS = "last position"
 
@@ -105,7 +107,7 @@ class _Planner:
         if count <= self.usual:
             return
         if self._may_skip:
-            self._add(self._short_text(count))
+            self._add(self._short_text(min(count, _LARGEST_POSITION)))
         elif count <= self._longest:
             self.add_text(count)
         else:
