@@ -46,7 +46,7 @@ def notes_on_lengths(lengths: Lengths | None) -> list[Note]:
 
 
 def _on_the_failing_text(lengths: Lengths, failing: TriedText) -> str:
-    text = f"The model passes on {lengths.usual:,} tokens, and fails on {_text(failing)}"
+    text = f"No problem shows on {lengths.usual:,} tokens, and the model fails on {_text(failing)}"
     if failing.turn:
         text += f", which is past {_turn(failing)}"
     if lengths.is_the_shortest:

@@ -53,7 +53,7 @@ def several_headline(report: Report) -> tuple[str, str]:
     if report.skipped and report.program is None:
         text += f" Skipped: {len(report.skipped)} more."
     passed = [each for each in report.reports if report.verdict == "pass" and each.lengths]
-    for each in passed[:1]:
+    for each in passed[-1:]:  # the last stage of an export writes its text
         text += f" {name_of(each, report)} was tried{texts_covered(each.lengths)}."
     text += "".join(dict.fromkeys(what_was_not_reached(each.lengths) for each in passed))
     return report.verdict.upper(), plain(text)
