@@ -9,6 +9,7 @@ from ovbisect.model import elements
 from ovbisect.model.text_lengths import Description, Turn, takes_any_positions, text_lengths
 from ovbisect.model.weights import weight_ports
 from ovbisect.results import Unreached
+from ovbisect.runtimes.engines import is_simulation
 from ovbisect.subject.long_texts import Text, has_steps, takes_any_length, tokens_in
 from ovbisect.subject.subject import Subject
 from ovbisect.subject.workload import Workload
@@ -73,7 +74,8 @@ class _Planner:
         self._subject, self.usual = subject, usual
         options, graph = subject.options, subject.graph
         self._steps = _STEPS if has_steps(graph) and options.steps != 0 else 0
-        self._may_skip = takes_any_positions(graph)
+        # A simulation rounds RoPE's angles to 16 bits, which OpenVINO's plugins take care not to do.
+        self._may_skip = takes_any_positions(graph) and not any(map(is_simulation, options.devices))
         self._longest = options.length or _affordable_tokens(subject)
         self.trials: dict[Text, Trial] = {}
         self.unreached: list[Unreached] = []

@@ -71,11 +71,20 @@ def test_a_length_that_the_reference_cannot_run_is_a_gap():
 
 
 @pytest.mark.slow
-def test_angles_in_16_bits_lose_the_outputs_at_large_positions(tmp_path):
-    folder = exported(tmp_path, max_position_embeddings=60000)
-    assert hunt(folder, device="simulated:f16", precision=None, length=100, steps=1).verdict == "pass"
-    report = hunt(folder, device="simulated:f16", precision=None, steps=1, max_error=0.03, locate_only=True)
-    assert (report.verdict, report.lengths.failing.tokens < 40 < report.lengths.failing.positions) == ("diverged", True)
+def test_positions_that_pass_through_f16_are_wrong_from_2049_on(tmp_path):
+    model = stateful.decoder(1)
+    (reader,) = model.input("position_ids").get_target_inputs()
+    reader.replace_source_output(ops.convert(model.input("position_ids"), "f16").output(0))
+    ours, theirs = stateful.export(model, tmp_path, max_position_embeddings=8192), exported(tmp_path / "theirs")
+    report = hunt(ours, reference_model=theirs, steps=0, locate_only=True, config=EXACT)
+    assert (report.verdict, report.lengths.failing.tokens, report.lengths.failing.positions) == ("diverged", 32, 2050)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_simulation_gets_no_large_positions(tmp_path):
+    report = hunt(exported(tmp_path, max_position_embeddings=60000), device="simulated:bf16", precision=None, steps=1)
+    assert (report.verdict, [each.kind for each in report.lengths.unreached]) == ("pass", ["last position"])
 
 
 @pytest.mark.slow
