@@ -26,6 +26,7 @@ def test_the_loss_is_measured_with_the_devices_experts():
     assert any(note.text.startswith("Rounding picked another expert") for note in report.notes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_what_is_left_of_the_loss_is_still_held_to_the_limit():
     (finding,) = hunt(mixtures.mixture(), max_error=1e-4, **IN_F16).findings

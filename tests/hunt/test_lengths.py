@@ -35,7 +35,8 @@ def test_each_turn_is_passed_and_the_headline_says_what_was_not(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lost", [Sizes(window=70), pytest.param(Sizes(chunk=70), marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lost", [Sizes(window=70), Sizes(chunk=70)])
 def test_a_limit_that_only_the_reference_model_has_is_found_at_the_shortest_text(tmp_path, lost):
     report = hunt(exported(tmp_path / "ours"), reference_model=exported(tmp_path / "theirs", lost))
     assert (report.verdict, report.lengths.failing.tokens, report.lengths.is_the_shortest) == ("diverged", 71, True)
@@ -71,13 +72,13 @@ def test_a_length_that_the_reference_cannot_run_is_a_gap():
 
 
 @pytest.mark.slow
-def test_positions_that_pass_through_f16_are_wrong_from_2049_on(tmp_path):
+def test_positions_that_wrap_round_are_reached_with_a_short_text(tmp_path):
     model = stateful.decoder(1)
     (reader,) = model.input("position_ids").get_target_inputs()
-    reader.replace_source_output(ops.convert(model.input("position_ids"), "f16").output(0))
+    reader.replace_source_output(ops.floor_mod(model.input("position_ids"), 3000).output(0))
     ours, theirs = stateful.export(model, tmp_path, max_position_embeddings=8192), exported(tmp_path / "theirs")
     report = hunt(ours, reference_model=theirs, steps=0, locate_only=True, config=EXACT)
-    assert (report.verdict, report.lengths.failing.tokens, report.lengths.failing.positions) == ("diverged", 32, 2050)
+    assert (report.verdict, report.lengths.failing.tokens, report.lengths.failing.positions) == ("diverged", 32, 3001)
 
 
 @pytest.mark.exhaustive
@@ -88,7 +89,7 @@ def test_a_simulation_gets_no_large_positions(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("window", "failing"), [(8, None), (60, 61)])
+@pytest.mark.parametrize(("window", "failing"), [pytest.param(8, None, marks=pytest.mark.exhaustive), (60, 61)])
 def test_a_window_that_the_rewrite_to_paged_attention_drops_is_its_fault(tmp_path, window, failing):
     needs_release("2025.1", "leaves the layout of a paged cache to the program")
     report = hunt(exported(tmp_path, Sizes(window=window)), paged=True)
