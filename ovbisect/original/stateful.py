@@ -1,7 +1,7 @@
 """A stateful language model as the original of its paged form. The rewrite is all that lies between the two."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.ir_side import IrSide
 from ovbisect.original.paged_texts import PagedText, stateful_calls, texts_in
 from ovbisect.original.rewrite import Rewritten, rewrite_finding
+from ovbisect.original.rewrite_script import rewrite_reproducer
 from ovbisect.original.scope import OriginalScope
 from ovbisect.runtimes import engines
 from ovbisect.subject.reference import Reference
@@ -67,11 +68,16 @@ class StatefulOriginal:
         evidence = Evidence(scope.results, compared) + scope.of_unpaired_outputs(paired, lost)
         original = OriginalOutputs(self.label, {**ir.outputs, **expected})
         errors = errors_between({key: ir.outputs[key] for key in expected}, expected, "f32")
-        wrong = sorted(number for (number, _), error in errors.items() if not _FLOOR.admits(error))
+        wrong = sorted(key for key, error in errors.items() if not _FLOOR.admits(error))
         if not wrong or _device_sides_with(expected, ir, errors):
             return Comparison(evidence, original)
-        finding = rewrite_finding(self._rewritten(ir, wrong[0], expected), self.label)
-        return Comparison(evidence, original, found=(FoundInTheIr(finding),))
+        (call, output), options = wrong[0], ir.subject.options
+        sides = self._rewritten(ir, call, expected)
+        found = FoundInTheIr(rewrite_finding(sides, self.label))
+        is_wanted = not (options.locate_only or options.is_accepted(found.finding))
+        if is_wanted and (repair := rewrite_reproducer(sides, output)):
+            found = FoundInTheIr(replace(found.finding, reproducer_calls=len(sides.calls)), repair)
+        return Comparison(evidence, original, found=(found,))
 
     def outputs_beside(self, ir: IrSide) -> Outputs:
         """Each text runs alone, in the pieces in which the paged model got it. Its rows go back to their calls."""

@@ -30,7 +30,7 @@ from ovbisect.runtimes.variation import Variation, without_paths
 from ovbisect.subject.options import Options
 
 SCRIPT = "reproduce.py"
-_MOST_WEIGHT_BYTES = 2**30
+MOST_WEIGHT_BYTES = 2**30
 _AT_ONCE = 2
 # Each costs two compiles of the whole model, and a copy of it.
 _MOST_WHOLE_MODELS = 1
@@ -208,7 +208,7 @@ def _nodes_of(graph: Graph, probe: Probe) -> list[Node]:
 def _save_model(minimal: MinimalCase, folder: Path, blames_frontend: bool) -> _Saved | None:
     """Returns None for a model that is too large, or that can't be written."""
     target, probe = minimal.target, minimal.case.probe
-    if sum(node.value.nbytes for node in _nodes_of(target.graph, probe) if node.value) > _MOST_WEIGHT_BYTES:
+    if sum(node.value.nbytes for node in _nodes_of(target.graph, probe) if node.value) > MOST_WEIGHT_BYTES:
         return None
     if blames_frontend and _can_cut_the_original(minimal):
         return _save_the_original(minimal, folder)  # an IR would keep the frontend's mistake for ever

@@ -1,5 +1,9 @@
 """Faults that only a longer text shows."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -98,6 +102,10 @@ def test_a_window_that_the_rewrite_to_paged_attention_drops_is_its_fault(tmp_pat
     assert (finding.nodes[0], finding.ops[1]) == ("mask", "ScaledDotProductAttention")
     assert f"at most {window} tokens in the stateful model, and PagedAttention has no window" in finding.text
     assert (report.lengths and report.lengths.failing.tokens) == failing
+    script = Path(finding.reproducer, "reproduce.py")
+    assert subprocess.run([sys.executable, script]).returncode == 1
+    ov.save_model(stateful.decoder(1), script.with_name("model.xml"), compress_to_fp16=False)
+    assert subprocess.run([sys.executable, script]).returncode == 0
 
 
 def test_a_length_that_cannot_apply_is_refused():
