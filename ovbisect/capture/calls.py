@@ -88,7 +88,7 @@ def workload_of(capture: Capture, subject: Subject, chosen: Replayable) -> Workl
             for variable, tensor in call.event.state_writes.items():
                 writes.append(StateWrite(len(feeds), variable, subject.pool.store(capture.tensor(tensor).load())))
             feeds.append({port: subject.pool.store(tensor.load()) for port, tensor in recorded.items()})
-            words, owner = f"call {call.place}", _owner_of(call)
+            words, owner = call.words, _owner_of(call)
             if len(owners) > 1:
                 words += f" of {owner[0]} {owners.index(owner) + 1}"
             inputs = (
