@@ -1,4 +1,4 @@
-"""An overflow in an op that the device was measured to compute in f16, whatever precision it states."""
+"""Overflows that no run in f32 can show: the device has none, or rounds some ops to f16 even then."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,17 @@ from ovbisect.diagnose.diagnosis import Diagnosis
 from ovbisect.diagnose.ranges import F16, Excess, Ranges
 from ovbisect.model.families import family_of
 from ovbisect.model.graph import Port
+
+
+def with_overflow_without_f32(diagnosis: Diagnosis, excesses: Sequence[Excess]) -> Diagnosis:
+    """Returns it as a fault of precision, if the device has only f16 and one of its nodes needs more.
+
+    No kernel can be right on such a value, so none is blamed.
+    """
+    overflow = next((each for each in excesses if each.overflows), None)
+    if overflow is None or diagnosis.cause not in ("kernel", "unknown"):
+        return diagnosis
+    return replace(diagnosis, cause="precision", text="the device has no f32").at_excess(overflow)
 
 
 def with_measured_overflow(diagnosis: Diagnosis, result: SegmentResult, nodes: Sequence[int]) -> Diagnosis:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ovbisect.check.problems import FaultySegment
 from ovbisect.check.reference_judge import ReferenceJudge
-from ovbisect.diagnose.arithmetic import with_measured_overflow
+from ovbisect.diagnose.arithmetic import with_measured_overflow, with_overflow_without_f32
 from ovbisect.diagnose.causes import explain_known, explain_wrong_numbers, wrong_graph
 from ovbisect.diagnose.constants import ConstantTrial, constants_of
 from ovbisect.diagnose.diagnosis import Diagnosis, with_another
@@ -167,6 +167,8 @@ class _Segment:
     def _at_its_source(self, diagnosis: Diagnosis, minimal: MinimalCase) -> Diagnosis:
         """For a fault of precision: the step, the constant or the value out of range from which it comes."""
         if not diagnosis.is_healed_by_f32:
+            if self.problem.check.has_no_f32 and self.problem.result.judgement.precision == "f16":
+                diagnosis = with_overflow_without_f32(diagnosis, self._excesses_near(minimal))
             return with_measured_overflow(diagnosis, self.problem.result, minimal.nodes)
         result = self.problem.result
         judgement, interpreter = result.judgement, self.problem.check.subject.interpreter()
@@ -178,11 +180,13 @@ class _Segment:
         )
         if judgement.precision != "f16":
             return diagnosis
+        excesses = self._excesses_near(minimal)
+        return diagnosis.at_excess(excesses[0]) if excesses else diagnosis
+
+    def _excesses_near(self, minimal: MinimalCase) -> list[Excess]:
+        """Returns the values beyond f16 that these nodes read or give."""
         near = {*minimal.nodes, *(port.node for index in minimal.nodes for port in self._graph.nodes[index].inputs)}
-        for excess in self._excesses():
-            if excess.node in near:
-                return diagnosis.at_excess(excess)
-        return diagnosis
+        return [excess for excess in self._excesses() if excess.node in near]
 
     def _inherits_narrowing(self, nodes: Sequence[int], in_this_segment: Sequence[Diagnosis]) -> bool:
         """A value too wide for 32 bits is lost once, not again at each layer that reads it."""
