@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from ovbisect.interpreter.control import Control
-from ovbisect.interpreter.run import Feeds, apply, as_unsupported, constant
+from ovbisect.interpreter.run import Feeds, apply, as_unsupported, constant, run
 from ovbisect.interpreter.walk import Step, through, walk_calls
 from ovbisect.model import elements
 from ovbisect.model.calls import StateWrite
 from ovbisect.model.graph import Graph, Port
-from ovbisect.numerics.rounding import Array, clamped, round_to
+from ovbisect.numerics.rounding import FORMATS, Array, clamped, round_to
 
 _IN_A_GELU = ("Multiply", "Add", "Tanh")
 _TO_A_DIVISOR = ("Add", "Maximum", "Sqrt", "Power", "Convert", "Reshape", "Unsqueeze")
@@ -37,11 +37,18 @@ def _normalisation(graph: Graph, total: int) -> list[int]:
         others = [port for port in user.inputs if port.node != path[-1] and port.node not in graph.constant_nodes]
         path += users
         if others and (user.op == "Divide" or (user.op == "Multiply" and last.op in ("Power", "Divide"))):
-            has_epsilon = any(graph.nodes[index].op in ("Add", "Maximum") for index in path)
-            return path if has_epsilon or summed.op == "Exp" else []
+            guards = [index for index in path if graph.nodes[index].op in ("Add", "Maximum")]
+            # Fusions look for a Power. With a product in its place, OpenVINO protects only a tiny epsilon.
+            is_protected = any(summed.op == "Power" or _has_a_tiny_constant(graph, index) for index in guards)
+            return path if is_protected or summed.op == "Exp" else []
         if others or user.op not in (*_TO_A_DIVISOR, "Divide"):
             break
     return path[:2] if summed.op == "Exp" else []
+
+
+def _has_a_tiny_constant(graph: Graph, index: int) -> bool:
+    constants = [port for port in graph.nodes[index].inputs if port.node in graph.constant_nodes]
+    return any(np.all(values <= FORMATS["f16"].smallest_normal) for _, values in run(graph, constants, {}))
 
 
 def _gelu(graph: Graph, power: int) -> list[int]:

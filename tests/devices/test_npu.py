@@ -140,6 +140,34 @@ def test_tune_cures_an_overflow_without_f32(with_a_gpu, npu, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["INFERENCE_PRECISION_HINT"] == "f16"
 
 
+def large_norm(epsilon):
+    b = Builder()
+    x = b.op("MatMul", "dense", b.input("x", b.normal(3, 16)), b.normal(16, 16, scale=150))
+    total = b.op("ReduceSum", "sum", b.op("Mul", "square", x, x), np.array([-1]))
+    normal = b.op("Div", "normal", x, b.op("Sqrt", "root", b.op("Add", "epsilon", total, epsilon)))
+    return b.model(b.op("MatMul", "last", normal, b.normal(16, 4))), b.inputs
+
+
+@pytest.mark.gpu
+def test_an_overflow_is_no_fault_of_a_kernel_though_there_is_no_f32_to_show_that(with_a_gpu, npu, tmp_path):
+    npu(on="GPU")
+    model, inputs = large_norm(1.0)
+    (finding,) = on_the_npu(model, inputs=inputs, out=tmp_path).findings
+    assert (finding.cause, finding.nodes, finding.needs > 65504) == ("precision", ("square",), True)
+    assert "(checked" in finding.workaround
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("simulated:f16", marks=SLOW), pytest.param("GPU", marks=[pytest.mark.gpu, EXHAUSTIVE])]
+)
+@pytest.mark.parametrize(("epsilon", "verdict"), [(1e-6, "pass"), (1e-3, "diverged")])
+def test_the_simulation_protects_the_norms_that_the_gpu_protects(request, device, epsilon, verdict):
+    if device == "GPU":
+        request.getfixturevalue("with_a_gpu")
+    model, inputs = large_norm(epsilon)
+    assert hunt(model, inputs=inputs, device=device, precision=None, locate_only=True).verdict == verdict
+
+
 @SLOW
 def test_npuw_passes_in_f16_between_its_parts_and_in_f32_without():
     needs_npuw()
