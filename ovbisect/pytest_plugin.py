@@ -50,7 +50,7 @@ class EntryItem(pytest.Item):
         result = judge(replace(self._task, jobs=jobs)).result
         for label, text in news_of(result):
             if label != "Accepted":
-                advice = " Run `ovbisect gate --update`." if label == "Fixed" else ""
+                advice = " Run `ovbisect gate --update` on this suite." if label == "Fixed" else ""
                 message = readable(f"{result.name}: {text}{advice}")
                 # A project that turns warnings into errors must not fail for an entry that passes.
                 with warnings.catch_warnings():

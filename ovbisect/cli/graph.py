@@ -14,6 +14,7 @@ from ovbisect.cli.inspecting import COMPILING, JSON, RUNNING, options_of, tell
 from ovbisect.cli.options import OUTPUT, PATH, shared
 from ovbisect.cli.outputs import Command
 from ovbisect.errors import InputError
+from ovbisect.quoting import quoted
 
 if TYPE_CHECKING:
     from ovbisect.inspection.bench import Bench
@@ -138,7 +139,9 @@ def _picture(view: "View", path: Path) -> Path:
             raise InputError(
                 f"A picture needs Graphviz, and {path} exists already. Install it, or give -o a .dot file."
             )
-        console.log_line(f"Graphviz is not installed, so this is DOT. Install it, and run: dot -O -T{kind} {path}")
+        console.log_line(
+            f"Graphviz is not installed, so this is DOT. Install it, and run: dot -O -T{kind} {quoted(str(path))}"
+        )
         kind = "dot"
     write_atomically(path, dot.draw(view, kind) if kind in ("svg", "png") else dot.to_dot(view))
     return path

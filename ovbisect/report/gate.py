@@ -18,7 +18,7 @@ from ovbisect.words import counted, percent
 
 ROWS, _SHORT = 30, 40
 _OLD_BASELINE = (
-    "It is of version 1, which can't show a change to an input's declared shape. Run `ovbisect gate --update` once."
+    "It is of version 1, which can't show a change to an input's declared shape. Run the gate with --update once."
 )
 
 
@@ -49,9 +49,9 @@ def overview(gate: GateReport, most: int = ROWS) -> list[Block]:
     if gate.updated:
         news += [("Baseline", f"{gate.baseline} is written. Commit it.")]
     elif any(entry.fixed for entry in entries):
-        news += [("", "Run `ovbisect gate --update`, so that a fault that comes back fails the gate.")]
+        news += [("", "Run the gate with --update, so that a fault that comes back fails the gate.")]
     elif gate.verdict == "diverged":
-        news += [("Next", "If that is meant, run `ovbisect gate --update` and commit the baseline.")]
+        news += [("Next", "If that is meant, run the gate with --update, and commit the baseline.")]
     if gate.is_baseline_old:
         news.append(("Baseline", _OLD_BASELINE))
     return [table, news] if news else [table]

@@ -89,7 +89,7 @@ class Baseline:
 
 
 def read_baseline(path: Path) -> Baseline:
-    remedy = "Restore it from git, or delete it and run `ovbisect gate --update`."
+    remedy = "Restore it from git, or delete it and run the gate with --update."
     fields = read_json(path, _MOST_BYTES, remedy)
     if not isinstance(fields, dict) or "baseline_version" not in fields:
         raise InputError(f"{path} is not a baseline of ovbisect. Name another file with the suite's key `baseline`.")

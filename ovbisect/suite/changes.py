@@ -22,7 +22,7 @@ from ovbisect.suite.edits import changed_ports, redefined_layers
 from ovbisect.suite.fingerprint import Survey, same_inputs, same_model
 from ovbisect.words import percent
 
-IF_MEANT = "If that is meant, run `ovbisect gate --update`"
+IF_MEANT = "If that is meant, run the gate with --update"
 _MOST_NAMED = 5
 _CHANGE_TYPES = ("Cast", "CastLike", "Convert", "ConvertLike")
 

@@ -35,7 +35,7 @@ class Gate:
         elif not self.suite.baseline.exists():
             raise InputError(
                 f"There is no baseline {self.suite.baseline}, so nothing can pass. "
-                "Run `ovbisect gate --update`, and commit that file."
+                "Run the gate with --update, and commit that file."
             )
         baseline, folder = self._baseline(), str(out or unused_folder())
         self.tasks = [
