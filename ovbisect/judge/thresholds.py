@@ -111,6 +111,8 @@ SAME_WITHIN = 1.01
 """An error that grows by less than this factor in an experiment was not touched by it."""
 FOLDED_WITHIN = 1e-6
 """What folding a constant in f32 may do to it."""
+LARGEST_COMPUTED_BUFFER = 1024
+"""What a module computes for itself, such as a scale or RoPE's frequencies, has no more values than this."""
 MOST_LEVELS_OFF = 12
 """Rounding to the nearest of 2^bits levels costs about 2^(1 - bits), and up to this times 2^-bits with outliers."""
 BEYOND_CHANCE = 6

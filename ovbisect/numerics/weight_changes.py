@@ -9,6 +9,7 @@ from ovbisect.judge.thresholds import (
     BEYOND_CHANCE,
     CLEARLY,
     FOLDED_WITHIN,
+    LARGEST_COMPUTED_BUFFER,
     MOST_LEVELS_OFF,
     MOST_QUANTISED,
     MOSTLY_A_FACTOR,
@@ -34,13 +35,12 @@ def change_of(original: Array, stored: Array, element: str, bits: int | None) ->
     error, gain = _error_and_gain(original, stored)
     if error <= FOLDED_WITHIN:
         return Change("equal", error)
-    # A checkpoint in 16 bits rounds the buffers that its module computes, and an export may hold those in f32.
-    if any(np.array_equal(round_to(original, each), stored) for each in ("bf16", "f16")):
-        return Change("rounded", error)
     if not _is_scaled(original, stored, error, gain):
         if bits is not None and error <= min(MOST_LEVELS_OFF * 2.0**-bits, MOST_QUANTISED):
             return Change("quantised", error)
         if element in ("f16", "bf16") and _is_rounded(original, stored, element):
+            return Change("rounded", error)
+        if _is_a_rounded_buffer(original, stored):
             return Change("rounded", error)
     return Change("differs", error, 1 + gain if abs(gain) >= MOSTLY_A_FACTOR * error else None)
 
@@ -69,6 +69,13 @@ def _is_scaled(original: Array, stored: Array, error: float, gain: float) -> boo
     independent = min(squares.sum() ** 2 / (squares @ squares), np.unique(stored[::stride]).size)
     # A coarse quantiser does shrink or grow a weight, by about the square of its error.
     return abs(gain) > BEYOND_CHANCE * error / math.sqrt(independent) + CLEARLY * error**2
+
+
+def _is_a_rounded_buffer(original: Array, stored: Array) -> bool:
+    """A checkpoint in 16 bits rounds the buffers that its module computes, and an export may hold those in f32."""
+    if original.size > LARGEST_COMPUTED_BUFFER:
+        return False
+    return any(np.array_equal(round_to(original, each), stored) for each in ("bf16", "f16"))
 
 
 def _is_rounded(original: Array, stored: Array, element: str) -> bool:

@@ -28,6 +28,8 @@ def quantised(values, bits):
         # Rounding to bf16 would undo that factor, but it never errs the same way in every element.
         (round_to(WEIGHT, "bf16") * 1.001, round_to(WEIGHT, "bf16"), "bf16", None, "differs"),
         (np.full(500, 0.1), round_to(np.full(500, 0.1), "bf16"), "bf16", None, "rounded"),
+        (np.array([128**0.5]), np.array([11.3125]), "f32", None, "rounded"),
+        (np.array([128**0.5]), np.array([11.375]), "f32", None, "differs"),
         (WEIGHT, quantised(WEIGHT, 8), "i8", 8, "quantised"),
         (WEIGHT, quantised(WEIGHT, 4), "i4", 4, "quantised"),
         (WEIGHT, quantised(WEIGHT * 1.01, 8), "i8", 8, "differs"),
