@@ -20,6 +20,7 @@ MODELS = {
     "vit": Exported("google/vit-base-patch16-224", "image-classification"),
     "resnet": Exported("microsoft/resnet-50", "image-classification"),
     "t5": Exported("google-t5/t5-small", "text2text-generation-with-past"),
+    "flan-t5": Exported("google/flan-t5-small", "text2text-generation-with-past"),
     "whisper": Exported("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
     "smollm": Exported("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
 }

@@ -10,6 +10,7 @@ from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.driver import Hunt
 from ovbisect.hunt.start import hunt_in
 from ovbisect.model.calls import Calls
+from ovbisect.model.inputs import decoder
 from ovbisect.pipeline.export import (
     DECODER,
     ENCODER,
@@ -27,10 +28,9 @@ from ovbisect.pipeline.requests import Request, requests_in
 from ovbisect.pipeline.script import Script
 from ovbisect.pipeline.stages import PAST, Stages, open_stages
 from ovbisect.pipeline.total_loss import PipelineLoss
-from ovbisect.pipeline.wiring import BOOKKEEPING, EMBEDDINGS
 from ovbisect.pipeline.workloads import workload_of
 from ovbisect.report.building import build_report
-from ovbisect.results import Answer, Report
+from ovbisect.results import Answer, Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.generated import workload_from_options
@@ -121,14 +121,18 @@ class ExportHunts:
         return workload
 
     def _without_the_pipeline(self, stage: str, path: Path, options: Options) -> Hunt:
-        if stage in FIRST_STAGES:
-            if self._requests and not self.other_way:  # they were for other stages
-                options = replace(options, prompt=None, inputs=())
-            return hunt_in(self._pool, path, options if self.other_way else replace(options, steps=None))
-        why = f"{self.other_way} is for one model. Leave it out, or give this file alone with all its inputs."
-        if self._follower is not None:
+        """A stage that no other feeds can still be judged, like any single model."""
+        if self._follower is None:
+            why = f"{self.other_way} is for one model. Leave it out, or give this file alone with all its inputs."
+        else:
             why = self._follower.pipeline.obstacle
-        raise InputError(f"{path} needs the values of another stage, and made-up ones would mislead. {why}")
+        if stage not in FIRST_STAGES:
+            raise InputError(f"{path} needs the values of another stage, and made-up ones would mislead. {why}")
+        if self._follower is None:
+            return hunt_in(self._pool, path, options)
+        finished = hunt_in(self._pool, path, replace(options, prompt=None, inputs=(), steps=None))
+        note = Note("unchecked", f"This stage was judged on generated inputs, and fed no other. {why}")
+        return finished._replace(report=replace(finished.report, notes=(note, *finished.report.notes)))
 
     def _workload_of_the_only_model(self, subject: Subject) -> Workload:
         """It has a pipeline only for what the usual inputs can't do: requests, or a text to show."""
@@ -182,7 +186,7 @@ def _is_a_part_of_its_own(stage: str, script: Script) -> bool:
     if stage == VISION_EMBEDDINGS:
         return list(inputs) == [PIXELS]
     if stage == LANGUAGE:
-        return all(name in (EMBEDDINGS, *BOOKKEEPING) for name in inputs)
+        return all(name == decoder.EMBEDDINGS or decoder.is_made(name) for name in inputs)
     return stage in (ENCODER, DECODER, TEXT_EMBEDDINGS) and not any(name.startswith(PAST) for name in inputs)
 
 

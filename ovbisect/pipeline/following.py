@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ovbisect.check.check import Check
 from ovbisect.evidence.types import Evidence, Gap
-from ovbisect.model.inputs.decoder import IDS
+from ovbisect.model.inputs.decoder import EMBEDDINGS, IDS
 from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics.rounding import Array
 from ovbisect.pipeline.answers import Answerer
@@ -18,7 +18,6 @@ from ovbisect.pipeline.script import Script
 from ovbisect.pipeline.sides import REFERENCE, Side, sides_of
 from ovbisect.pipeline.stages import Stages
 from ovbisect.pipeline.total_loss import EndToEnd
-from ovbisect.pipeline.wiring import EMBEDDINGS
 from ovbisect.results import Answer
 
 

@@ -81,15 +81,12 @@ class _Runner:
             raise InputError("--steps is for a model that writes text, and this one doesn't. Leave it out.")
         if given:
             found.append([self._completed(request) for request in given])
-        if stages.takes_a_picture or stages.takes_a_sound:
-            request = Request(
-                Provenance.generated("from a built-in " + ("picture" if stages.takes_a_picture else "sound"))
-            )
-            if stages.takes_a_picture:
-                request = replace(request, picture=self._picture())
-            found.append([self._completed(request)])
-        if stages.is_multimodal and stages.takes_a_sound:
-            found.append([self._completed(Request(Provenance.generated("from a built-in sound"), sound=self._sound()))])
+        if stages.takes_a_picture:
+            origin = Provenance.generated("from a built-in picture")
+            found.append([self._completed(Request(origin, picture=self._picture()))])
+        if stages.takes_a_sound:
+            origin = Provenance.generated("from a built-in sound")
+            found.append([self._completed(Request(origin, sound=self._sound()))])
         if stages.is_multimodal or not (stages.takes_a_picture or stages.takes_a_sound):
             origin = Provenance.generated("from built-in prompts")
             if self.preparer.knows_text and stages.takes_text:

@@ -12,7 +12,7 @@ import numpy as np
 from ovbisect.errors import InputError
 from ovbisect.model.inputs.chat import ChatTemplate
 from ovbisect.model.inputs.companions import TOKENIZER, Tokenizer
-from ovbisect.model.inputs.decoder import IDS
+from ovbisect.model.inputs.decoder import IDS, MASK
 from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.pictures import Normalisation, read_picture
 from ovbisect.model.inputs.sounds import read_sound
@@ -24,7 +24,7 @@ from ovbisect.pipeline.requests import Request
 from ovbisect.pipeline.script import CannotFeed
 from ovbisect.runtimes.pool import Pool
 
-MASK, PIXELS = "attention_mask", "pixel_values"
+PIXELS = "pixel_values"
 IMAGE_TOKEN = ("image_token_id", "image_token_index")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # It stands for the picture in a text, until that is split into tokens.

@@ -14,7 +14,7 @@ from ovbisect.model import elements
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs import decoder
 from ovbisect.model.inputs.companions import Companions
-from ovbisect.model.inputs.decoder import IDS, LOGITS
+from ovbisect.model.inputs.decoder import EMBEDDINGS, IDS, LOGITS, MASK
 from ovbisect.model.inputs.generate import SIZE_CHOICES, complete
 from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.model.inputs.shapes import fits, show
@@ -22,16 +22,13 @@ from ovbisect.model.inputs.uses import uses
 from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics.rounding import Array
 from ovbisect.pipeline import export
-from ovbisect.pipeline.preparing import IMAGE_TOKEN, MASK, PIXELS
+from ovbisect.pipeline.preparing import IMAGE_TOKEN, PIXELS
 from ovbisect.pipeline.script import CannotFeed, Script, StageCall
 from ovbisect.pipeline.stages import PAST, Stages
 from ovbisect.words import listed
 
-EMBEDDINGS = "inputs_embeds"
 _ENCODED, _ENCODERS_MASK, _PRESENT = "encoder_hidden_states", "encoder_attention_mask", "present"
-_TYPES, _POSITIONS = "token_type_ids", "position_ids"
-# `decoder.Conversation` makes these from the calls before.
-BOOKKEEPING = (MASK, _POSITIONS, "cache_position", _TYPES, "beam_idx")
+_TYPES = "token_type_ids"
 _REORDERED_STEPS = 2
 _NEXT_TOKEN = Provenance.generated("the likeliest next token")
 
@@ -116,7 +113,7 @@ class Wiring:
             for name, value, meaning in ((MASK, 1, "ones"), (_TYPES, 0, "zeros")):
                 if name in graph.inputs and name not in sample.arrays:
                     sample.arrays[name], sample.origins[name] = np.full(tokens, value), Provenance.generated(meaning)
-            self._refuse_unknown_inputs(stage, (*sample.arrays, _POSITIONS))
+            self._refuse_unknown_inputs(stage, (*sample.arrays, decoder.POSITIONS))
         companions = Companions(self.stages.export.stages[stage])
         return complete(graph, sample, {}, SIZE_CHOICES[0], self.seed, companions=companions)
 
@@ -209,8 +206,8 @@ class Wiring:
         """Decodes greedily."""
         writer = _Writer(self.stages, stage, prompt, self.seed)
         for each in writer.stages:
-            past = tuple(name for name in self.stages.graph(each).inputs if name.startswith(PAST))
-            self._refuse_unknown_inputs(each, (*prompt.arrays, *BOOKKEEPING, *past))
+            made = (name for name in self.stages.graph(each).inputs if decoder.is_made(name) or name.startswith(PAST))
+            self._refuse_unknown_inputs(each, (*prompt.arrays, *made))
             if LOGITS not in self.stages.graph(each).outputs:
                 raise UnknownWiring(f"{self.stages.export.stages[each].name} gives no {LOGITS}.")
 

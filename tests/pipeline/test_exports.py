@@ -133,6 +133,7 @@ def test_without_transformers_a_processor_is_not_guessed(tmp_path, monkeypatch):
     report = hunt(export)
     assert verdicts(report) == {"encoder": "pass", "decoder": "inconclusive"}
     assert 'pip install "ovbisect[processors]"' in report.doubts[0]
+    assert "judged on generated inputs, and fed no other" in report.reports[0].notes[0].text
 
 
 @pytest.mark.slow

@@ -1,9 +1,13 @@
 """Exports of optimum-intel against the models on Hugging Face."""
 
+import shutil
+import subprocess
+
 import pytest
 import transformers
 
 from reference_models import exports
+from tests.helpers import hunt
 
 pytestmark = [pytest.mark.pytorch, pytest.mark.download, pytest.mark.exhaustive]
 
@@ -40,3 +44,22 @@ def test_a_weight_scaled_by_a_thousandth_is_located(judge, tmp_path, name, part,
     module.save_pretrained(tmp_path)
     report = judge(exports.export(name, part), reference_model=f"hf:{tmp_path}")
     assert [(each.cause, each.source.module) for each in report.findings] == [("model", weight.rpartition(".")[0])]
+
+
+def test_stock_flan_t5_passes_and_writes_what_transformers_does():
+    name, prompt = exports.MODELS["flan-t5"].id, "translate English to German: How old are you?"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    (tokens,) = model.generate(**tokenizer(prompt, return_tensors="pt"))
+    report = hunt(exports.export("flan-t5", "encoder").parent, prompt=prompt)
+    (answer,) = report.answers
+    assert (report.verdict, answer.text) == ("pass", tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="eSpeak NG is not installed")
+def test_stock_whisper_passes_and_writes_what_it_hears(tmp_path):
+    speech = "The quick brown fox jumps over the lazy dog."
+    subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "fox.wav", speech], check=True)
+    report = hunt(exports.export("whisper", "encoder").parent, inputs=tmp_path / "fox.wav")
+    (answer,) = report.answers
+    assert (report.verdict, answer.difference, "quick brown fox" in answer.text) == ("pass", None, True)
