@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbisect.judge import ratios
 from ovbisect.model.inputs.shapes import show
 from ovbisect.report.answers import answer_rows
 from ovbisect.report.blocks import finding_blocks, is_between_dumps, note_text, opening, would_have_been_found
@@ -16,8 +17,9 @@ from ovbisect.results.gate import THE_BASELINE
 from ovbisect.words import counted, listed, percent
 
 # A note on an input opens the report. Of the others, those that most limit what a verdict is worth come first.
-# The other kinds tell why an error was accepted, which only -v shows.
 _NOTE_ORDER = ("unchecked", "arithmetic", "reference", "loss", "scope", "random")
+# These tell why an error was accepted. Only -v shows them, unless a pass would otherwise seem absurd.
+_REASONS = ("sensitive", "tie")
 _MOST_INPUTS = 3
 
 
@@ -38,7 +40,9 @@ def of_a_pass(report: Report) -> PassSummary:
         *metric_rows(report),
     ]
     rows += [("Checked", _checked(report)), ("Inputs", "" if report.answers else _inputs(report))]
-    notes = [note for kind in _NOTE_ORDER for note in report.notes if note.kind == kind]
+    is_far_off = any(ratios.is_gross(output.statistics.size) for output in report.outputs)
+    kinds = (*_REASONS, *_NOTE_ORDER) if is_far_off else _NOTE_ORDER
+    notes = [note for kind in kinds for note in report.notes if note.kind == kind]
     return PassSummary([row for row in rows if row[1]], [*warnings[1:], *_note_rows(report, notes)])
 
 

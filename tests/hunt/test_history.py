@@ -9,6 +9,7 @@ import onnx
 import openvino as ov
 import pytest
 
+from ovbisect.report.terminal import render
 from ovbisect.runtimes.workers.openvino_names import api
 from ovbisect.subject.subject import Subject
 from reference_models import faults, healthy, stateful
@@ -87,6 +88,7 @@ def test_a_chaotic_state_blames_no_layer_for_what_it_inherits():
     assert max(output.statistics.rel_l2 for output in report.outputs) > 0.1
     assert max(layer.own_error for layer in report.layers) < 1e-5
     assert "sensitive" in kinds(report)
+    assert "amplif" in render(report)
 
 
 @pytest.mark.slow
