@@ -166,3 +166,12 @@ def test_the_note_on_a_given_input_comes_before_the_precision_that_is_blamed():
     first = render(report).splitlines()[2]
     assert (report.verdict, report.findings[0].cause) == ("diverged", "precision")
     assert " ".join(first.split()).startswith("Note In sample 1, the input x goes from")
+
+
+def test_bytes_that_are_read_as_floats_are_told_though_some_make_nan(tmp_path):
+    graph = graph_of(_model(), tmp_path)
+    (port,) = graph.inputs.values()
+    values = np.random.default_rng(0).integers(0, 256, (1, 3, _HEIGHT, 4 * _WIDTH), np.uint8).view(np.float32)
+    ((_, text),) = mistakes_in_a_picture(graph, port, {port: values})
+    assert np.isnan(values).any()
+    assert text.endswith("such as bytes.")

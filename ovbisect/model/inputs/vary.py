@@ -17,7 +17,8 @@ def varied(graph: Graph, port: Port, values: Array, random: np.random.Generator,
     if values.dtype.kind == "f":
         # Smaller, and of the same sign, so that they stay inside any domain and any range.
         factors = random.uniform(0.5, 0.9, values.shape)
-        return np.asarray(values * factors if values.any() else factors).astype(values.dtype)
+        with np.errstate(invalid="ignore"):  # a signalling NaN would warn
+            return np.asarray(values * factors if values.any() else factors).astype(values.dtype)
     rolled = np.roll(values, 1)
     if not np.array_equal(rolled, values) or used.indexed is not None or used.rows == 1:
         return rolled

@@ -1,5 +1,6 @@
 """The notes on inputs that look wrong, whether a program made the calls or the user gave them."""
 
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -34,9 +35,13 @@ class GivenCall(NamedTuple):
 def notes_on_inputs(graph: Graph, calls: Iterable[GivenCall]) -> list[Note]:
     """Returns one for each input and each kind of mistake, from the first call that has it."""
     found: dict[tuple[str, str], Note] = {}
+    has_any_values = False
     for number, call in enumerate(calls):
+        has_any_values |= any(math.prod(tensor.shape) for tensor in call.inputs.values())
         for name, kind, text in _mistakes(graph, call, looks_at_pictures=number < _MOST_PICTURES):
             found.setdefault((name, kind), Note("input", f"In {call.words}, {text}"))
+    if has_any_values:  # an empty batch among others is meant
+        found.pop(("", "empty"), None)
     return list(found.values())
 
 
@@ -63,7 +68,7 @@ def _mistakes(graph: Graph, call: GivenCall, looks_at_pictures: bool) -> Iterato
             continue
         found = list(_in_the_values(graph, port, arrays[port]))
         if looks_at_pictures:
-            found += mistakes_in_a_picture(graph, port, arrays)
+            found[:0] = mistakes_in_a_picture(graph, port, arrays)
         for kind, text in found:
             yield name, kind, f"the input {name} {text}"
     if arrays and not any(values.size for values in arrays.values()):

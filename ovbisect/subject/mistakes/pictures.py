@@ -52,10 +52,14 @@ class _Layout(NamedTuple):
 def mistakes_in_a_picture(graph: Graph, port: Port, inputs: Mapping[Port, Array]) -> Iterator[tuple[str, str]]:
     """Yields the kind of each, and words that follow the input's name. There are none if the input is no picture."""
     values = inputs[port]
-    if (layout := _declared_layout(values.shape)) is None or not values.size or not np.isfinite(values).all():
+    if (layout := _declared_layout(values.shape)) is None or not values.size:
         return
     end = end_of_the_steps(graph, port)
     if (layer := _first_layer(graph, end)) is None:
+        return
+    if not (is_finite := np.isfinite(values)).all():
+        if np.abs(values[is_finite]).max(initial=0) > _HUGE:
+            yield "pixels", f"{_span(values[is_finite])}, and holds NaN or Inf too. {_CAST}"
         return
     picture = (values[0] if values.ndim == 4 else values).astype(np.float32 if values.itemsize < 4 else np.float64)
     is_smooth = _is_smooth(layout.planes(picture))
