@@ -13,14 +13,18 @@ from ovbisect.words import listed
 
 _CURRENT_THREAD = re.compile(r"^Current thread .*\n\s*(.*)", re.MULTILINE)
 # OpenVINO's Python API, in today's releases and in older ones, and our wrappers around it.
-_IN_THE_PYTHON_API = re.compile(r'File ".*[/\\](?:_ov_api|ie_api|python_recorder[/\\]wrappers)\.py"')
+_IN_THE_PYTHON_API = re.compile(r'File ".*[/\\](?:_ov_api|ie_api|python_recorder[/\\]\w+)\.py"')
 _MOST_NAMED = 4
 
 
-def has_crashed_in_openvino(folder: Path) -> bool:
-    """Reads what the recorders left in this folder: the native one a mark, and Python's a traceback of each process."""
-    tracebacks = (path.read_text(errors="replace") for path in folder.glob("*.traceback"))
-    return (folder / "in-openvino").exists() or any(map(_ends_in_openvino, filter(None, tracebacks)))
+def crashes_in(folder: Path) -> tuple[bool, bool]:
+    """Returns whether a process crashed, and whether that was in OpenVINO.
+
+    The native recorder leaves a mark in this folder, and Python's a traceback of each process.
+    """
+    tracebacks = list(filter(None, (path.read_text(errors="replace") for path in folder.glob("*.traceback"))))
+    is_in_openvino = (folder / "in-openvino").exists() or any(map(_ends_in_openvino, tracebacks))
+    return is_in_openvino or bool(tracebacks) or (folder / "elsewhere").exists(), is_in_openvino
 
 
 def _ends_in_openvino(traceback: str) -> bool:
@@ -33,7 +37,19 @@ def running_in(recorded: Recorded) -> str:
     """Returns what the model was doing when its process ended, as in "call 13", or nothing if it was idle."""
     if running := [call.words for call in recorded.calls if call.was_running]:
         return running[0] if len(running) == 1 else f"one of {listed(running, _MOST_NAMED)}"
+    if (number := _call_that_was_being_recorded(recorded)) is not None:
+        return f"call {number}"
     return "the compile" if recorded.used is None and not recorded.compile_error else ""
+
+
+def _call_that_was_being_recorded(recorded: Recorded) -> int | None:
+    """The last call is always kept, unless its process died as its inputs were read, as when their memory is gone."""
+    if len(recorded.counts) != 1 or not recorded.has_an_exact_count or recorded.event.problem or not recorded.calls:
+        return None
+    (counts,) = recorded.counts.values()
+    if counts.without_room or counts.out_of_reach or any(call.place == counts.calls for call in recorded.calls):
+        return None
+    return counts.calls
 
 
 def with_the_crash(
@@ -65,7 +81,7 @@ def _on_the_replay(recorded: Recorded, made_again: Sequence[Call]) -> str:
     if recorded.used is None:
         return "the model did not crash when it was compiled again"
     if not any(call.was_running for call in made_again):
-        return "that call could not be made again"
+        return "that call could not be made again. Look for an input whose memory the program had freed"
     if recorded.weights_changes:
         return "the same call ran when it was made again. But the memory of the weights had changed since the compile"
     return "the same call ran when it was made again. Look for a tensor or weights whose memory the program had freed"

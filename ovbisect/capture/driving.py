@@ -20,7 +20,7 @@ from ovbisect.report.building import build_finding
 from ovbisect.results import Finding, Note
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.subject import Subject
-from ovbisect.words import as_sentence, percent
+from ovbisect.words import as_sentence, listed, percent
 
 _MOST_OF_AN_ERROR = 200
 
@@ -49,7 +49,7 @@ class RecordedOutputs:
             comparison,
             evidence=comparison.evidence + Evidence(gaps=tuple(self._failures(baseline))),
             found=(*comparison.found, *own.found),
-            notes=(*own.notes, *comparison.notes),
+            notes=(*own.notes, *_on_random_outputs(baseline), *comparison.notes),
             observed=own.observed,
         )
 
@@ -63,18 +63,21 @@ class RecordedOutputs:
                 return
 
     def _outputs(self, baseline: Baseline) -> Outputs:
-        found = {}
+        found, random = {}, _random_outputs(baseline)
         for number, call in enumerate(self.calls):
             if call.result is not None and len(call.result.outputs) == len(baseline.graph.outputs):
                 for name, tensor in zip(baseline.graph.outputs, call.result.outputs, strict=True):
-                    found[number, name] = self.capture.tensor(tensor)
+                    if name not in random:
+                        found[number, name] = self.capture.tensor(tensor)
         return found
 
     def _judge(self, checks: Sequence[Check], baseline: Baseline) -> Comparison:
         recorded, options = self._outputs(baseline), baseline.subject.options
-        if not recorded or baseline.subject.pins:
-            why = "the model has random ops" if recorded else "none were recorded"
-            return Comparison(notes=(Note("unchecked", f"The outputs that the program got were not compared: {why}."),))
+        if len(_random_outputs(baseline)) == len(baseline.graph.outputs):
+            return Comparison()
+        if not recorded:
+            text = "The outputs that the program got were not compared: none were recorded."
+            return Comparison(notes=(Note("unchecked", text),))
         precision = lossiest([baseline.output_precision, (self.recorded.used or {}).get(PRECISION_HINT, "")])
         made_again = as_a_stream(baseline.actual) if baseline.calls.feedback else baseline.actual
         moved = errors_between(recorded, made_again, precision)
@@ -103,6 +106,20 @@ class RecordedOutputs:
             return Comparison(notes=(note,), observed=observed)
         mismatch = Mismatch(baseline, self.recorded, self.calls, number, wrong, allowed, expected, self.differences)
         return Comparison(found=(FoundInTheIr(_finding(mismatch)),), observed=observed)
+
+
+def _random_outputs(baseline: Baseline) -> list[str]:
+    """Returns those that depend on a random op, which the replay pins. A state or a stream may carry it to any."""
+    graph = baseline.graph
+    reached = graph.downstream([port.node for port in baseline.subject.pins])
+    is_carried_on = bool(reached) and bool(graph.writers or baseline.calls.feedback)
+    return [name for name, port in graph.outputs.items() if is_carried_on or port.node in reached]
+
+
+def _on_random_outputs(baseline: Baseline) -> Iterator[Note]:
+    if names := _random_outputs(baseline):
+        text = f"What the program got for {listed(names)} was not compared, since that depends on random ops."
+        yield Note("unchecked", text)
 
 
 def _on_the_recorded_inputs(stream: Baseline) -> Baseline:

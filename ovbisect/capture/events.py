@@ -24,6 +24,8 @@ class Manifest(msgspec.Struct):
     """Tells CPUs apart that may run other kernels."""
     exit_status: int | None = None
     """Below 0 for a signal. None while the program runs."""
+    has_a_crash: bool = False
+    """Whether any process that used OpenVINO crashed. The exit status tells only of the first process."""
     crashed_in_openvino: bool = False
     """Whether a process of the program crashed at an instruction of OpenVINO's, or of what that had called."""
 

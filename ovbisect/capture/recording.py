@@ -17,7 +17,7 @@ import msgspec
 
 from ovbisect import scratch
 from ovbisect.capture import events
-from ovbisect.capture.crashes import has_crashed_in_openvino
+from ovbisect.capture.crashes import crashes_in
 from ovbisect.capture.guard import Guard
 from ovbisect.capture.settling import settle, write_the_room
 from ovbisect.disks import writing
@@ -47,7 +47,7 @@ def record(
             scratch.remove(path)
         raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
     guard.order(delete=ours)
-    manifest.crashed_in_openvino = has_crashed_in_openvino(guard.scratch)
+    manifest.has_a_crash, manifest.crashed_in_openvino = crashes_in(guard.scratch)
     try:
         with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
             _write_manifest(folder, manifest)

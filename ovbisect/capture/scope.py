@@ -22,15 +22,18 @@ def evidence_of_the_program(capture: Capture, reports: Sequence[Report]) -> Evid
         gaps.append(Gap(text))
     is_explained = any(finding.cause == "crash" for report in reports for finding in report.findings)
     status = capture.manifest.exit_status
-    if status == 0 or (status and endings.was_interrupted(status)) or is_explained:
+    has_ended_well = status == 0 or (status and endings.was_interrupted(status))
+    if is_explained or (has_ended_well and not capture.manifest.has_a_crash):
         return Evidence(_EXIT, _EXIT, gaps=tuple(gaps))
     return Evidence(_EXIT, gaps=(*gaps, _of_the_exit(capture)))
 
 
 def _of_the_exit(capture: Capture) -> Gap:
     """A crash that may have been OpenVINO's can't be accepted."""
-    ending = f"The program {ending_in_words(capture.manifest.exit_status)}"
-    if endings.is_a_crash(capture.manifest.exit_status or 0):
+    status, ending = capture.manifest.exit_status or 0, f"The program {ending_in_words(capture.manifest.exit_status)}"
+    if capture.manifest.has_a_crash and not endings.is_a_crash(status):
+        ending = "A process of the program crashed"
+    if capture.manifest.has_a_crash or endings.is_a_crash(status):
         if running := next(filter(None, map(running_in, capture.models.values())), None):
             text = f"{ending} while {running} was running. Nothing shows that the crash was in OpenVINO."
             return Gap(text, _EXIT, remedy="Look at the program's own code and threads, as with a debugger")

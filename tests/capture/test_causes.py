@@ -10,7 +10,7 @@ from ovbisect.capture.crashes import with_the_crash
 from ovbisect.capture.reading import read_capture
 from ovbisect.report.building import build_finding
 from ovbisect.report.terminal import render
-from tests.capture.programs import NATIVE_FIRST, PYTHON_FIRST, RECORDERS, judged
+from tests.capture.programs import NATIVE_FIRST, PYTHON_FIRST, RECORDERS, judged, notes
 
 pytestmark = pytest.mark.slow
 NOT_ON_WINDOWS = pytest.mark.skipif(sys.platform == "win32", reason="it protects memory with libc")
@@ -132,3 +132,67 @@ def test_a_crash_in_openvino_is_a_finding_with_its_call(recorder, call):
 def test_a_crash_in_the_programs_own_code_is_a_gap(recorder, code, words):
     report = judged(f"{_CRASHING}    {code}", recorder, locate_only=True)
     assert (report.verdict, report.findings, words in report.doubts[0]) == ("inconclusive", (), True)
+
+
+@NOT_ON_WINDOWS
+@RECORDERS
+def test_a_crash_of_a_child_is_a_gap_though_the_program_ends_well(recorder):
+    text = """
+        import ctypes, subprocess
+        if sys.argv[1:]:
+            compiled("dense.xml")(normal(2, 16))
+            ctypes.string_at(0)
+        subprocess.run([sys.executable, "app.py", "child"])
+    """
+    report = judged(text, recorder, locate_only=True)
+    assert (report.verdict, report.program.exit_status) == ("inconclusive", 0)
+    assert report.doubts[0].startswith("A process of the program crashed")
+
+
+@NOT_ON_WINDOWS
+@NATIVE_FIRST
+def test_an_input_whose_memory_is_gone_is_a_crash_in_that_call(recorder):
+    lose = "ctypes.CDLL(None).mprotect(ctypes.c_void_p(output.ctypes.data), 2**18, 0)"
+    feed = "request.set_output_tensor(ov.Tensor(normal(256, 256))); request.set_input_tensor(ov.Tensor(output, True))"
+    (finding,) = judged(f"{_CRASHING}    {feed}; {lose}; request.infer()", recorder, locate_only=True).findings
+    assert (finding.cause, finding.when) == ("crash", "call 2")
+
+
+@RECORDERS
+def test_what_healthy_programs_do_raises_no_alarm(recorder):
+    """It cancels a call, feeds an empty batch, writes into a state's memory, and compiles with no Core of its own."""
+    text = """
+        model = ov.compile_model(core.read_model("dense.xml"), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        request = model.create_infer_request()
+        for rows in (2, 0, 3):
+            request.infer([normal(rows, 16)])
+        request.start_async([normal(50_000, 16)])
+        request.cancel()
+        try:
+            request.wait()
+        except Exception:
+            pass
+        request = compiled("stream.xml").create_infer_request()
+        for number in range(4):
+            if number == 2:
+                request.query_state()[0].state.data[:] = normal(1, 32)
+            request.infer([normal(1, 32)])
+    """
+    report = judged(text, recorder, locate_only=True)
+    assert ([each.verdict for each in (report, *report.reports)], notes(report, "input")) == (["pass"] * 3, [])
+
+
+@NATIVE_FIRST
+def test_a_random_op_hides_no_other_output_of_the_program(recorder):
+    text = """
+        x, scales = ops.parameter([1, 64], np.float32), normal(1, 64)
+        noise = ops.random_uniform(np.array([1, 64]), np.float32(0), np.float32(1), "f32", 3, 4)
+        outputs = [ops.multiply(x, ops.constant(scales, shared_memory=True)), ops.add(x, noise)]
+        model = compiled(ov.Model(outputs, [x]))
+        model(normal(1, 64))
+        scales *= -1
+        model(normal(1, 64))
+    """
+    report = judged(text, recorder, locate_only=True)
+    assert [(each.cause, each.when) for each in report.findings] == [("program", "call 2")]
+    assert any("depends on random ops" in text for text in notes(report, "unchecked"))

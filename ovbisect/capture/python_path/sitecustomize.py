@@ -32,11 +32,14 @@ def _has_the_native_recorder() -> bool:
 
 def _watch_for_crashes() -> None:
     """The traceback of a crash tells whether it was in OpenVINO. A program that wants its own keeps that."""
+    import atexit
     import faulthandler
 
     if not faulthandler.is_enabled():
         path = os.path.join(os.environ["OVBISECT_CRASHES"], f"{os.getpid()}.traceback")
-        faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        faulthandler.enable(file := os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        if sys.platform == "win32":  # there it also writes of exceptions that a driver then handles
+            atexit.register(os.ftruncate, file, 0)
 
 
 class _AfterImport:

@@ -83,7 +83,9 @@ class Model:
         fields = {"id": self.id, "release": ov.get_version(), "library": ov.__file__, "recorder": "python", **fields}
         try:
             if not problem:
-                self._write_whole(ov, model.clone(), fields)
+                # `ov.compile_model` passes on the binding's own class, which `ov.serialize` refuses.
+                clone = model.clone()
+                self._write_whole(ov, clone if isinstance(clone, ov.Model) else ov.Model(clone), fields)
                 return
         except NoRoom:
             problem = "it does not fit the capture's limit"

@@ -37,6 +37,8 @@ class Request:
         self._went_back, self._first_position, self._mask_length = False, 0.0, 0
         # What was written to each variable since the last call. One that was reset has no value.
         self._state_changes: dict[str, Tensor | None] = {}
+        # The variables whose tensors the program has taken since then, with what they held.
+        self._lent: dict[str, tuple[Callable[[], Any], Tensor]] = {}
         self._keeper: Keeper | None = None
         self._history: Journal | None = None
 
@@ -53,13 +55,24 @@ class Request:
     # What the program does between calls
 
     def note_reset(self) -> None:
-        self._is_reset, self._state_changes = True, {}
+        self._is_reset, self._state_changes, self._lent = True, {}, {}
 
     def note_reset_of(self, variable: str) -> None:
         self._state_changes[variable] = None
+        self._lent.pop(variable, None)
 
     def note_write(self, variable: str, tensor: Any) -> None:
         self._state_changes[variable] = Tensor.copy_of(tensor)
+
+    def note_lent(self, variable: str, read_again: Callable[[], Any], tensor: Any) -> None:
+        """The program may write into a state's tensor. That of a language model's cache is only a copy."""
+        if not any(self.model.roles) and variable not in self._lent:
+            self._lent[variable] = read_again, Tensor.copy_of(tensor)
+
+    def note_cancel(self) -> None:
+        """What the call then throws is no failure. But with state, later calls depend on how far it got."""
+        if not self.model.has_state:
+            self.finish(None)
 
     # Calls
 
@@ -117,6 +130,7 @@ class Request:
         present = [(at, each) for at, each in enumerate(inputs) if each]
         data = [each.data for _, each in present]
         if model.has_state:
+            self._note_writes_in_place()
             is_resumed = self._advance_the_state(request, inputs)
             changes, self._state_changes = self._state_changes, {}
             writes = {name: each for name, each in changes.items() if each}
@@ -176,6 +190,12 @@ class Request:
 
     # The state
 
+    def _note_writes_in_place(self) -> None:
+        lent, self._lent = self._lent, {}
+        for variable, (read_again, before) in lent.items():
+            if not (now := Tensor.copy_of(read_again())).holds(memoryview(before.data)):
+                self._state_changes[variable] = now
+
     def _advance_the_state(self, request: Any, inputs: Sequence[Tensor | None]) -> bool:
         """Sets the step of a call that begins. Returns whether the state was copied, to start a new run with."""
         model = self.model
@@ -227,6 +247,8 @@ class Request:
                 copies[state.name] = Tensor.copy_of(tensor)
         except RuntimeError:  # this device doesn't show its state
             return False
+        finally:
+            self._lent.clear()  # the program got none of these
         if len(copies) != self.model.variables:
             return False
         self._state_changes = copies

@@ -183,6 +183,10 @@ class _Wrapping:
             if followed := self._followed(request):
                 followed.fed = "shared" if inputs is None else "copied"
 
+        def note_cancel(request: Any) -> None:
+            if followed := self._followed(request):
+                safely(followed.note_cancel)
+
         def note_batch(result: None, request: Any, *given: Any, **named: Any) -> None:
             """The tensors come last, after the input's name, port or position unless it is the only one."""
             given = (*given, *sorted(named.values(), key=lambda each: isinstance(each, list)))
@@ -223,6 +227,7 @@ class _Wrapping:
         wrap_call("wait", begins=False, ends=True)
         wrap_call("wait_for", begins=False, ends=True)
         base.set_callback = wrapped_set_callback
+        self._before(base, "cancel", note_cancel)
         self._before(ov.InferRequest, "infer", note_feeding)
         self._before(ov.InferRequest, "start_async", note_feeding)
         self._after(ov.CompiledModel, "create_infer_request", note_request)
@@ -252,6 +257,12 @@ class _Wrapping:
             if owner := owner_of(state):
                 owner.note_reset_of(state.name)
 
+        def wrapped_read(state: Any) -> Any:
+            tensor = read(state)
+            if owner := owner_of(state):
+                self._safely(owner.note_lent, state.name, functools.partial(read, state), tensor)
+            return tensor
+
         def wrapped_write(state: Any, tensor: Any) -> None:
             write(state, tensor)
             if owner := owner_of(state):
@@ -260,7 +271,7 @@ class _Wrapping:
         self._after(request_class, "query_state", note_states)
         self._after(request_class, "reset_state", note_reset)
         self._after(state_class, "reset", note_reset_of)
-        state_class.state = property(read, wrapped_write)
+        state_class.state = property(wrapped_read, wrapped_write)
 
     def wrap_queues(self) -> None:
         """A queue's callback isn't told which request ran, so that goes along with the program's own data."""

@@ -1,5 +1,5 @@
 // Tells a crash in OpenVINO from one in the program's own code, which may run while a call does.
-// A crash in OpenVINO leaves an empty file. Either way, the signal then ends the program as it would have.
+// Either kind leaves an empty file of its own name. The signal then ends the program as it would have.
 
 #pragma once
 
@@ -19,7 +19,7 @@
 
 namespace crashes {
 
-inline char mark[PATH_MAX];
+inline char mark[PATH_MAX], other_mark[PATH_MAX];
 inline bool (*is_in_a_call)();
 
 inline bool starts_with(const char* name, const char* start) { return strncmp(name, start, strlen(start)) == 0; }
@@ -49,7 +49,7 @@ inline bool is_in_openvino(void* instruction, const void* address) {
 inline void on_signal(int number, siginfo_t* info, void* context) {
     alarm(10);  // a crash may hold a lock that unwinding needs, and must not become a hang
     const auto instruction = reinterpret_cast<void*>(static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP]);
-    if (info->si_code != SI_USER && is_in_openvino(instruction, info->si_addr)) close(creat(mark, 0600));
+    close(creat(info->si_code != SI_USER && is_in_openvino(instruction, info->si_addr) ? mark : other_mark, 0600));
     signal(number, SIG_DFL);
     raise(number);
 }
@@ -58,6 +58,7 @@ inline void on_signal(int number, siginfo_t* info, void* context) {
 inline void watch(bool (*tells_if_in_a_call)()) {
     const char* folder = getenv("OVBISECT_CRASHES");
     if (!folder || snprintf(mark, sizeof mark, "%s/in-openvino", folder) >= int(sizeof mark)) return;
+    snprintf(other_mark, sizeof other_mark, "%s/elsewhere", folder);
     is_in_a_call = tells_if_in_a_call;
     void* frame;
     backtrace(&frame, 1);  // its first use loads a library, which a handler must not do

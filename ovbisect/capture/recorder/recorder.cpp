@@ -348,6 +348,10 @@ void note_done(Kind kind, void** words) {
             return with_request(words[0], [](Request& request) { request.note_reset(); });
         case RESET_VARIABLE:
             return with_state(words[0], [](Request& request, const std::string& variable) { request.note_reset_of(variable); });
+        case GET_STATE:
+            return with_state(words[1], [&](Request& request, const std::string& variable) {
+                request.note_lent(variable, handle_at(words[1]), handle_at(words[0]));
+            });
         case SET_STATE:
             return with_state(words[0], [&](Request& request, const std::string& variable) {
                 request.note_write(variable, handle_at(words[1]));
@@ -428,6 +432,9 @@ EXPORTED void* ovbisect_intercept(Kind kind, Function function, void** words, vo
             return ending(words[0], real, [](void*) { return true; });
         case WAIT_FOR:  // it returns a bool, in the lowest byte
             return ending(words[0], real, [](void* result) { return (reinterpret_cast<uintptr_t>(result) & 0xff) != 0; });
+        case CANCEL:
+            with_request(words[0], [](Request& request) { request.note_cancel(); });
+            return real();
         case SET_CALLBACK:
             safely([&] { wrap_callback(words[0], *static_cast<Callback*>(words[1])); });
             return real();

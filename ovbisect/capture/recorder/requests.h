@@ -76,10 +76,20 @@ class Request {
         }
     }
 
-    void note_reset() { is_reset_ = true, state_changes_.clear(); }
-    void note_reset_of(const std::string& variable) { state_changes_[variable] = std::nullopt; }
+    void note_reset() { is_reset_ = true, state_changes_.clear(), lent_.clear(); }
+    void note_reset_of(const std::string& variable) { state_changes_[variable] = std::nullopt, lent_.erase(variable); }
     void note_write(const std::string& variable, const ov_api::Handle& tensor) {
         state_changes_[variable] = Tensor::copy_of(tensor);
+    }
+
+    // The program may write into a state's tensor. That of a language model's cache is a copy, so it doesn't count.
+    void note_lent(const std::string& variable, const ov_api::Handle& state, const ov_api::Handle& tensor) {
+        if (!model_->is_a_language_model() && !lent_.count(variable)) lent_[variable] = {state, Tensor::copy_of(tensor)};
+    }
+
+    // The program wants no result, so what the call throws is no failure. With state, later calls depend on how far it got.
+    void note_cancel() {
+        if (!model_->has_state()) finish(nullptr, nullptr);
     }
 
     // Calls
@@ -134,6 +144,7 @@ class Request {
             data.push_back(inputs[index].bytes);
         }
         outcome_ = {};
+        note_writes_in_place();
         const bool is_resumed = model_->has_state() && advance_the_state(request, inputs);
         const auto changes = std::exchange(state_changes_, {});
         store::Fields writes;
@@ -208,6 +219,13 @@ class Request {
 
     static uint64_t with_values(uint64_t hash, const Tensor& tensor) {
         return store::hash(tensor.bytes, with_shape(hash, tensor))[0];
+    }
+
+    void note_writes_in_place() {
+        for (const auto& [variable, lent] : std::exchange(lent_, {})) {
+            const auto& [state, before] = lent;
+            if (Tensor now = Tensor::copy_of(ov_api::value_of(state)); now.bytes != before.bytes) state_changes_[variable] = now;
+        }
     }
 
     // Sets `step_` for a call that begins. Returns whether the state was copied, so that a new run starts with it.
@@ -306,6 +324,8 @@ class Request {
     size_t mask_length_ = 0;
     // What was written to each variable since the last call. One that was reset has no value.
     std::map<std::string, std::optional<Tensor>> state_changes_;
+    // The variables whose tensors the program has taken since then, with what they held.
+    std::map<std::string, std::pair<ov_api::Handle, Tensor>> lent_;
     std::shared_ptr<live::Journal> history_;
 
     std::unique_ptr<Call> running_;

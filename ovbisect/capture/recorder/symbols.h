@@ -6,6 +6,7 @@ HOOK(ADD_EXTENSION, "_ZN2ov4Core13add_extensionERKSs")
 HOOK(ADD_EXTENSION, "_ZN2ov4Core13add_extensionERKNSt10filesystem7__cxx114pathE")
 HOOK(ADD_WIDE_EXTENSION, "_ZN2ov4Core13add_extensionERKNSt7__cxx1112basic_stringIwSt11char_traitsIwESaIwEEE")
 HOOK(ADD_WIDE_EXTENSION, "_ZN2ov4Core13add_extensionERKSbIwSt11char_traitsIwESaIwEE")
+HOOK(CANCEL, "_ZN2ov12InferRequest6cancelEv")
 HOOK(COMPILE,
      "_ZN2ov4Core13compile_modelERKSt10shared_ptrIKNS_5ModelEERKSt3mapINSt7__cxx1112basic_stringIcSt11char_traitsIcE"
      "SaIcEEENS_3AnyESt4lessISD_ESaISt4pairIKSD_SE_EEE")
@@ -52,6 +53,7 @@ HOOK(COMPILE_WIDE_FILE_ON,
 HOOK(COMPILE_WIDE_FILE_ON,
      "_ZN2ov4Core13compile_modelERKSbIwSt11char_traitsIwESaIwEERKSsRKSt3mapISsNS_3AnyESt4lessISsESaISt4pairIS7_SA_EEE")
 HOOK(CREATE_REQUEST, "_ZN2ov13CompiledModel20create_infer_requestEv")
+HOOK(GET_STATE, "_ZNK2ov13VariableState9get_stateEv")
 HOOK(GET_TENSOR, "_ZN2ov12InferRequest10get_tensorERKNS_6OutputIKNS_4NodeEEE")
 HOOK(GET_TENSOR, "_ZN2ov12InferRequest10get_tensorERKNS_6OutputINS_4NodeEEE")
 HOOK(GET_TENSOR, "_ZN2ov12InferRequest10get_tensorERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE")
