@@ -17,9 +17,8 @@ import msgspec
 
 from ovbisect import scratch
 from ovbisect.capture import events
-from ovbisect.capture.crashes import crashes_in
 from ovbisect.capture.guard import Guard
-from ovbisect.capture.settling import settle, write_the_room
+from ovbisect.capture.room import write_the_room
 from ovbisect.disks import writing
 from ovbisect.errors import DiskFullError, InputError
 from ovbisect.files import write_atomically
@@ -47,6 +46,10 @@ def record(
             scratch.remove(path)
         raise InputError(f"{command[0]} can't be started: {error.strerror}. Check the command after --.") from error
     guard.order(delete=ours)
+    # The program doesn't wait for these to load.
+    from ovbisect.capture.crashes import crashes_in
+    from ovbisect.capture.settling import settle
+
     manifest.has_a_crash, manifest.crashed_in_openvino = crashes_in(guard.scratch)
     try:
         with contextlib.suppress(OSError, InputError):  # the program may have removed the folder
@@ -131,7 +134,8 @@ def _run(command: Sequence[str], environment: dict[str, str], on_start: Callable
 
     with _handling(pass_on):
         # What comes after the program is loaded while that starts, so that it adds nothing to the time.
-        importlib.import_module("ovbisect.capture.judging")
+        for module in ("settling", "judging"):
+            importlib.import_module(f"ovbisect.capture.{module}")
         status = wait_for(process, math.inf)
     assert status is not None
     return status

@@ -1,7 +1,6 @@
 """Makes a capture of what the recorders wrote, once the program has ended."""
 
 import collections
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,8 @@ from ovbisect.capture.live import Keeping, LiveCall, LiveTensor, read_keepings
 from ovbisect.capture.needs import Needs
 from ovbisect.capture.python_recorder.store import NoRoom, Store
 from ovbisect.capture.reading import Capture, read_capture
+from ovbisect.capture.room import write_the_room
 from ovbisect.capture.sources import digests_of_the_source
-
-# The manifest grows by the exit status, and the file of the room by its number.
-_ROOM_FOR_THE_MANIFEST = 64
 
 
 def settle(folder: Path, budget: int) -> None:
@@ -48,13 +45,6 @@ def settle(folder: Path, budget: int) -> None:
             _write(store, keeping, choice, needs[keeping], keeping.opening if keeping is with_a_stream else [])
     _add(store, events.End())
     scratch.remove(folder / events.LIVE)
-
-
-def write_the_room(folder: Path, limit: int) -> None:
-    """Counts all but the recorders' live files."""
-    lasting = (*folder.iterdir(), *(folder / events.BLOBS).iterdir())
-    used = sum(path.stat().st_size for path in lasting if path.is_file())
-    (folder / events.ROOM).write_bytes(struct.pack("<q", limit - used - _ROOM_FOR_THE_MANIFEST))
 
 
 def _by_model(capture: Capture, keepings: list[Keeping]) -> list[list[Keeping]]:
