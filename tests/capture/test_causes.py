@@ -196,3 +196,16 @@ def test_a_random_op_hides_no_other_output_of_the_program(recorder):
     report = judged(text, recorder, locate_only=True)
     assert [(each.cause, each.when) for each in report.findings] == [("program", "call 2")]
     assert any("depends on random ops" in text for text in notes(report, "unchecked"))
+
+
+@NATIVE_FIRST
+def test_a_call_whose_input_is_refused_is_a_gap_though_the_program_goes_on(recorder):
+    text = """
+        model = compiled("dense.xml")
+        model(normal(2, 16))
+        try:
+            model(normal(2, 17))
+        except RuntimeError:
+            pass
+    """
+    assert judged(text, recorder, locate_only=True).verdict == "inconclusive"

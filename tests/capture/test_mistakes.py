@@ -175,3 +175,10 @@ def test_bytes_that_are_read_as_floats_are_told_though_some_make_nan(tmp_path):
     ((_, text),) = mistakes_in_a_picture(graph, port, {port: values})
     assert np.isnan(values).any()
     assert text.endswith("such as bytes.")
+
+
+def test_a_picture_that_is_divided_twice_is_told_from_a_dark_one(tmp_path):
+    graph = graph_of(_model(), tmp_path)
+    (port,) = graph.inputs.values()
+    twice, dark = PHOTO / 255, np.round(PHOTO) / 255
+    assert [len(list(mistakes_in_a_picture(graph, port, {port: each}))) for each in (twice, dark)] == [1, 0]

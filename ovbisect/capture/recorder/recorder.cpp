@@ -291,6 +291,16 @@ void* ending(const void* word, const std::function<void*()>& real, HasEnded has_
     return result;
 }
 
+// Python's `infer` sets its inputs first. If that fails, the program has a failed call that never began here.
+void* noting_a_refusal(const std::function<void*()>& real) {
+    try {
+        return real();
+    } catch (const std::exception&) {
+        safely([] { throw std::runtime_error("OpenVINO refused a tensor of the program's, as for a wrong shape or type"); });
+        throw;
+    }
+}
+
 // The outputs are read before the program's own callback can start another call.
 void wrap_callback(const void* word, Callback& callback) {
     // A copy of the handle's words that owns nothing. The request holds the callback, so it outlives it.
@@ -439,7 +449,8 @@ EXPORTED void* ovbisect_intercept(Kind kind, Function function, void** words, vo
             safely([&] { wrap_callback(words[0], *static_cast<Callback*>(words[1])); });
             return real();
         default:
-            void* result = real();
+            const bool sets_a_tensor = kind == SET_TENSOR || kind == SET_ONLY_TENSOR || kind == SET_BATCH;
+            void* result = sets_a_tensor ? noting_a_refusal(real) : real();
             safely([&] { note_done(kind, words); });
             return result;
     }

@@ -105,6 +105,8 @@ def _on_the_range(graph: Graph, port: Port, values: Array, is_smooth: bool) -> s
     peak = max(-least, most)
     if 0 < peak < _TINY:
         return f"holds nothing larger than {peak:.3g}. {_CAST}"
+    if least >= 0 and most < 1 / (_WHITE - 1) and is_smooth and np.unique(values).size > _BRIGHT:
+        return f"{_span(values)}, as if its bytes had been divided by 255 twice."
     if raw_range(graph, port) != (0, _WHITE):
         return ""
     if peak > _HUGE:
