@@ -31,6 +31,8 @@ class Sizes(NamedTuple):
     """How many tokens an attention sees, with its own."""
     chunk: int | None = None
     """An attention sees only the tokens of its own chunk of this size."""
+    short_text: int | None = None
+    """In a longer text than this, RoPE turns more slowly, as Phi-3's does. Keys in the cache stay as they are."""
 
     @property
     def head(self) -> int:
@@ -70,6 +72,9 @@ class _Decoder:
         frequencies = (
             1e4 ** -(np.arange(self._sizes.head) % (self._sizes.head // 2) / (self._sizes.head // 2))
         ).astype(np.float32)
+        if sizes.short_text:
+            is_long = ops.greater_equal(ops.reduce_max(positions, [0, 1]), sizes.short_text)
+            frequencies = ops.select(is_long, frequencies / 4, frequencies)
         angles = ops.multiply(ops.unsqueeze(ops.convert(positions, "f32"), [1, 3]), frequencies)
         self._cos, self._sin = ops.cos(angles), ops.sin(angles)
         new, total = (ops.gather(ops.shape_of(each), 1, 0) for each in (self._ids, mask))

@@ -10,6 +10,7 @@ from ovbisect.capture.arguments import refuse_inputs
 from ovbisect.capture.reading import Capture, Recorded, read_capture
 from ovbisect.capture.replaying import Replay
 from ovbisect.capture.scope import evidence_of_the_program
+from ovbisect.capture.tokenizers import check_recorded_tokenizers
 from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.several import combined, own_folders, without_a_verdict
 from ovbisect.model.files import short_name
@@ -30,7 +31,7 @@ _MOST_OF_AN_ERROR = 120
 def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept: bool = True) -> Report:
     refuse_inputs(options)
     capture, reports, skipped, unjudged = read_capture(folder), [], [], {}
-    models = _named(capture)
+    models, of_exports = _named(capture), list[Report]()
     with open_pool(options.timeout, options.new_ledger()) as pool, own_folders(options) as with_own_folder:
         for name, recorded in models.items():
             if why := _why_skipped(capture, recorded):
@@ -40,12 +41,16 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
             elif _has_text(capture, recorded):
                 unjudged[name] = "it takes or gives text, which ovbisect can't feed or compare"
             else:
-                report = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live).report(name)
+                replay = Replay(pool, capture, recorded, with_own_folder(name, len(models)), is_live)
+                report = replay.report(name)
+                of_exports += replay.reports_on_the_export(f"{name} as exported")
                 # Generated inputs can show why a compile failed. They can't pass a model that the program never ran.
                 if recorded.used is None and not recorded.calls and not report.findings:
                     unjudged[name] = f"{_on_the_compile(recorded)}, and no fault was found in it"
                 else:
                     reports.append(report)
+        pool.reset(options.timeout, options.new_ledger())
+        tokenizers = check_recorded_tokenizers(pool, models, skipped, options, is_live)
     # A tokenizer, or a model that the program never ran, is no part of the scope.
     scope = frozenset(ScopeItem("model", name) for name in models.keys() - {each.model for each in skipped})
     gaps = [
@@ -53,15 +58,16 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
         for name, why in unjudged.items()
     ]
     evidence = evidence_of_the_program(capture, reports) + Evidence(scope, gaps=tuple(gaps))
-    skipped += [Skipped(name, why) for name, why in unjudged.items()]
-    report = combined(str(folder) if is_kept else "the program", reports, skipped, evidence, options.allow_unchecked)
+    skipped = [*tokenizers.skipped, *(Skipped(name, why) for name, why in unjudged.items())]
+    every = [*reports, *of_exports, *tokenizers.reports]
+    report = combined(str(folder) if is_kept else "the program", every, skipped, evidence, options.allow_unchecked)
     program = replace(
         program_of(capture, is_kept),
         calls_made=sum(models[each.model].calls_made for each in reports),
         has_an_exact_count=all(models[each.model].has_an_exact_count for each in reports),
         calls_judged=sum(len({(output.sample, output.call) for output in each.outputs}) for each in reports),
     )
-    return replace(report, notes=(*_notes(capture), *report.notes), program=program)
+    return replace(report, notes=(*_notes(capture), *report.notes, *tokenizers.notes), answers=(), program=program)
 
 
 def summary_of(folder: Path) -> Report:
@@ -103,24 +109,19 @@ def _named(capture: Capture) -> dict[str, Recorded]:
     return found
 
 
-def _xml_of(capture: Capture, recorded: Recorded) -> bytes:
-    blob = recorded.event.xml
-    return b"" if blob is None or recorded.event.problem else capture.read(blob)
-
-
 def _name_of(capture: Capture, recorded: Recorded) -> str:
     if recorded.event.source:
         return short_name(Path(recorded.event.source.replace("\\", "/")))
-    match = _NET.search(_xml_of(capture, recorded))
+    match = _NET.search(capture.xml_of(recorded.event))
     return match[1].decode(errors="replace").replace("/", "_") if match else "a model"
 
 
 def _has_text(capture: Capture, recorded: Recorded) -> bool:
-    return b'precision="STRING"' in _xml_of(capture, recorded)
+    return b'precision="STRING"' in capture.xml_of(recorded.event)
 
 
 def _why_skipped(capture: Capture, recorded: Recorded) -> str:
-    xml = _xml_of(capture, recorded)
+    xml = capture.xml_of(recorded.event)
     if _TOKENIZING_LAYER.search(xml) and not _LEARNED_LAYER.search(xml):
         return TOKENIZER
     if recorded.used is not None and not recorded.calls_made and not capture.damaged:

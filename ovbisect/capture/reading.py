@@ -132,6 +132,10 @@ class Capture:
             return bytes.fromhex(blob.hex or "")
         return (self.folder / events.BLOBS / blob.file).read_bytes()
 
+    def xml_of(self, model: ModelEvent) -> bytes:
+        """Returns nothing for a model that was not recorded."""
+        return b"" if model.xml is None or model.problem else self.read(model.xml)
+
     def write(self, blobs: tuple[Blob, ...], path: Path) -> None:
         with path.open("wb") as file:
             for blob in blobs:

@@ -1,10 +1,18 @@
 """The device and the properties that a recorded model really had, which is more than its compile asked for."""
 
+import contextlib
+import sys
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
+from ovbisect.capture.events import ModelEvent
 from ovbisect.capture.reading import Recorded
+from ovbisect.errors import InputError
+from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino import devices
 from ovbisect.runtimes.engines.openvino.settings import without_the_cache
+from ovbisect.runtimes.pool import Pool
+from ovbisect.runtimes.releases import NotInstallable
 
 
 def device_of(recorded: Recorded, present: Collection[str]) -> str:
@@ -45,3 +53,26 @@ def with_those_of_the_core(
     if not by_device:
         return common
     return {devices.BY_DEVICE: devices.text_by_device(by_device), **common}
+
+
+def with_the_programs_release(pool: Pool, device: str, event: ModelEvent) -> str | None:
+    """Returns the name of this device in the program's own Python, if that has the OpenVINO which the program ran."""
+    if python := _python_of(event.library):
+        with contextlib.suppress(NotInstallable, InputError):
+            if engines.open_frontend(pool, f"{device}@{python}").version == event.release:
+                return f"{device}@{python}"
+    return None
+
+
+def _python_of(library: str) -> Path | None:
+    """That of the environment in whose site-packages the library lies."""
+    parents = list(Path(library).parents)
+    packages = next((each for each in parents if each.name == "site-packages"), None)
+    if packages is None or len(packages.parents) < 3:
+        return None
+    python = (
+        packages.parents[1] / "Scripts" / "python.exe"
+        if sys.platform == "win32"
+        else packages.parents[2] / "bin" / "python"
+    )
+    return python if python.is_file() else None

@@ -1,20 +1,21 @@
 """One recorded model, hunted on its recorded calls as the program had set it up."""
 
 import contextlib
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from ovbisect.capture.answers import answers_in
 from ovbisect.capture.calls import Replayable, replayable, workload_of
 from ovbisect.capture.crashes import with_the_crash
 from ovbisect.capture.driving import RecordedOutputs
 from ovbisect.capture.events import this_processor
+from ovbisect.capture.exported import ExportedFile, file_of_the_extended, file_of_the_paged, stateful_model
 from ovbisect.capture.odd_inputs import given_calls
 from ovbisect.capture.reading import Call, Capture, Recorded
-from ovbisect.capture.real_setup import device_of, with_those_of_the_core
+from ovbisect.capture.real_setup import device_of, with_the_programs_release, with_those_of_the_core
 from ovbisect.capture.sources import onnx_of, unchanged_source
 from ovbisect.capture.streams import feedback_of, with_streams
 from ovbisect.errors import InputError, OvbisectError
@@ -23,20 +24,23 @@ from ovbisect.evidence.types import Evidence, Gap, ScopeItem
 from ovbisect.hunt.driver import hunt
 from ovbisect.hunt.several import without_a_verdict
 from ovbisect.model.graph import Graph
-from ovbisect.original.opening import open_original
+from ovbisect.model.paging import is_paged
+from ovbisect.original.comparison import Original
+from ovbisect.original.opening import Opened, open_original
+from ovbisect.original.stateful import StatefulOriginal
 from ovbisect.report.building import build_report
 from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.engines.openvino.devices import flattened
 from ovbisect.runtimes.engines.openvino.settings import of_the_cache, without_the_cache
 from ovbisect.runtimes.pool import Pool
-from ovbisect.runtimes.releases import NotInstallable
 from ovbisect.runtimes.variation import PRECISION_HINT
 from ovbisect.subject.generated import workload_from_options
 from ovbisect.subject.mistakes.notes import notes_on_inputs
 from ovbisect.subject.opening import open_subject
 from ovbisect.subject.options import PRECISIONS, Options
 from ovbisect.subject.subject import Subject
+from ovbisect.subject.workload import Workload
 from ovbisect.words import capitalised, counted, listed
 
 # They change no result.
@@ -54,6 +58,8 @@ class Replay:
     """Whether the program ran just now. A saved capture may come from anyone, so no Python that it names is run."""
     _judged: list[Call] = field(default_factory=list)
     """The calls that were made again."""
+    _exported: list[ExportedFile] = field(default_factory=list)
+    """The file that must be compared with the user's module in the recorded model's place, if there is one."""
 
     def report(self, name: str) -> Report:
         notes, gaps = list[Note](), list(self._without_room())
@@ -68,7 +74,16 @@ class Replay:
         evidence = Evidence.in_report(report, ScopeItem("model", name)) + Evidence(gaps=tuple(gaps))
         notes = [*dict.fromkeys(notes), *report.notes]
         decision = decide(evidence, self.options.allow_unchecked)
+        report = replace(report, answers=tuple(replace(each, model=name) for each in report.answers))
         return build_report(decision, name, report.reference, notes=notes, figures_of=report)
+
+    def reports_on_the_export(self, name: str) -> Iterator[Report]:
+        """Call it after `report`. It yields one if the program changed a model that has a module as its reference."""
+        for exported in self._exported:
+            try:
+                yield replace(exported.report(), model=name)
+            except OvbisectError as error:
+                yield without_a_verdict(name, str(error))
 
     def _without_room(self) -> Iterator[Gap]:
         if lost := sum(each.without_room for each in self.recorded.counts.values()):
@@ -94,6 +109,8 @@ class Replay:
         if source is None and read.is_file() and onnx_of(read):
             text = f"{onnx_of(read)} may have changed since the program read its model, so it is no reference."
             notes.append(Note("reference", text))
+        if is_paged(compiled):
+            return self._on(path, options, chosen, notes, gaps)
         if source is not None and _is_unchanged(compiled, self._read(source)):
             path, options = source, replace(options, shape=_reshaped(compiled, self._read(source)))
         elif (onnx := source and onnx_of(source)) and not (options.names_a_reference or options.has_an_original):
@@ -121,13 +138,14 @@ class Replay:
             raise OvbisectError(f"None of its {counted(self.recorded.calls_made, 'call')} can be made again.")
 
         def on(calls: Replayable) -> Report:
-            outputs = RecordedOutputs(
-                self.capture, self.recorded, calls.calls, self._differences(subject), opened.original()
-            )
             workload = workload_of(self.capture, subject, calls)
+            original = self._original(opened, subject, workload, gaps)
+            outputs = RecordedOutputs(self.capture, self.recorded, calls.calls, self._differences(subject), original)
             feedback = () if options.has_an_original else feedback_of(self.capture, subject.graph, calls.runs)
-            report = hunt(subject, replace(workload, calls=replace(workload.calls, feedback=feedback)), outputs).report
-            self._judged[:] = calls.calls
+            finished = hunt(subject, replace(workload, calls=replace(workload.calls, feedback=feedback)), outputs)
+            report, self._judged[:] = finished.report, calls.calls
+            if isinstance(original, StatefulOriginal):
+                report = replace(report, answers=answers_in(finished.checks, original.path))
             return replace(report, notes=(*report.notes, self._on_what_was_left_out(len(calls.calls))))
 
         try:
@@ -144,6 +162,25 @@ class Replay:
             Gap(f"{text} So {counted(1 + len(later), 'call was', 'calls were')} not judged.", can_be_accepted=True)
         )
         return report
+
+    def _original(self, opened: Opened, subject: Subject, workload: Workload, gaps: list[Gap]) -> Original | None:
+        """Returns what the recorded model itself can be compared with. Its file may be left for a hunt of its own."""
+        self._exported.clear()
+        if not is_paged(subject.graph):
+            if extended := file_of_the_extended(subject, workload, self.recorded.event):
+                self._exported.append(extended)
+            return None if extended else opened.original()
+        stateful = stateful_model(subject, self.recorded.event, self._source)
+        if isinstance(stateful, Gap):
+            gaps.append(stateful)
+            return None
+        if subject.options.has_an_original:
+            exported = file_of_the_paged(subject, workload, stateful)
+            if isinstance(exported, Gap):
+                gaps.append(exported)
+            else:
+                self._exported.append(exported)
+        return stateful
 
     # The model
 
@@ -183,10 +220,8 @@ class Replay:
             return self.options.device
         installed = engines.open_frontend(self.pool)
         device = device_of(self.recorded, installed.devices)
-        if self.is_live and event.release != installed.version and (python := _python_of(event.library)):
-            with contextlib.suppress(NotInstallable, InputError):
-                if engines.open_frontend(self.pool, f"{device}@{python}").version == event.release:
-                    return f"{device}@{python}"
+        if self.is_live and event.release != installed.version:
+            return with_the_programs_release(self.pool, device, event) or device
         return device
 
     @cached_property
@@ -295,17 +330,3 @@ def _reshaped(compiled: Graph, source: Graph | None) -> dict[str | int, list[str
         if shape is not None and shape != source.tensor(theirs).shape:
             found[at] = [str(size) for size in shape]
     return found or None
-
-
-def _python_of(library: str) -> Path | None:
-    """That of the environment in whose site-packages the library lies."""
-    parents = list(Path(library).parents)
-    packages = next((each for each in parents if each.name == "site-packages"), None)
-    if packages is None or len(packages.parents) < 3:
-        return None
-    python = (
-        packages.parents[1] / "Scripts" / "python.exe"
-        if sys.platform == "win32"
-        else packages.parents[2] / "bin" / "python"
-    )
-    return python if python.is_file() else None

@@ -30,12 +30,11 @@ def settle(folder: Path, budget: int) -> None:
     digests: dict[tuple[str, int], dict[str, str]] = {}
     for event in (each.event for each in capture.models.values()):
         version = event.source, event.source_modified_at
-        digests[version] = digests.get(version) or digests_of_the_source(event)
+        digests[version] = digests.get(version) or digests_of_the_source(event, capture.xml_of(event))
         if digests[version]:
             _add(store, events.Source(event.id, digests[version]))
     for same_model in _by_model(capture, keepings):
-        event = capture.models[same_model[0].model].event
-        xml = capture.read(event.xml) if event.xml and not event.problem else b""
+        xml = capture.xml_of(capture.models[same_model[0].model].event)
         needs = {keeping: Needs(keeping, xml) for keeping in same_model}
         streams = (
             each for each in sorted(same_model, key=lambda each: -len(each.opening)) if is_a_stream(each.opening)

@@ -9,6 +9,7 @@ from ovbisect.capture.python_recorder.store import digest_of
 from ovbisect.capture.reading import Recorded
 from ovbisect.model import files
 from ovbisect.model.folders import external_data_of
+from ovbisect.model.paging import PAGED_ATTENTION
 from ovbisect.runtimes.engines.openvino.settings import of_the_cache
 
 
@@ -16,11 +17,13 @@ def onnx_of(source: Path) -> Path | None:
     return source if files.is_onnx(source) else files.onnx_beside(source)
 
 
-def digests_of_the_source(event: ModelEvent) -> dict[str, str]:
+def digests_of_the_source(event: ModelEvent, xml: bytes) -> dict[str, str]:
     """Returns nothing if a file has changed since the program read the model, or if the files have no use."""
     source = Path(event.source)
-    # No other file has more to tell than the recorded model. But a cache knows a model by its file's path.
-    if event.source and (onnx_of(source) or of_the_cache(event.properties)):
+    # Most files tell no more than the recorded model. But a cache knows a model by its file's path, and GenAI changes
+    # a language model and a tokenizer before it compiles them.
+    is_changed = PAGED_ATTENTION.encode() in xml or source.name in files.TOKENIZERS
+    if event.source and (onnx_of(source) or of_the_cache(event.properties) or is_changed):
         with contextlib.suppress(OSError):
             paths = _files_of(source)
             is_newer = any(path.stat().st_mtime_ns > event.source_read_at for path in paths if path != source)

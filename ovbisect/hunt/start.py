@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ovbisect.model.folders import find_model
 from ovbisect.model.module_source import ModuleSource
 from ovbisect.original.opening import open_original
-from ovbisect.results import Report
+from ovbisect.results import Note, Report
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool, open_pool
 from ovbisect.subject.options import Options
@@ -50,6 +50,7 @@ def hunt_in(
     frontend.warm_up()  # all waits for this worker, so the reference's starts later and doesn't slow it
 
     from ovbisect.hunt.driver import hunt_at_any_length
+    from ovbisect.model.paging import is_paged
     from ovbisect.original.stateful import StatefulOriginal
     from ovbisect.subject.generated import workload_from_options
     from ovbisect.subject.mistakes.notes import notes_on_a_workload
@@ -58,7 +59,10 @@ def hunt_in(
     options.progress("Reading the model", 0, 0)
     subject, original = open_subject(frontend, opened.path, options), opened.original()
     if original is None and subject.is_paged_by_us:
-        original = StatefulOriginal.beside(subject)
+        original = StatefulOriginal.of(subject, subject.model.path)
+    elif is_paged(subject.graph):
+        text = "The change to PagedAttention was not checked: the reference runs the paged graph too."
+        subject = subject.with_note(Note("scope", text))
     if original is not None:
         subject = original.with_inputs(subject)
     workload = (workload_for or workload_from_options)(subject)

@@ -1,6 +1,6 @@
 """The tokenizers in a folder of exports, as parts of its report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ovbisect.report.building import build_report
 from ovbisect.results import Note, Report, Skipped
 from ovbisect.runtimes import engines
 from ovbisect.runtimes.pool import Pool
+from ovbisect.runtimes.releases import Release
 from ovbisect.subject.options import Options
 from ovbisect.words import as_sentence
 
@@ -25,26 +26,35 @@ class Tokenizers:
     """One for each that doesn't pass."""
     notes: list[Note] = field(default_factory=list)
 
+    def check(self, pool: Pool, release: Release, folder: Path, names: Collection[str], options: Options) -> None:
+        """Checks those in one folder. `names` are theirs among the skipped."""
+        options.progress("Checking the tokenizer", 0, 0)
+        checked = check_tokenizer(pool, release, folder)
+        if checked is None:
+            return
+        if checked.not_run:
+            self.not_checked(checked.not_run)
+        else:
+            self.skipped = [each for each in self.skipped if each.model not in names]
+        self._note(*checked.notes)
+        if checked.evidence.problems or checked.evidence.gaps:
+            decision = decide(checked.evidence, options.allow_unchecked)
+            report = build_report(decision, str(folder / TOKENIZERS[0]), TOKENIZER)
+            self._note(*report.notes)
+            if decision.problems or decision.doubts:
+                self.reports.append(report)
+
+    def not_checked(self, why: str) -> None:
+        self._note(Note("unchecked", as_sentence(f"The tokenizer's IR was not checked: {why}")))
+
+    def _note(self, *notes: Note) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
 
 def check_tokenizers(pool: Pool, root: Path, skipped: Sequence[Skipped], options: Options) -> Tokenizers:
     """They run on the CPU of the first device's release."""
     found = Tokenizers(list(skipped))
     for folder in dict.fromkeys((root / each.model).parent for each in skipped if each.why == folders.TOKENIZER):
-        options.progress("Checking the tokenizer", 0, 0)
-        checked = check_tokenizer(pool, engines.open_frontend(pool, options.device, options.announce).release, folder)
-        if checked is None:
-            continue
-        if checked.not_run:
-            found.notes.append(Note("unchecked", as_sentence(f"The tokenizer's IR was not checked: {checked.not_run}")))
-        else:
-            paths = [folder / name for name in TOKENIZERS]
-            found.skipped = [each for each in found.skipped if root / each.model not in paths]
-        found.notes += checked.notes
-        if checked.evidence.problems or checked.evidence.gaps:
-            decision = decide(checked.evidence, options.allow_unchecked)
-            report = build_report(decision, str(folder / TOKENIZERS[0]), TOKENIZER)
-            found.notes += report.notes
-            if decision.problems or decision.doubts:
-                found.reports.append(report)
-    found.notes = list(dict.fromkeys(found.notes))
+        names = [each.model for each in skipped if root / each.model in [folder / name for name in TOKENIZERS]]
+        found.check(pool, engines.open_frontend(pool, options.device, options.announce).release, folder, names, options)
     return found

@@ -21,6 +21,8 @@ CACHE_INPUTS = {3: "key_cache.", 4: "value_cache."}
 _TABLES, _BLOCKS, _LONGEST = slice(5, 9), 7, 12
 WINDOW = 10
 """The input with the size of the sliding window, which is 0 for none."""
+SAMPLED = "sampled_tokens_indices"
+"""An input that GenAI adds. It lists the tokens of a call whose logits are wanted."""
 BLOCK_SIZES = (16, 32, 256)
 """In tokens. The GPU plugin has the first and the last, and the CPU plugin the second."""
 _FIRST_RELEASE = "2025.1"
@@ -112,6 +114,18 @@ def sequences(past: Array, begins: Array, blocks: Array, block_begins: Array) ->
     for at, length in enumerate(lengths):
         number, offsets = np.divmod(np.arange(length), size)
         yield Sequence(slice(int(begins[at]), int(begins[at + 1])), blocks[block_begins[at] + number], offsets)
+
+
+def tables_for(pasts: Array, lengths: Array, blocks: Array) -> dict[str, Array]:
+    """Returns the inputs that take each sequence from its past to its length. `blocks` has a row of the smallest."""
+    counts = -(-lengths // min(BLOCK_SIZES))
+    return {
+        "past_lens": pasts,
+        "subsequence_begins": np.cumsum([0, *(lengths - pasts)]),
+        "block_indices": np.concatenate([own[:count] for own, count in zip(blocks, counts, strict=True)]),
+        "block_indices_begins": np.cumsum([0, *counts]),
+        "max_context_len": np.array(lengths.max()),
+    }
 
 
 def sequences_in(graph: Graph, call: Tensors) -> Iterator[Sequence]:

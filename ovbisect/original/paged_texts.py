@@ -1,7 +1,7 @@
-"""The texts in a paged model's calls, and the calls that give the same texts to its stateful form."""
+"""The texts in a paged model's calls. Each is one request, with its prompt and its decode steps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,52 +11,152 @@ from ovbisect.model import paging
 from ovbisect.model.calls import Calls
 from ovbisect.model.graph import Graph
 from ovbisect.model.inputs import decoder
-from ovbisect.model.inputs.generate import SIZE_CHOICES
-from ovbisect.model.inputs.given import Provenance, Sample
 from ovbisect.numerics.rounding import Array
-from ovbisect.runtimes.pool import Pool
 
 
 class Piece(NamedTuple):
-    """The tokens that one call adds to a text."""
+    """Tokens that follow each other in one call."""
 
     call: int
-    rows: slice
-    """Which of the call's tokens they are."""
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
-@dataclass
+class OutputRows(NamedTuple):
+    """The rows of one call's output that belong to a text."""
+
+    call: int
+    rows: Array
+    places: Array
+    """For each of them, the place of its token in the text."""
+
+
+@dataclass(frozen=True)
 class PagedText:
-    pieces: list[Piece] = field(default_factory=list)
-    places: list[tuple[int, int]] = field(default_factory=list)
-    """The block and the offset of each token in the cache."""
+    cached: tuple[Piece, ...] = ()
+    """The start of the prompt, if that was left in the cache by other requests."""
+    chunks: tuple[Piece, ...] = ()
+    """The rest of the prompt."""
+    steps: tuple[Piece, ...] = ()
+
+    @property
+    def prompt(self) -> tuple[Piece, ...]:
+        return self.cached + self.chunks
+
+    @property
+    def plain_calls(self) -> list[Sequence[Piece]]:
+        """The pieces of each call, when the text runs alone and its whole prompt is computed at once."""
+        return [self.prompt, *([step] for step in self.steps)]
+
+    def until(self, call: int) -> "PagedText":
+        """Returns it without the decode steps after that call."""
+        return replace(self, steps=tuple(step for step in self.steps if step.call <= call))
+
+    def rows_in(self, graph: Graph, calls: Calls, output: str) -> Iterator[OutputRows]:
+        """Yields those of each of its own calls that has any."""
+        before, is_sampled = sum(piece.size for piece in self.cached), _is_sampled(graph, output)
+        for piece in self.chunks + self.steps:
+            tokens = _sampled(graph, calls, piece.call) if is_sampled else np.arange(piece.stop)
+            if len(rows := np.flatnonzero((piece.start <= tokens) & (tokens < piece.stop))):
+                yield OutputRows(piece.call, rows, before + tokens[rows] - piece.start)
+            before += piece.size
+
+
+def rows_at(parts: Sequence[Array], places: Array) -> Array:
+    """Returns the rows at these places of a text, whose calls each gave one of the parts."""
+    starts = np.cumsum([0, *map(len, parts)])
+    owners = np.searchsorted(starts, places, side="right") - 1
+    return np.stack([parts[owner][place - starts[owner]] for owner, place in zip(owners, places, strict=True)])
+
+
+def _is_sampled(graph: Graph, output: str) -> bool:
+    if paging.SAMPLED not in graph.inputs:
+        return False
+    return graph.outputs[output].node in graph.downstream([graph.inputs[paging.SAMPLED].node])
+
+
+def _sampled(graph: Graph, calls: Calls, call: int) -> Array:
+    return np.asarray(calls[call][graph.inputs[paging.SAMPLED]].load()).reshape(-1)
 
 
 def texts_in(graph: Graph, calls: Calls) -> list[PagedText]:
-    """Raises InputError if a call goes on from tokens that are no earlier text as a whole."""
-    texts: list[PagedText] = []
+    """Raises InputError if a call goes on from tokens that were never computed as one text."""
+    name = next((each for each in (decoder.IDS, decoder.EMBEDDINGS) if each in graph.inputs), None)
+    if name is None:
+        raise InputError(f"The paged model has no input {decoder.IDS}, so its texts can't be told.")
+    cache = _Cache()
+    by_end: dict[tuple[int, int], PagedText] = {}  # each text by the call and the row at which it ends so far
     for number, call in enumerate(calls):
+        if number in calls.resets:
+            cache = _Cache()
+        tokens = np.asarray(call[graph.inputs[name]].load())
+        tokens = tokens.reshape(-1, 1 if name == decoder.IDS else tokens.shape[-1])
+        continued = []
         for sequence in paging.sequences_in(graph, call):
-            places = list(zip(sequence.blocks.tolist(), sequence.offsets.tolist(), strict=True))
-            if not sequence.past:
-                texts.append(text := PagedText())
-            elif earlier := [each for each in texts if each.places == places[: sequence.past]]:
-                text = earlier[-1]
+            piece = Piece(number, sequence.new.start, sequence.new.stop)
+            if not piece.size:
+                continue
+            past = cache.follow(sequence, piece, tokens)
+            end = (past[-1].call, past[-1].stop) if past else None
+            if end in by_end and (text := _continued(graph, calls, by_end[end], piece)):
+                continued.append(end)
             else:
-                raise InputError(f"Call {number + 1} reads tokens from the cache that no earlier call gave as a text.")
-            text.pieces.append(Piece(number, sequence.new))
-            text.places = places
-    return texts
+                text = PagedText(past, (piece,))
+            by_end[number, piece.stop] = text
+        # Only now, since the beams of a search go on from one text in the same call.
+        for end in continued:
+            by_end.pop(end, None)
+    return list(by_end.values())
 
 
-def stateful_calls(pool: Pool, stateful: Graph, paged: Graph, calls: Calls, pieces: Sequence[Piece]) -> Calls:
-    """Returns one call for each piece of a text, with the tokens and the positions that the paged model got."""
-    conversation, feeds = decoder.Conversation(stateful, {}, SIZE_CHOICES[0], seed=0), []
-    for number, rows in pieces:
-        given: dict[str, Array] = {}
-        for name in (decoder.IDS, decoder.POSITIONS):
-            if name in stateful.inputs and len(stateful.tensor(stateful.inputs[name]).shape or ()) == 2:
-                given[name] = np.asarray(calls[number][paged.inputs[name]].load()).reshape(-1)[rows][None]
-        sample = conversation.next(Sample(given, dict.fromkeys(given, Provenance("from the paged call"))), number)
-        feeds.append({port: pool.store(sample.arrays[name]) for name, port in stateful.inputs.items()})
-    return Calls(tuple(feeds))
+def _continued(graph: Graph, calls: Calls, text: PagedText, piece: Piece) -> PagedText | None:
+    """Returns None if the piece belongs to a new request, which found this text in the cache."""
+    last = text.chunks[-1]
+    if paging.SAMPLED in graph.inputs:
+        has_more_prompt = last.stop - 1 not in _sampled(graph, calls, last.call)
+    else:
+        has_more_prompt = piece.size > 1
+    if has_more_prompt and not text.steps:
+        return replace(text, chunks=(*text.chunks, piece))
+    return replace(text, steps=(*text.steps, piece)) if piece.size == 1 else None
+
+
+class _Token(NamedTuple):
+    call: int
+    row: int
+    before: int
+    through: int
+    """These two number the text before it and the text up to it. Equal texts have equal numbers."""
+
+
+@dataclass
+class _Cache:
+    """Knows the token at each block and offset."""
+
+    _tokens: dict[tuple[int, int], _Token] = field(default_factory=dict)
+    _numbers: dict[tuple[int, bytes], int] = field(default_factory=dict)
+
+    def follow(self, sequence: paging.Sequence, piece: Piece, values: Array) -> tuple[Piece, ...]:
+        """Writes the sequence's new tokens, and returns where its earlier ones were computed."""
+        places = list(zip(sequence.blocks.tolist(), sequence.offsets.tolist(), strict=True))
+        past, text = list[Piece](), 0
+        for token in map(self._tokens.get, places[: sequence.past]):
+            if token is None or token.before != text:
+                raise InputError("A call reads tokens from the cache that no earlier call gave as one text.")
+            if past and (past[-1].call, past[-1].stop) == (token.call, token.row):
+                past[-1] = past[-1]._replace(stop=token.row + 1)
+            else:
+                past.append(Piece(token.call, token.row, token.row + 1))
+            text = token.through
+        for row, place in enumerate(places[sequence.past :], start=piece.start):
+            through = self._numbers.setdefault((text, values[row].tobytes()), len(self._numbers) + 1)
+            self._tokens[place], text = _Token(piece.call, row, text, through), through
+        return tuple(past)

@@ -18,7 +18,6 @@ from ovbisect.model.probe import Unrunnable
 from ovbisect.numerics.metrics import Error, measure
 from ovbisect.numerics.rounding import Array
 from ovbisect.original.ir_side import IrSide
-from ovbisect.original.paged_texts import Piece
 from ovbisect.report.building import build_finding
 from ovbisect.results import Finding
 from ovbisect.subject.reference import Reference
@@ -39,13 +38,17 @@ class _Attention(NamedTuple):
 
 @dataclass(frozen=True)
 class Rewritten:
-    """One text, whose last piece gets other outputs from the two forms."""
+    """One text, whose last call gets other outputs from the two forms."""
 
     paged: IrSide
     stateful: Reference
     calls: Calls
     """The stateful model's."""
-    piece: Piece
+    paged_calls: Calls
+    rows: slice
+    """Which tokens of the last paged call are those of the last stateful one."""
+    call: int
+    """The call of the workload in which the difference showed."""
 
     @property
     def graph(self) -> Graph:
@@ -60,7 +63,7 @@ class Rewritten:
     @cached_property
     def _of_the_paged(self) -> Tensors:
         """Each attention's result and window."""
-        graph, calls = self.paged.graph, self.paged.calls.until(self.piece.call)
+        graph, calls = self.paged.graph, self.paged_calls
         ports = [port for _, at in self._pairs for port in (Port(at), graph.nodes[at].inputs[WINDOW])]
         answer = self.paged.interpreter.compute_calls(list(dict.fromkeys(ports)), calls, "the paged model's attentions")
         return {} if isinstance(answer, Unrunnable) else answer.last
@@ -78,7 +81,7 @@ class Rewritten:
 
     def _error(self, by_head: Array, paged: int) -> Error:
         by_token = by_head[0].swapaxes(0, 1).reshape(by_head.shape[2], -1)
-        return measure(self._of_the_paged[Port(paged)].load()[self.piece.rows], by_token)
+        return measure(self._of_the_paged[Port(paged)].load()[self.rows], by_token)
 
     def window_of(self, attention: _Attention) -> int:
         """Returns 0 if PagedAttention has none."""
@@ -107,7 +110,7 @@ def _nodes(graph: Graph, op: str) -> list[int]:
 
 def rewrite_finding(sides: Rewritten, label: str) -> Finding:
     """The two forms differ only by the rewrite, so that is the cause wherever the difference lies."""
-    ir, call = sides.paged, sides.piece.call
+    ir, call = sides.paged, sides.call
     text = f"{_PASS}, which makes the paged model of the stateful one, changes its outputs"
     confirmation = "the same reference ran both forms on the same tokens, with no device"
     nodes, measured = list[int](), None

@@ -17,7 +17,7 @@ _TEMPLATES = "ovbisect.runtimes.engines.openvino"
 def rewrite_reproducer(sides: Rewritten, output: str) -> Repair | None:
     """The rewrite matches the whole model, so the script has that. Returns None unless it was seen to fail."""
     subject, graph = sides.paged.subject, sides.graph
-    path = subject.model.path
+    path = sides.stateful.runtime.model.path
     weights = path.with_suffix(".bin")
     if path.suffix.lower() != ".xml" or not weights.is_file() or weights.stat().st_size > MOST_WEIGHT_BYTES:
         return None

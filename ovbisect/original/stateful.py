@@ -1,7 +1,9 @@
-"""A stateful language model as the original of its paged form. The rewrite is all that lies between the two."""
+"""A stateful language model as the original of its paged form. The rewrite and the scheduler lie between the two."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,23 +13,28 @@ from ovbisect.errors import InputError
 from ovbisect.evidence.types import Evidence, Gap
 from ovbisect.judge import ratios, tolerances
 from ovbisect.model.calls import Calls
-from ovbisect.model.outputs import Errors, Outputs, errors_between, of_calls, worst
+from ovbisect.model.inputs.decoder import is_decoder
+from ovbisect.model.outputs import Errors, Key, Outputs, errors_between, worst
 from ovbisect.model.pairing import identity
 from ovbisect.model.probe import Unrunnable
-from ovbisect.model.stored import Stored
 from ovbisect.model.text_lengths import Description
 from ovbisect.numerics.metrics import measure
+from ovbisect.numerics.rounding import Array
 from ovbisect.original.comparison import Comparison, FoundInTheIr
 from ovbisect.original.ir_side import IrSide
-from ovbisect.original.paged_texts import PagedText, stateful_calls, texts_in
+from ovbisect.original.paged_texts import PagedText, rows_at, texts_in
 from ovbisect.original.rewrite import Rewritten, rewrite_finding
 from ovbisect.original.rewrite_script import rewrite_reproducer
+from ovbisect.original.scheduling import WrongText, scheduling_finding
 from ovbisect.original.scope import OriginalScope
+from ovbisect.original.text_calls import TextCalls
 from ovbisect.runtimes import engines
+from ovbisect.runtimes.runtime import Model
 from ovbisect.subject.reference import Reference
 from ovbisect.subject.subject import Subject
-from ovbisect.words import as_sentence
+from ovbisect.words import as_sentence, percent
 
+NOT_COMPARED = "The paged model was not checked against the stateful one."
 # The interpreter computes both forms in float64, so the floor of f32 is far more than their rounding.
 _FLOOR = tolerances.floor("f32")
 
@@ -38,9 +45,16 @@ class StatefulOriginal:
     """On the file as it is."""
 
     @staticmethod
-    def beside(subject: Subject) -> "StatefulOriginal":
-        model = subject.frontend.read(subject.model.path)()
-        return StatefulOriginal(Reference(engines.interpreter(subject.pool).runtime(model), identity(model.graph)))
+    def of(subject: Subject, path: Path) -> "StatefulOriginal":
+        """Raises InputError if the file holds no language model with state."""
+        model = subject.frontend.read(path)()
+        if not is_decoder(model.graph):
+            raise InputError(f"{path.name} is no language model with state.")
+        return StatefulOriginal(_interpreter_on(subject, model))
+
+    @property
+    def path(self) -> Path:
+        return self.interpreter.runtime.model.path
 
     @property
     def label(self) -> str:
@@ -58,64 +72,113 @@ class StatefulOriginal:
         if ir.outputs is None:
             return Comparison(scope.never_ran())
         try:
-            expected = self.outputs_beside(ir)
+            return self._compare(ir, scope)
         except InputError as error:
-            text = f"The change to PagedAttention was not checked. {error}"
-            return Comparison(Evidence(scope.results, gaps=(Gap(text, scope.results, can_be_accepted=True),)))
+            gap = Gap(f"{NOT_COMPARED} {error}", scope.results, can_be_accepted=True)
+            return Comparison(Evidence(scope.results, gaps=(gap,)))
+
+    def _compare(self, ir: IrSide, scope: OriginalScope) -> Comparison:
+        expected, paged = self.outputs_beside(ir), _interpreted(ir)
         paired = {name for _, name in expected}
-        compared = scope.samples(number for number, _ in expected) | scope.outputs(paired)
+        # A call that is not among the expected ones has no row, as in the middle of a prompt.
+        compared = scope.samples(range(len(ir.calls))) | scope.outputs(paired)
         lost = [name for name in self.interpreter.runtime.graph.outputs if name not in paired]
         evidence = Evidence(scope.results, compared) + scope.of_unpaired_outputs(paired, lost)
-        original = OriginalOutputs(self.label, {**ir.outputs, **expected})
-        errors = errors_between({key: ir.outputs[key] for key in expected}, expected, "f32")
+        original = OriginalOutputs(self.label, {**paged, **expected})
+        if misfits := [name for (call, name), tensor in expected.items() if tensor.shape != paged[call, name].shape]:
+            raise InputError(f"The paged model's {misfits[0]} has no row for each token.")
+        errors = errors_between({key: paged[key] for key in expected}, expected, "f32")
         wrong = sorted(key for key, error in errors.items() if not _FLOOR.admits(error))
         if not wrong or _device_sides_with(expected, ir, errors):
             return Comparison(evidence, original)
-        (call, output), options = wrong[0], ir.subject.options
-        sides = self._rewritten(ir, call, expected)
-        found = FoundInTheIr(rewrite_finding(sides, self.label))
-        is_wanted = not (options.locate_only or options.is_accepted(found.finding))
-        if is_wanted and (repair := rewrite_reproducer(sides, output)):
-            found = FoundInTheIr(replace(found.finding, reproducer_calls=len(sides.calls)), repair)
-        return Comparison(evidence, original, found=(found,))
+        text = _furthest_text(ir, *wrong[0], paged[wrong[0]].load(), expected[wrong[0]].load())
+        return Comparison(evidence, original, found=(self._explained(text),))
 
     def outputs_beside(self, ir: IrSide) -> Outputs:
-        """Each text runs alone, in the pieces in which the paged model got it. Its rows go back to their calls."""
-        ir.subject.options.progress("Running the stateful model", 0, 0)
-        texts, rows = texts_in(ir.graph, ir.calls), dict[tuple[int, str], dict[int, Stored]]()
-        for text in texts:
-            answer = self.interpreter.start_whole(self._calls(ir, text), "the stateful model")()
-            if isinstance(answer, Unrunnable):
-                raise InputError(as_sentence(f"{self.label} {answer}"))
-            for (at, name), tensor in answer.items():
-                call, own = text.pieces[at]
-                if tensor.shape[:2] != (1, own.stop - own.start):
-                    raise InputError(f"The stateful model's {name} has no row for each token.")
-                if name in ir.graph.outputs:
-                    rows.setdefault((call, name), {})[own.start] = tensor
-        found = {}
-        for key, by_start in rows.items():
-            # The stateful model has a batch of one before its tokens, and the paged one has it after them.
-            parts = [by_start[start].load().swapaxes(0, 1) for start in sorted(by_start)]
-            found[key] = ir.subject.pool.store(np.concatenate(parts))
-        return found
+        """Each text runs alone, with its whole prompt in one call. Its rows go back to the paged model's calls."""
+        texts, found = texts_in(ir.graph, ir.calls), dict[Key, dict[int, Array]]()
+        names = [name for name in self.interpreter.runtime.graph.outputs if name in ir.graph.outputs]
+        for done, text in enumerate(texts):
+            ir.subject.options.progress("Running the stateful model", done, len(texts))
+            wanted = {name: list(text.rows_in(ir.graph, ir.calls, name)) for name in names}
+            if not any(wanted.values()):
+                continue
+            for name, parts in self._run(ir, text, names).items():
+                for call, rows, places in wanted[name]:
+                    found.setdefault((call, name), {}).update(zip(rows.tolist(), rows_at(parts, places), strict=True))
+        return {key: ir.subject.pool.store(np.stack([rows[at] for at in sorted(rows)])) for key, rows in found.items()}
 
     def _calls(self, ir: IrSide, text: PagedText) -> Calls:
-        return stateful_calls(ir.subject.pool, self.interpreter.runtime.graph, ir.graph, ir.calls, text.pieces)
+        source = TextCalls(ir.subject.pool, ir.graph, ir.calls)
+        return source.for_the_stateful(self.interpreter.runtime.graph, text.plain_calls)
 
-    def _rewritten(self, ir: IrSide, call: int, expected: Outputs) -> Rewritten:
-        """Returns the text that is furthest off in this call, up to there."""
-        assert ir.outputs is not None
-        actual, wanted = of_calls(ir.outputs, [call]), of_calls(expected, [call])
+    def _run(self, ir: IrSide, text: PagedText, names: Sequence[str]) -> dict[str, list[Array]]:
+        """Returns these outputs of each call, as the paged model would arrange them."""
+        answer = self.interpreter.start_whole(self._calls(ir, text), "the stateful model")()
+        if isinstance(answer, Unrunnable):
+            raise InputError(as_sentence(f"{self.label} {answer}"))
+        found: dict[str, list[Array]] = {name: [] for name in names}
+        for name, (at, pieces) in itertools.product(names, enumerate(text.plain_calls)):
+            if answer[at, name].shape[:2] != (1, sum(piece.size for piece in pieces)):
+                raise InputError(f"The stateful model's {name} has no row for each token.")
+            # The stateful model has a batch of one before its tokens, and the paged one has it after them.
+            found[name].append(answer[at, name].load().swapaxes(0, 1))
+        return found
 
-        def distance(text: PagedText) -> float:
-            rows = text.pieces[-1].rows
-            pairs = [(actual[key].load()[rows], tensor.load()[rows]) for key, tensor in wanted.items()]
-            return max(measure(*pair).size for pair in pairs)
+    def _explained(self, wrong: WrongText) -> FoundInTheIr:
+        """Raises InputError if the difference may be one that the program meant."""
+        ir, text, call = wrong.ir, wrong.text, wrong.rows.call
+        if finding := scheduling_finding(wrong, self.label):
+            return FoundInTheIr(finding)
+        if len(text.prompt) == 1:
+            paged_calls, rows = ir.calls.until(call), text.plain_calls[-1][-1].rows
+        else:
+            paged_calls, rows = wrong.calls.for_the_paged(ir.graph, text.plain_calls), slice(None)
+        if not ir.subject.is_paged_by_us:
+            self._refuse_other_changes(wrong)
+        sides = Rewritten(ir, self.interpreter, self._calls(ir, text), paged_calls, rows, call)
+        found, options = FoundInTheIr(rewrite_finding(sides, self.label)), ir.subject.options
+        is_wanted = not (options.locate_only or options.is_accepted(found.finding))
+        if is_wanted and (repair := rewrite_reproducer(sides, wrong.output)):
+            return FoundInTheIr(replace(found.finding, reproducer_calls=len(sides.calls)), repair)
+        return found
 
-        texts = [each for each in texts_in(ir.graph, ir.calls.until(call)) if each.pieces[-1].call == call]
-        text = max(texts, key=distance)
-        return Rewritten(ir, self.interpreter, self._calls(ir, text), text.pieces[-1])
+    def _refuse_other_changes(self, wrong: WrongText) -> None:
+        """The rewrite is to blame for a program's paged model only if it spoils the file on its own too."""
+        subject = wrong.ir.subject
+        rewritten = _interpreter_on(subject, subject.frontend.read(self.path, paged=True)())
+        if wrong.is_right_on(rewritten, wrong.text.plain_calls, "the file with the rewrite alone"):
+            when = wrong.ir.baseline.workload.labels[wrong.rows.call].words
+            raise InputError(
+                f"In {when} the two differ by {percent(wrong.error.size)}, and the rewrite alone doesn't do that to "
+                "this text. The program may have changed the model further, as with an adapter, or the text may "
+                "depend on the others in its call."
+            )
+
+
+def _interpreter_on(subject: Subject, model: Model) -> Reference:
+    return Reference(engines.interpreter(subject.pool).runtime(model), identity(model.graph))
+
+
+def _interpreted(ir: IrSide) -> Outputs:
+    """Returns the paged model's outputs with no device's rounding in them, whatever the check's reference is."""
+    if ir.reader is ir.interpreter and (outputs := ir.baseline.expected[0]) is not None:
+        return outputs
+    answer = ir.interpreter.start_whole(ir.calls, "the paged model")()
+    if isinstance(answer, Unrunnable):
+        raise InputError(as_sentence(f"{ir.interpreter.label} {answer}"))
+    return answer
+
+
+def _furthest_text(ir: IrSide, call: int, output: str, actual: Array, expected: Array) -> WrongText:
+    """Returns the text that is furthest off in this output of this call."""
+    found = []
+    for text in texts_in(ir.graph, ir.calls):
+        for own in text.rows_in(ir.graph, ir.calls, output):
+            if own.call == call:
+                error = measure(actual[own.rows], expected[own.rows], "f32")
+                found.append(WrongText(ir, text.until(call), output, own, expected[own.rows], error))
+    return max(found, key=lambda each: (not _FLOOR.admits(each.error), each.error.size))
 
 
 def _device_sides_with(stateful: Outputs, ir: IrSide, of_the_reference: Errors) -> bool:

@@ -277,8 +277,6 @@ def _converted_on_reading(source: Reference) -> str | None:
 
 
 def _on_the_conversion(subject: Subject) -> str:
-    if is_paged(subject.graph) and not subject.is_paged_by_us:
-        return "The change to PagedAttention was not checked: the reference runs the paged graph too."
     if subject.as_written:
         return "The conversion to OpenVINO's graph was not checked. Leave out -r."
     if framework := original_framework(subject.model.path, subject.graph):

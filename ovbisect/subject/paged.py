@@ -86,16 +86,11 @@ def _conversation(prompts: Sequence[Array], later: Array, random: np.random.Gene
     calls = []
     for tokens in (prompts, *later[..., None]):
         lengths = pasts + [len(each) for each in tokens]
-        counts = -(-lengths // size)
         calls.append(
             {
                 decoder.IDS: np.concatenate(list(tokens)),
                 "position_ids": np.concatenate([np.arange(*ends) for ends in zip(pasts, lengths, strict=True)]),
-                "past_lens": pasts,
-                "subsequence_begins": np.cumsum([0, *(lengths - pasts)]),
-                "block_indices": np.concatenate([own[:count] for own, count in zip(blocks, counts, strict=True)]),
-                "block_indices_begins": np.cumsum([0, *counts]),
-                "max_context_len": np.array(lengths.max()),
+                **paging.tables_for(pasts, lengths, blocks),
             }
         )
         pasts = lengths

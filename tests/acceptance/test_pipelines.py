@@ -43,7 +43,8 @@ def test_genai_on_smollm_passes_in_its_paged_form(tmp_path):
     report = ovbisect.run([python, "-c", GENERATE, exports.export("smollm").parent], layers=True)
     assert_all_pass(report, 1)
     assert any("PagedAttention" in layer.op for layer in report.reports[0].layers)
-    assert len(report.skipped) == 2
+    assert (report.skipped, report.reports[0].reference) == ((), "numpy on the stateful model")
+    assert "The capital of France is" in report.reports[0].answers[0].prompt
 
 
 def test_optimums_whisper_pipeline_passes():

@@ -11,6 +11,7 @@ import openvino as ov
 import pytest
 from uv import find_uv_bin
 
+import ovbisect
 from ovbisect.evidence.decide import decide
 from ovbisect.pipeline.tokenizer_check import check_tokenizer
 from ovbisect.report.terminal import render
@@ -122,3 +123,20 @@ def test_a_tokenizer_that_was_changed_after_its_conversion(converted, tmp_path, 
     check = checked(folder, release)
     assert (decide(check.evidence).verdict, check.not_run) == (verdict, "")
     assert any(words in text for text in (*found(check), *(note.text for note in check.notes)))
+
+
+@pytest.mark.download
+def test_the_tokenizer_that_a_program_compiled_is_checked_in_its_own_environment(converted, tmp_path):
+    release, folder = converted[0], shutil.copytree(converted[1], tmp_path / "export")
+    fields = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    swap_two_rare_words(fields)
+    (folder / "tokenizer.json").write_text(json.dumps(fields))
+    text = "import sys, openvino as ov, openvino_tokenizers; ov.Core().compile_model(sys.argv[1], 'CPU')"
+    command = [release.python, "-c", text, folder / "openvino_tokenizer.xml"]
+    ovbisect.run(command, save=tmp_path / "capture", record_only=True)
+    (finding,) = ovbisect.run(command).findings
+    assert (finding.reference, "openvino_tokenizer.xml differs on" in finding.text) == ("tokenizer.json", True)
+
+    (folder / "openvino_tokenizer.bin").write_bytes(b"another")
+    report = ovbisect.accuracy(tmp_path / "capture")
+    assert (report.findings, "or that file has changed since" in report.notes[-1].text) == ((), True)

@@ -1,0 +1,52 @@
+"""What a recorded paged model wrote, as text."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ovbisect.check.baseline import Baseline
+from ovbisect.check.check import Check
+from ovbisect.errors import InputError
+from ovbisect.model.inputs.decoder import IDS, LOGITS
+from ovbisect.model.inputs.given import Provenance
+from ovbisect.original.paged_texts import texts_in
+from ovbisect.original.text_calls import TextCalls
+from ovbisect.pipeline.answers import Answerer
+from ovbisect.pipeline.choices import Choices
+from ovbisect.pipeline.export import WHOLE, Export
+from ovbisect.pipeline.preparing import Preparer
+from ovbisect.pipeline.requests import Request
+from ovbisect.pipeline.script import Script
+from ovbisect.results import Answer
+
+
+def answers_in(checks: Sequence[Check], source: Path) -> tuple[Answer, ...]:
+    """The tokenizer is the one beside `source`. Answers bear on no verdict, so a damaged one only costs them."""
+    asked = [check.whole_baseline for check in checks if check.role == "as asked"]
+    with contextlib.suppress(InputError):
+        return tuple(answer for baseline in asked for answer in _of_one_device(baseline, source))
+    return ()
+
+
+def _of_one_device(baseline: Baseline, source: Path) -> Iterator[Answer]:
+    """Yields one for each request. It ends where the program went on with another token than the likeliest."""
+    graph, calls, pool = baseline.graph, baseline.calls, baseline.subject.pool
+    if baseline.failure or baseline.of_the_original is None or IDS not in graph.inputs or LOGITS not in graph.outputs:
+        return
+    preparer, given = Preparer(Export(source.parent, {WHOLE: source}), pool), TextCalls(pool, graph, calls)
+    answerer = Answerer(preparer, str(source), baseline.target.device, baseline.reference_label)
+    for text in texts_in(graph, calls):
+        ids, length = given.tokens(text.prompt + text.steps)[IDS], sum(piece.size for piece in text.prompt)
+        choosing = [own for own in text.rows_in(graph, calls, LOGITS) if own.places[-1] >= length - 1]
+        if len(choosing) != len(ids) - length + 1:  # the program didn't ask for the logits of every step
+            continue
+        # Nothing was recorded of the token that followed the last call.
+        fed = np.append(ids[length:], -1)[:, None]
+        sides = (
+            Choices([outputs[own.call, LOGITS].load()[own.rows[-1]].reshape(1, -1) for own in choosing], list(fed))
+            for outputs in (baseline.actual, baseline.of_the_original.outputs)
+        )
+        prompt = preparer.decode(ids[:length].tolist(), with_special_tokens=False)
+        yield from answerer.answers(Script([Request(Provenance("from the program"), prompt)]), *sides)
