@@ -14,7 +14,7 @@ from ovbisect.check.check import Check
 from ovbisect.check.problems import BrokenLimit, CheckLoss
 from ovbisect.check.samples import describe_outputs
 from ovbisect.hunt.examination import Examination
-from ovbisect.judge import ratios, table
+from ovbisect.judge import ratios, table, tolerances
 from ovbisect.judge.experts import other_choices
 from ovbisect.model.calls import Calls
 from ovbisect.model.outputs import Outputs, errors_between, errors_in_parts, worst
@@ -61,9 +61,12 @@ def _routed_alike(check: Check, original: Original | None) -> Check:
     ]
     after = replace(whole, reference_results=tuple(results))
     if whole.of_the_original is not None:
-        routed[whole.reference_label] = of_the_module = _on_the_module(whole, original, choices)
-        if of_the_module is not None:
-            outputs = {**whole.of_the_original.outputs, **of_the_module.outputs}
+        of_the_original = _on_the_module(whole, original, choices)
+        if of_the_original is None and _computes_what_the_file_does(whole):
+            of_the_original = routed[whole.references[0].label]
+        routed[whole.reference_label] = of_the_original
+        if of_the_original is not None:
+            outputs = {**whole.of_the_original.outputs, **of_the_original.outputs}
             after = replace(after, of_the_original=replace(whole.of_the_original, outputs=outputs))
 
     reported, before = routed[whole.reference_label], _error(whole)
@@ -78,6 +81,14 @@ def _routed_alike(check: Check, original: Original | None) -> Check:
     samples = replace(check.samples, baseline=after, outputs=describe_outputs(after, after.reported_against))
     note = _note(check, reported.other_choices, before)
     return replace(check, accounts=tuple(accounts), samples=samples, notes=(*check.notes, note))
+
+
+def _computes_what_the_file_does(baseline: Baseline) -> bool:
+    """Then the file's reference can stand in for an original that takes no choices, such as a stateful model."""
+    own_file, original = baseline.expected[0], baseline.of_the_original
+    if own_file is None or original is None:
+        return False
+    return tolerances.floor("f32").admits_all(errors_between(own_file, original.outputs, "f32").values())
 
 
 def _error(baseline: Baseline) -> float:

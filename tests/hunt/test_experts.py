@@ -1,6 +1,7 @@
 """Rounding may pick another expert of a mixture."""
 
 import numpy as np
+import openvino as ov
 import pytest
 
 from ovbisect.judge.experts import other_choices
@@ -24,6 +25,14 @@ def test_the_loss_is_measured_with_the_devices_experts():
     report = hunt(mixtures.mixture(), max_error=0.003, **IN_F16)
     assert (report.verdict, report.outputs[0].statistics.rel_l2 < 0.003) == ("pass", True)
     assert any(note.text.startswith("Rounding picked another expert") for note in report.notes)
+
+
+@pytest.mark.slow
+def test_an_original_that_takes_no_choices_is_stood_in_for_by_the_file():
+    plain = ov.Core().compile_model(mixtures.mixture(), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.save("expected.npy", plain(EVERY_WORD)[0])
+    report = hunt(mixtures.mixture(), max_error=0.003, expected="expected.npy", **IN_F16)
+    assert (report.verdict, report.outputs[0].statistics.rel_l2 < 0.003) == ("pass", True)
 
 
 @pytest.mark.exhaustive
