@@ -67,6 +67,7 @@ def judge_capture(folder: Path, options: Options, is_live: bool = False, is_kept
         has_an_exact_count=all(models[each.model].has_an_exact_count for each in reports),
         calls_judged=sum(len({(output.sample, output.call) for output in each.outputs}) for each in reports),
     )
+    # Each model's own report shows its answers.
     return replace(report, notes=(*_notes(capture), *report.notes, *tokenizers.notes), answers=(), program=program)
 
 
