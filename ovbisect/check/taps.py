@@ -18,6 +18,8 @@ Fusion = tuple[int, ...]
 _SIXTEEN_BITS = ("f16", "bf16")
 # The kinds of kernel that the CPU plugin keeps in bf16, whatever follows them.
 _PRODUCTS = ("Convolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq")
+# A Gather among them reorders beams, and is left out where their order stays.
+_VIEWS = ("Gather", "Reshape", "Squeeze", "Unsqueeze")
 _MOVERS = ("Reshape", "Transpose", "Broadcast")
 
 
@@ -70,7 +72,7 @@ def written_tensors(graph: Graph, executed: Sequence[Executed], pins: Tensors) -
     copied = {port for port, form in forms.items() if form.summed_by is not None}
     found -= _summed_in_place(graph, executed).keys() - copied
     found -= {port for port in found if port.node in after_bf16 and not _is_read_in_bf16(graph, port, forms)}
-    return found - _growing_caches(graph)
+    return found - _growing_caches(graph) - _views_of_a_state(graph)
 
 
 def _moving_rewritten_data(graph: Graph, executed: Sequence[Executed]) -> set[int]:
@@ -158,6 +160,15 @@ def _growing_caches(graph: Graph) -> set[Port]:
     """A cache grows in place, and can't if it is an output."""
     updates = [graph.nodes[index].inputs[0] for index in graph.writers.values()]
     return {port for port in updates if graph.nodes[port.node].op == "Concat"}
+
+
+def _views_of_a_state(graph: Graph) -> set[Port]:
+    """A plugin may leave these in the state's own memory. As outputs they would then show the state after the call."""
+    found = set(graph.states(range(len(graph.nodes))))
+    for index, node in enumerate(graph.nodes if found else ()):
+        if node.op in _VIEWS and node.inputs[0] in found:
+            found.add(Port(index))
+    return found
 
 
 def _summed_in_place(graph: Graph, executed: Sequence[Executed]) -> dict[Port, int]:

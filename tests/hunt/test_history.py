@@ -12,7 +12,7 @@ import pytest
 from ovbisect.report.terminal import render
 from ovbisect.runtimes.workers.openvino_names import api
 from ovbisect.subject.subject import Subject
-from reference_models import faults, healthy, stateful
+from reference_models import faults, healthy, stateful, tiny_exports
 from reference_models.builder import Builder
 from reference_models.faults import FAULTS
 from tests.helpers import F32, blamed, hunt, kinds, needs_fault, read
@@ -183,3 +183,13 @@ def test_a_reproducer_keeps_the_other_requests(monkeypatch):
     assert (finding.cause, finding.passes) == ("transformation", ("SoftmaxFusion",))
     assert "start_async" in Path(finding.reproducer, "reproduce.py").read_text()
     assert_reproduces(finding)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"reference": "CPU"}, pytest.param({"device": "GPU", "precision": None}, marks=pytest.mark.gpu)]
+)
+def test_no_tap_and_no_cut_disturbs_a_state_of_a_fixed_size(request, monkeypatch, options):
+    for name, value in request.getfixturevalue("gpu_variables").items() if "device" in options else ():
+        monkeypatch.setenv(name, value)
+    assert hunt(tiny_exports.decoder({}), locate_only=True, steps=2, **options).verdict == "pass"

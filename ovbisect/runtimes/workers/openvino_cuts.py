@@ -8,7 +8,7 @@ import openvino as ov
 
 from ovbisect.model.graph import Port
 from ovbisect.model.paging import cache_blocks
-from ovbisect.model.probe import SWITCHES, Probe, cut_name
+from ovbisect.model.probe import SWITCHES, Barrier, Probe, cut_name
 from ovbisect.runtimes.workers import openvino_paging, openvino_repairs, openvino_rounding, openvino_taps
 from ovbisect.runtimes.workers.openvino_bodies import led_outside
 from ovbisect.runtimes.workers.openvino_graph import Copy, Loaded
@@ -47,6 +47,11 @@ def build(loaded: Loaded, probe: Probe, to_save: bool = False) -> Cut:
         for position, port in enumerate(graph.nodes[index].inputs):
             if port in fed:
                 copy.node(index).input(position).replace_source_output(fed[port])
+    for index in cone.nodes:
+        node = graph.nodes[index]
+        # The CPU lets a state share the memory of an input that is assigned to it. Our cut must not add that fault.
+        if node.op == "Assign" and node.inputs[0] in parameters and node.inputs[0] not in graph.inputs.values():
+            openvino_repairs.insert(copy.node(index), Barrier(index, 0, "Select"))
     for index in () if probe.whole else cone.nodes:
         if graph.nodes[index].op == "ReadValue" and index not in graph.writers:
             computed[Port(index)] = use_initial_state(copy.node(index))
