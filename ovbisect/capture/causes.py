@@ -177,7 +177,8 @@ def _calls_at_once(mismatch: Mismatch) -> Reason | None:
     events = [call.event for call in mismatch.calls]
     if len({event.request for event in events}) == 1 and not any(event.is_async for event in events):
         return None
-    return Reason("program", f"{_RIGHT_AGAIN}. Look for a request or a buffer that two calls use at once")
+    # The race may as well be OpenVINO's, and no experiment tells.
+    return Reason("unknown", f"{_RIGHT_AGAIN}. Look for a request or a buffer that two calls use at once")
 
 
 _RULES: list[Callable[[Mismatch], Reason | None]] = [
