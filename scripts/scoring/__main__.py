@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 import openvino as ov
 
+from scripts.scoring.architectures import architectures, held_out
 from scripts.scoring.conformance import lone, reference, verdicts
 from scripts.scoring.devices import devices
 from scripts.scoring.location import location
@@ -32,10 +33,12 @@ PARTS = {
         pytorch_ops,
     )
 }
+# Their models take long to export.
+_ON_REQUEST = {"architectures": architectures, "held_out": held_out}
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.argument("parts", nargs=-1, type=click.Choice([*PARTS, *_ON_REQUEST]))
 @click.option("--every", type=click.IntRange(1), default=1, help="Take only every Nth case, for a quick sample.")
 @click.option("--jobs", type=click.IntRange(1), default=min(os.cpu_count() or 1, 4), help="Hunts at a time.")
 @click.option(
@@ -46,7 +49,10 @@ PARTS = {
     help="Repeatable. Default: f32, and the CPU's own default.",
 )
 @click.option(
-    "--op", "ops", multiple=True, help="Only this op, version (Softmax-8), family or PyTorch operator. Repeatable."
+    "--op",
+    "ops",
+    multiple=True,
+    help="Only this op, version (Softmax-8), family, PyTorch operator or model type. Repeatable.",
 )
 @click.option("--seed", "seeds", multiple=True, type=int, default=[0], help="For single ops: of the cases. Repeatable.")
 def main(
@@ -57,14 +63,14 @@ def main(
     ops: tuple[str, ...],
     seeds: tuple[int, ...],
 ) -> None:
-    """On the CPU, through the public API. Default: every part. Exits with 1 if a target is missed."""
+    """On the CPU, through the public API. Default: all but the last two parts. Exits with 1 if a target is missed."""
     default = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     all_met = True
     with tempfile.TemporaryDirectory() as folder:
         for precision in dict.fromkeys(precisions or ("f32", default)):
             click.echo(f"In {precision}:")
             for name in parts or PARTS:
-                for score in PARTS[name](Setting(Path(folder), every, jobs, precision, ops, seeds)):
+                for score in (PARTS | _ON_REQUEST)[name](Setting(Path(folder), every, jobs, precision, ops, seeds)):
                     _show(score)
                     all_met &= score.is_met
     raise SystemExit(not all_met)

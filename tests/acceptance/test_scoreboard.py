@@ -3,6 +3,7 @@
 import pytest
 
 from scripts.scoring import conformance, location
+from scripts.scoring.architectures import architectures
 from scripts.scoring.score import Score, Setting
 
 
@@ -32,3 +33,11 @@ def test_seeded_faults_in_minilm(download, tmp_path):
     chosen = [next(each for each in planned if each.kind == kind) for kind in ("one wrong element", "swapped axes")]
     outcomes = [location.attempt(each) for each in chosen]
     assert [(each.beyond_rounding, each.nodes) for each in outcomes] == [(True, 1)] * 2, outcomes
+
+
+@pytest.mark.download
+@pytest.mark.pytorch
+@pytest.mark.exhaustive
+def test_a_model_type_is_exported_labelled_and_scored(tmp_path):
+    scores = list(architectures(Setting(tmp_path, ops=("bert",))))
+    assert [(score.hits, score.of) for score in scores if score.target] == [(0, 1), (0, 1), (1, 1)]
