@@ -106,6 +106,7 @@ def test_what_a_program_did_besides_its_good_calls_is_a_gap(words):
 
 
 @NEEDS_THE_LIBRARY
+@pytest.mark.slow
 def test_an_input_that_is_overwritten_during_its_call_is_blamed_on_the_program():
     report = judged(
         """

@@ -48,6 +48,7 @@ def test_a_capture_of_version_2_is_judged_whole_or_not_passed():
         assert read_capture(folder).damaged
 
 
+@pytest.mark.slow
 def test_a_file_cut_at_any_byte_gives_whole_calls_or_an_error(folder):
     whole = calls_of(read_capture(folder))
     assert len(whole) == 6

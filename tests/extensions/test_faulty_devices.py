@@ -15,6 +15,7 @@ def with_fault(monkeypatch):
     return lambda name: monkeypatch.setenv("FAULT", name)
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_shared_inputs_gets_its_condition_and_its_workaround(with_fault):
     with_fault("shared inputs")
     model, inputs = traps.masked_row()

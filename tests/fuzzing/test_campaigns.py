@@ -50,6 +50,7 @@ def with_the_fault(tmp_path_factory):
         pytest.skip(f"OpenVINO {ov.get_version()} doesn't have this fault")
 
 
+@pytest.mark.slow
 def test_a_fault_is_hunted_once_and_known_in_the_next_run(with_the_fault):
     first = fuzz(replay=[*HEALTHY, FAULTY, FAULTY_TOO])
     (finding,), (fault,) = first.findings, first.campaign.faults

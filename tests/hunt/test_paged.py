@@ -30,6 +30,7 @@ def test_a_paged_decoder_passes_over_prefill_and_decode(cache):
     assert cache == "u8" or report.outputs[0].statistics.rel_l2 < 1e-5
 
 
+@pytest.mark.slow
 def test_an_attention_that_is_off_is_located():
     with seeded_device.seeded(ATTENTION, 1.03, also_in_f32=True):
         (finding,) = hunt(stateful.decoder(), paged=True, steps=2, config={"KV_CACHE_PRECISION": "f32"}).findings

@@ -77,6 +77,7 @@ def test_each_sample_has_its_own_outputs(model, truth):
         hunt(model, inputs=[IMAGE, other], expected=wanted[:1])
 
 
+@pytest.mark.slow
 def test_the_gate_takes_saved_outputs(model, truth, tmp_path):
     np.save(tmp_path / "out.npy", truth)
     suite = '[[model]]\npath = "lone/model.xml"\ninputs = "inputs.npz"\nexpected = "out.npy"\n'

@@ -225,6 +225,7 @@ def test_another_opset_is_no_edit(edited):
     assert [check(edited(newer, version=version)).verdict for version in (1, 2)] == ["pass", "pass"]
 
 
+@pytest.mark.slow
 def test_every_report_shows_a_graph_that_differs_and_an_update_renews_the_format(edited):
     suite = edited(as_relu, version=1)
     markdown, junit = suite.parent / "report.md", suite.parent / "report.xml"

@@ -95,6 +95,7 @@ def test_a_finding_is_new_until_accepted_and_announced_once_fixed(tmp_path):
     assert (result.verdict, [each.nodes for each in result.fixed]) == ("pass", [finding.nodes])
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_only_warned_of_is_shown_and_not_called_fixed(tmp_path):
     save(traps.shifted_and_back()[0], tmp_path / "model.onnx")
     simulated = SMALLEST + 'devices = ["simulated:bf16"]\n'

@@ -66,6 +66,7 @@ def test_no_metric_excuses_a_fault_and_one_with_nothing_to_compare_passes_nothin
     assert hunt(model, inputs=inputs, metric=lambda *sides: 0, max_error=1, locate_only=True).verdict == "diverged"
 
 
+@pytest.mark.slow
 def test_the_users_own_function_in_the_gate():
     save(healthy.dense_layers(), Path("suite/model.onnx"))
     Path("suite/mine.py").write_text("def size(actual, expected):\n    return len(actual) + len(expected)\n")

@@ -37,11 +37,13 @@ def test_a_cancellation_in_f16_is_traced_to_the_large_sum():
     assert (finding.sources[0].name, finding.sources[0].what) == ("shifted", "result")
 
 
+@pytest.mark.slow
 def test_an_even_loss_names_no_layer():
     (finding,) = hunt(healthy.transformer(4), device="simulated:bf16", max_error=1e-4).findings
     assert (finding.nodes, "spread over many layers" in finding.text) == ((), True)
 
 
+@pytest.mark.slow
 def test_a_mixed_loss_is_split_among_its_sources():
     options = {"steps": 2, "config": {"KV_CACHE_PRECISION": "u8"}, "max_error": 1e-3}
     report = hunt(stateful.decoder(1, "u4"), reference_model=stateful.decoder(1, "f32"), **options)

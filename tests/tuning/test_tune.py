@@ -83,6 +83,7 @@ def test_collapsed_scores_are_restored_by_changing_one_layer():
     assert report.tuning.restored == ("both/quantise",) or tuned.seconds == f32.seconds
 
 
+@pytest.mark.slow
 def test_a_layer_gets_its_float_weights_back():
     quantised, original = stateful.decoder(1, "u4"), stateful.decoder(1, "f32")
     report = ovbisect.tune(quantised, reference_model=original, precision="f32", steps=1, max_error=0.1, out="tuned")
