@@ -93,6 +93,9 @@ class ExportHunts:
             if options.module and options.module.kind != "file" and not _is_a_part_of_its_own(stage, scripts[0]):
                 text = f"This stage is no part that {options.module} can run alone, so its conversion was not checked."
                 options, evidence = replace(options, module=None), Evidence(gaps=(Gap(text, can_be_accepted=True),))
+            if options.module and stage == LANGUAGE and any(script.has_code_between_stages for script in scripts):
+                text = f"optimum-intel's code that makes this stage's inputs was not compared with {options.module}."
+                evidence += Evidence(gaps=(Gap(text, can_be_accepted=True),))
             finished = hunt_in(self._pool, path, options, lambda subject: self._workload(subject, stage, scripts))
             for finding in finished.report.findings:
                 self._wrong_stages.setdefault(finding.device, str(path))
@@ -131,7 +134,11 @@ class ExportHunts:
         if self._follower is None:
             return hunt_in(self._pool, path, options)
         finished = hunt_in(self._pool, path, replace(options, prompt=None, inputs=(), steps=None))
-        note = Note("unchecked", f"This stage was judged on generated inputs, and fed no other. {why}")
+        text = f"This stage was judged on generated inputs, and fed no other. {why}"
+        if LANGUAGE in self._follower.pipeline.scripts:  # it got only text, so no other gap tells what is missing
+            gap = Evidence(gaps=(Gap(text, can_be_accepted=True),))
+            return finished._replace(report=_with(gap, finished.report, options))
+        note = Note("unchecked", text)
         return finished._replace(report=replace(finished.report, notes=(note, *finished.report.notes)))
 
     def _workload_of_the_only_model(self, subject: Subject) -> Workload:

@@ -36,7 +36,7 @@ def run_with_optimum(stages: Stages, requests: Sequence[Request], prepared: Samp
     if isinstance(result := answer.get(), Unrunnable):
         raise CannotFeed(f"{why} optimum-intel can't run {export.folder} either: {result.reason}")
 
-    script = Script(requests, tokens=list(np.array(result["tokens"]).T))
+    script = Script(requests, tokens=list(np.array(result["tokens"]).T), has_code_between_stages=True)
     for call in result["calls"]:
         stage = export.stage_at(export.folder / call["file"])
         graph = stages.graph(stage)

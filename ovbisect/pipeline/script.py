@@ -33,6 +33,8 @@ class Script:
     """For each step that is part of the text, the token that each row went on with."""
     failure: str = ""
     """What became of the last call, if it didn't run."""
+    has_code_between_stages: bool = False
+    """Whether optimum-intel made one stage's inputs of another's outputs, with its code for this architecture."""
 
     @property
     def is_generated(self) -> bool:

@@ -115,7 +115,10 @@ def test_losses_that_only_add_up_across_stages_are_found(tmp_path):
 def test_a_stage_that_nothing_feeds_is_neither_passed_nor_blamed(tmp_path):
     export = tiny.describer(tmp_path / "export", {}, resampler=tiny.decoder({}, "inputs_embeds", cache="none"))
     report = hunt(export, steps=1)
-    assert [name for name, verdict in verdicts(report).items() if verdict != "pass"] == ["resampler"]
+    assert [name for name, verdict in verdicts(report).items() if verdict != "pass"] == [
+        "vision_embeddings",
+        "resampler",
+    ]
     assert (report.verdict, "made-up ones would mislead" in report.doubts[0]) == ("inconclusive", True)
 
 
@@ -134,6 +137,14 @@ def test_without_transformers_a_processor_is_not_guessed(tmp_path, monkeypatch):
     assert verdicts(report) == {"encoder": "pass", "decoder": "inconclusive"}
     assert 'pip install "ovbisect[processors]"' in report.doubts[0]
     assert "judged on generated inputs, and fed no other" in report.reports[0].notes[0].text
+
+
+@pytest.mark.slow
+def test_a_language_model_that_no_picture_reached_is_no_pass_of_the_export(tmp_path, monkeypatch):
+    monkeypatch.setattr("ovbisect.pipeline.preparing.can_load_processors", lambda: False)
+    (tiny.describer(tmp_path, {}) / "preprocessor_config.json").write_text("{}")
+    report = hunt(tmp_path, steps=1)
+    assert verdicts(report) == {"text_embeddings": "pass", "language": "pass", "vision_embeddings": "inconclusive"}
 
 
 @pytest.mark.slow
