@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -76,7 +77,7 @@ def _files_of(source: Source) -> list[Path]:
 
 def _read_prompts(path: Path) -> list[Request]:
     origin, found = Provenance(f"from {path}"), []
-    for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), start=1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, _MOST_BYTES)), start=1):
         if not line.strip():
             continue
         if path.suffix.lower() == _LINES:

@@ -23,7 +23,7 @@ def files(folder, *names):
 
 
 def test_prompts_come_from_the_option_and_from_lines(tmp_path):
-    (tmp_path / "a.txt").write_bytes("one\r\n\n two\u2028lines \n".encode())
+    (tmp_path / "a.txt").write_bytes("one\r\n\n two\u2028lines \r\r".encode())
     lines = ["three", {"prompt": "four", "image": "cat.png", "chat": False}]
     (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, lines)))
     found = requests(prompt=["zero"], inputs=[tmp_path / "a.txt", tmp_path / "b.jsonl"])
