@@ -64,7 +64,8 @@ inline void watch(bool (*tells_if_in_a_call)()) {
     backtrace(&frame, 1);  // its first use loads a library, which a handler must not do
     struct sigaction ours = {}, theirs;
     ours.sa_sigaction = on_signal;
-    ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND;
+    // The handler stays until a mark is written, since the threads of one kernel often crash together.
+    ours.sa_flags = SA_SIGINFO | SA_ONSTACK;
     for (const int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT})
         if (sigaction(number, nullptr, &theirs) == 0 && theirs.sa_handler == SIG_DFL) sigaction(number, &ours, nullptr);
 }
