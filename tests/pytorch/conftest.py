@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from ovbisect.hunt.start import hunt_in
@@ -15,6 +18,8 @@ def judge():
     with open_pool(120, options_from({}).new_ledger()) as pool:
 
         def run(model, **options):
-            return hunt_in(pool, model, options_from({"device": "CPU", "precision": "f32", **options})).report
+            with pytest.MonkeyPatch.context() as patch:  # a module's file may import the reference models
+                patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+                return hunt_in(pool, model, options_from({"device": "CPU", "precision": "f32", **options})).report
 
         yield run
